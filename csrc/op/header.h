@@ -8,7 +8,7 @@
 
 namespace hvd_sparse {
 
-constexpr std::uint8_t kWireVersion = 2;
+constexpr std::uint8_t kWireVersion = 3;
 constexpr std::uint8_t kNonFiniteFlag = 1;  // some value on the way here was inf or NaN
 constexpr std::uint8_t kRejectedFlag = 2;   // the sender rejected a message, and has no payload
 

@@ -168,6 +168,8 @@ class Iteration:
         sketches = [batch.new(batch.basis_shape) for batch in self._batches]
         self._check_sketch = self.sketching.write(_unbound(sketches), 1.0)
         self.sketching.clear()  # a worse basis loses nothing, so this needs no feedback
+        for batch, sketch in zip(self._batches, sketches, strict=True):
+            batch.note_reach(sketch)
         pairs = zip(self._batches, self._orthogonalize(sketches), strict=True)
         self.projecting.start(_unbound(batch.project(basis) for batch, basis in pairs), self._step)
         self._is_projecting = True

@@ -63,6 +63,7 @@ class Matrices:
         self._probes = self.new(self.probes_shape)  # weighted, like the coefficients that travel
         self.lack_probes = set(range(len(names)))
         self._basis = self._coefficients = self._scales = self.new((0,))
+        self._reached: Tensor | None = None
 
     def entries(self, factor_shape: Sequence[int]) -> list[Entry]:
         return [Entry(name, math.prod(factor_shape), self._factor_spec) for name in self.names]
@@ -96,9 +97,16 @@ class Matrices:
         torch._foreach_add_(self._residuals.unbind(), matrices)
         return torch.bmm(probes, self._wide(self._residuals).mT, out=sketches)
 
+    def note_reach(self, sketches: Tensor) -> None:
+        """Before the noise that completes a basis, which must not move a row that has no gradient.
+
+        A tall tensor's rows have coefficients, and so stay zero by themselves.
+        """
+        self._reached = None if self._is_tall else sketches.any(1, keepdim=True)
+
     def project(self, basis: Tensor) -> Tensor:
         dual = basis / basis.square().sum(2, keepdim=True).clamp_(min=0.25)
-        self._basis = basis
+        self._basis = basis if self._reached is None else basis.where(self._reached, 0.0)
         self._coefficients = self.new(self.probes_shape)
         if self._is_native:
             self._combine_natively(dual, self._coefficients)

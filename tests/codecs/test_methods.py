@@ -69,10 +69,27 @@ def test_a_sum_past_the_range_of_fp16_arrives_later(engine):
 @given(lengths.filter(bool), seeds, kinds)
 def test_sign_sends_each_blocks_mean_magnitude(engine, length, seed, kind):
     (tensor,) = make_inputs(1, length, seed, kind)
-    means = [block.abs().mean().expand(len(block)) for block in tensor.double().split(128)]
     output = round_trip("sign", engine, tensor).double()
-    signs = tensor + 0.0  # the residual is added first, which makes -0 positive
-    torch.testing.assert_close(output, torch.cat(means).copysign(signs), rtol=2**-8, atol=1e-40)
+    for block, found in zip(tensor.double().split(128), output.split(128), strict=True):
+        if block.all():
+            expected = block.abs().mean() * block.sign()
+            torch.testing.assert_close(found, expected, rtol=2**-8, atol=1e-40)
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+@examples(40)
+@given(lengths.filter(bool), seeds, st.sampled_from([0.01, 0.7, 2.7]))
+def test_sign_sends_the_larger_half_of_a_block_that_holds_a_zero(engine, length, seed, least):
+    (tensor,) = make_inputs(1, length, seed)
+    tensor *= tensor.abs() > least
+    output = round_trip("sign", engine, tensor).double()
+    for block, found in zip(tensor.double().split(128), output.split(128), strict=True):
+        if not block.all():
+            odd = int(block[1::2].abs().sum() > block[::2].abs().sum())
+            half, expected = block[odd::2], torch.zeros_like(block)
+            expected[odd::2] = half.sign() * half.abs().sum() / max(half.count_nonzero(), 1)
+            # One of the scale's eight bits tells the halves apart.
+            torch.testing.assert_close(found, expected, rtol=3 * 2**-8, atol=0)
 
 
 @pytest.mark.parametrize("values", [4096, 4097, 10**6])

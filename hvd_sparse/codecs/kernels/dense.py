@@ -76,32 +76,63 @@ def decode_quant(payload: tl.tensor, count: tl.tensor, bits: tl.constexpr) -> tl
 
 
 @triton.jit
-def _signed(scales: tl.tensor, negative: tl.tensor) -> tl.tensor:
-    return as_float((scales << 16) ^ (negative << 31))
+def _sign_value(
+    words: tl.tensor, places: tl.tensor, bit: tl.tensor, neighbour: tl.tensor
+) -> tl.tensor:
+    """From a place's own bit, the other bit of its pair, and its block's scale."""
+    is_whole = words < 0x8000
+    is_sent = is_whole | ((((places ^ words) & 1) == 0) & (neighbour != 0))
+    scales = tl.where(is_whole, words, words & 0x7FFE)
+    return as_float(tl.where(is_sent, (scales << 16) ^ (bit << 31), 0))
+
+
+@triton.jit
+def _mean_words(sums: tl.tensor, counts: tl.tensor) -> tl.tensor:
+    inverses = tl.div_rn(tl.full((32,), 1.0, tl.float32), tl.maximum(counts, 1).to(tl.float32))
+    return round_to_bfloat16(as_float(tl.minimum(as_word(sums), _LARGEST_SUM)) * inverses)
 
 
 @triton.jit
 def encode_sign(sums: tl.tensor, payload: tl.tensor, count: tl.tensor) -> tl.tensor:
     # A sum of two has only one order.
     halves = as_float(magnitude(sums))
-    for level in tl.static_range(7):
+    for level in tl.static_range(6):
         halves = tl.sum(tl.reshape(halves, (32, 2, 64 >> level)), 1)
-    totals = as_float(tl.minimum(as_word(tl.reshape(halves, (32,))), _LARGEST_SUM))
     blocks = tl.arange(0, 32)
-    lengths = tl.maximum(tl.minimum(count - 128 * blocks, 128), 1).to(tl.float32)
-    scales = round_to_bfloat16(totals * tl.div_rn(tl.full((32,), 1.0, tl.float32), lengths))
+    lengths = tl.minimum(count - 128 * blocks, 128)
+    words = _mean_words(tl.sum(halves, 1), lengths)
+    nonzero = (magnitude(sums) != 0).to(tl.int32)
+    is_halved = (words != 0) & (tl.sum(nonzero, 1) < lengths)
+
+    larger = tl.max(as_word(halves), 1)
+    odd = (larger > tl.sum(as_word(halves) * (1 - tl.arange(0, 2))[None, :], 1)).to(tl.int32)
+    sent = nonzero & (positions() ^ odd[:, None] ^ 1)
+    means = _mean_words(as_float(larger), tl.sum(sent, 1))
+    words = tl.where(is_halved, (means & 0x7FFE) | 0x8000 | odd, words)
+    pairs = tl.sum(tl.reshape(sent, (32, 64, 2)), 2)[:, :, None]
+    in_pair = tl.reshape(tl.broadcast_to(pairs, (32, 64, 2)), (32, 128))
     negative = (as_word(sums) >> 31) & 1
-    store_words(payload + 2 * blocks, scales, 128 * blocks < count, 2)
-    store_codes(payload + 2 * ((count + 127) >> 7), negative, count, 1)
-    return sums - _signed(scales[:, None], negative)
+    bits = tl.where(is_halved[:, None], (negative & sent) | (in_pair - sent), negative)
+
+    store_words(payload + 2 * blocks, words, 128 * blocks < count, 2)
+    store_codes(payload + 2 * ((count + 127) >> 7), bits, count + (count & 1), 1)
+    return sums - _sign_value(words[:, None], positions(), negative, sent)
+
+
+@triton.jit
+def _sign_with(
+    words: tl.tensor, payload: tl.tensor, places: tl.tensor, count: tl.tensor
+) -> tl.tensor:
+    pairs = load_codes(payload + 2 * ((count + 127) >> 7), places >> 1, (count + 1) >> 1, 2)
+    odd = places & 1
+    return _sign_value(words, places, (pairs >> odd) & 1, (pairs >> (1 - odd)) & 1)
 
 
 @triton.jit
 def decode_sign(payload: tl.tensor, count: tl.tensor) -> tl.tensor:
     blocks = tl.arange(0, 32)
-    scales = load_words(payload + 2 * blocks, 128 * blocks < count, 2)
-    negative = load_codes(payload + 2 * ((count + 127) >> 7), positions(), count, 1)
-    return _signed(scales[:, None], negative)
+    words = load_words(payload + 2 * blocks, 128 * blocks < count, 2)
+    return _sign_with(words[:, None], payload, positions(), count)
 
 
 @triton.jit
@@ -116,5 +147,5 @@ def quant_at(
 
 @triton.jit
 def sign_at(payload: tl.tensor, places: tl.tensor, count: tl.tensor) -> tl.tensor:
-    scales = load_words(payload + 2 * (places >> 7), places < count, 2)
-    return _signed(scales, load_codes(payload + 2 * ((count + 127) >> 7), places, count, 1))
+    words = load_words(payload + 2 * (places >> 7), places < count, 2)
+    return _sign_with(words, payload, places, count)
