@@ -7,7 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+from torch.distributed.algorithms.ddp_comm_hooks import post_localSGD_hook as post_local
 from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook as powersgd
+from torch.distributed.algorithms.model_averaging.averagers import PeriodicModelAverager
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
@@ -19,6 +21,7 @@ from hvd_sparse.optim import SparseAdamW, SparseSGD
 
 _POWERSGD_DENSE_STEPS = 2  # The fewest that the hook allows.
 _POWERSGD_DENSE_SHARE = 0.1  # Of a run, as the hook's documentation advises.
+_LOCAL_SGD_PERIOD = 4  # As in the example of PyTorch's documentation.
 STEPS_TO_SETTLE = _POWERSGD_DENSE_STEPS + 1
 
 
@@ -82,6 +85,8 @@ def _with_ddp(
     wrapped = DistributedDataParallel(model, gradient_as_bucket_view=True)
     if method == "ddp-fp16":
         wrapped.register_comm_hook(None, default_hooks.fp16_compress_hook)
+    if method == "ddp-localsgd":
+        return _with_post_local_sgd(wrapped, optimizer, run_steps or 0)
     if method in DDP_PEERS:
         return Trainer(wrapped, optimizer)
     variant = variant_of(method)
@@ -91,8 +96,24 @@ def _with_ddp(
         compression=variant.name,
         warmup_steps=None if run_steps else 0,
         staleness=variant.staleness,
+        local_steps=variant.local_steps,
     )
     return Trainer(wrapped, optimizer, exchange)
+
+
+def _with_post_local_sgd(
+    wrapped: DistributedDataParallel, optimizer: Optimizer, run_steps: int
+) -> Trainer:
+    """Dense steps first, as for PowerSGD, and then local ones with averaged weights."""
+    dense_steps = round(_POWERSGD_DENSE_SHARE * run_steps)
+    state = post_local.PostLocalSGDState(
+        None, None, dense_steps, post_local_gradient_allreduce=False
+    )
+    wrapped.register_comm_hook(state, post_local.post_localSGD_hook)
+    # It averages after its steps 0, 4, 8 and so on. One step fewer lets a run end on an average.
+    averager = PeriodicModelAverager(_LOCAL_SGD_PERIOD, dense_steps + _LOCAL_SGD_PERIOD - 1)
+    optimizer.register_step_post_hook(lambda *_: averager.average_parameters(wrapped.parameters()))
+    return Trainer(wrapped, optimizer)
 
 
 def _with_horovod(
@@ -119,6 +140,7 @@ def _with_horovod(
         variant.name,
         warmup_steps=None if run_steps else 0,
         staleness=variant.staleness,
+        local_steps=variant.local_steps,
     )
     return Trainer(model, optimizer, exchange=optimizer)
 

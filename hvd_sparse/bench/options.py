@@ -12,7 +12,7 @@ from hvd_sparse.bench.workload import HEAD_WIDTH
 from hvd_sparse.codecs.parse import PRESETS
 
 BASELINE = "no-exchange"
-DDP_PEERS = ("ddp", "ddp-fp16", "ddp-powersgd")
+DDP_PEERS = ("ddp", "ddp-fp16", "ddp-powersgd", "ddp-localsgd")
 PEERS = ("horovod", "horovod-fp16", *DDP_PEERS, "torch-topk")
 DDP_PREFIX = "ddp:"  # before a spec, for the DDP front end in place of Horovod's
 QUALITY_BASELINES = ("dense", "control", "textbook-topk", "powersgd")
@@ -31,21 +31,29 @@ def positive_number(text: str) -> float:
 
 
 class Variant(NamedTuple):
-    """A method, followed by `+stale` for staleness=1 and `+sparse` for a sparse optimizer."""
+    """A method, with any of `+stale` (staleness=1), `+localH` and `+sparse` (such an optimizer)."""
 
     name: str
     staleness: int
     is_sparse: bool
+    local_steps: int = 1
 
     @classmethod
     def of(cls, text: str) -> "Variant":
-        parts = re.split(r"\s*\+\s*(?=stale|sparse)", text.strip().lower())
-        if unknown := set(parts[1:]) - {"stale", "sparse"}:
-            raise argparse.ArgumentTypeError(f"expected +stale or +sparse, not +{unknown.pop()}")
-        return cls(parts[0], int("stale" in parts[1:]), "sparse" in parts[1:])
+        name, *suffixes = re.split(r"\s*\+\s*(?=stale|sparse|local)", text.strip().lower())
+        local_steps = 1
+        for suffix in suffixes:
+            if found := re.fullmatch(r"local\s*[:=]?\s*([1-9][0-9]*)", suffix):
+                local_steps = int(found[1])
+            elif suffix not in ("stale", "sparse"):
+                raise argparse.ArgumentTypeError(
+                    f"expected +stale, +sparse or such as +local4, not +{suffix}"
+                )
+        return cls(name, int("stale" in suffixes), "sparse" in suffixes, local_steps)
 
     def __str__(self) -> str:
-        return self.name + "+stale" * self.staleness + "+sparse" * self.is_sparse
+        local = f"+local{self.local_steps}" * (self.local_steps > 1)
+        return self.name + "+stale" * self.staleness + local + "+sparse" * self.is_sparse
 
 
 def spec(text: str) -> str:

@@ -17,6 +17,7 @@ _MARGIN = 1.02  # of the target over the dense run's last loss
 _EVALUATIONS = 20  # in a run
 _CLOSE_EVALUATIONS = 100  # once the loss is this near the target:
 _CLOSE = 1.02
+_PERIOD = 4
 
 
 class Point(NamedTuple):
@@ -81,7 +82,7 @@ def _train(run: _Run, task: TransformerTask, seed: int, target: float) -> Iterat
     model = task.make_model(seed)
     trainer = methods.distribute(run.method, model, task.make_optimizer(model), run.steps)
     seconds = 0.0
-    next_evaluation = math.ceil(run.steps / _EVALUATIONS)
+    next_evaluation = _interval(run.steps, _EVALUATIONS)
     job.barrier()
     begun = time.perf_counter()
     for done, batch in enumerate(islice(task.batches(seed), run.steps), start=1):
@@ -96,9 +97,14 @@ def _train(run: _Run, task: TransformerTask, seed: int, target: float) -> Iterat
         if loss <= target:
             return
         evaluations = _CLOSE_EVALUATIONS if loss < _CLOSE * target else _EVALUATIONS
-        next_evaluation += math.ceil(run.steps / evaluations)
+        next_evaluation += _interval(run.steps, evaluations)
         job.barrier()
         begun = time.perf_counter()
+
+
+def _interval(steps: int, evaluations: int) -> int:
+    """Evaluations fall where methods with local steps have just exchanged."""
+    return _PERIOD * max(steps // (evaluations * _PERIOD), 1)
 
 
 def _held_out_loss(task: TransformerTask, model: torch.nn.Module) -> float:

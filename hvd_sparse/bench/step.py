@@ -21,8 +21,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="METHOD",
         help=f"what to compare with {options.BASELINE}: SPEC under Horovod,"
         f" {options.DDP_PREFIX}SPEC under DDP, or a peer ({', '.join(options.PEERS)}). After a"
-        " spec, +stale means staleness=1 and +sparse SparseAdamW. Default: the peers that the job"
-        f" can run, {' and '.join(_DEFAULT_SPECS)}",
+        " spec, +stale means staleness=1, +local4 local_steps=4 and +sparse SparseAdamW."
+        f" Default: the peers that the job can run, {' and '.join(_DEFAULT_SPECS)}",
     )
     model = parser.add_mutually_exclusive_group()
     model.add_argument(

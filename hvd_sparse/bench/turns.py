@@ -20,6 +20,13 @@ _MOST_LEAD_STEPS = 2
 
 def measure(args: argparse.Namespace) -> job.Results:
     round_trip_s = _measure_round_trip(is_needed=args.round_trips)
+    for name in args.methods:
+        period = variant_of(name).local_steps
+        if any(length % period for length in run_lengths(args.steps, args.run_steps)):
+            raise job.SetupError(
+                f"{name} exchanges every {period} steps, so make --run-steps a multiple of that,"
+                " and --steps a multiple of --run-steps."
+            )
     text, _ = job.together(workload.load_text)
     batches = workload.batches(text, args.batch, args.context, seed=job.rank())
     names = list(dict.fromkeys([BASELINE, *args.methods]))
@@ -129,7 +136,10 @@ def take_turn(
     Untimed steps lead into the run, so that it inherits as much delayed work as it leaves.
     """
     # Ranks leave a barrier at different times, and a first stale step waits for no exchange.
-    lead = lead[: 1 + variant_of(method).staleness]
+    variant = variant_of(method)
+    lead = lead[: 1 + variant.staleness]
+    if variant.local_steps > 1:  # whole periods, with nothing left for the flush
+        lead = lead[:1] * variant.local_steps
     sent_before = traffic.sent_bytes()
     job.barrier()
     for batch in lead:

@@ -92,7 +92,8 @@ class OneMatrix(nn.Module):
 
 
 def count_parameters(model: nn.Module) -> int:
-    return sum(parameter.numel() for parameter in model.parameters())
+    """Those that are trained."""
+    return sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
 
 
 def load_text() -> tuple[Tensor, Tensor]:

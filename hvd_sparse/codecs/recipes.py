@@ -8,38 +8,44 @@ from dataclasses import dataclass
 from typing import Literal
 
 from hvd_sparse.codecs.lowrank import LowRank
+from hvd_sparse.codecs.quant import Quant
 from hvd_sparse.codecs.randomk import RandomK
 from hvd_sparse.codecs.sign import Sign
 from hvd_sparse.codecs.sparse import Sparse
 from hvd_sparse.codecs.spec import Spec
 
-Family = Literal["sgd", "adam"]
+Family = Literal["sgd", "adam", "muon"]
 
 
 @dataclass(frozen=True)
 class Recipe:
     """The training settings that suit a method."""
 
-    momentum_cap: float | None = None  # on SGD's momentum, or Adam's beta1
+    momentum_cap: float | None = None  # on a momentum, or Adam's beta1
     decay: float | None = None  # of the residual, where the spec gives none
     warmup_steps: int = 0
+    # For the warm-up and for small tensors, whose float32 would outweigh all that the method sends.
+    mild_spec: Spec | None = None
 
 
 # For staleness=1. A late gradient undoes a momentum's damping, unless the step uses the momentum as
 # it would be some steps ahead, as Nesterov's does. And the first steps bear no delay at all.
 STALE_STEPS_AHEAD = 2
 STALE_WARMUP_STEPS = 50
+# For local_steps, whatever the method. The outer rate needs this cap: see shared_weights.py.
+LOCAL_RECIPE = Recipe(momentum_cap=0.5)
 
 
 def recipe_for(spec: Spec, family: Family | None = None) -> Recipe:
-    """`family` is the wrapped optimizer's, or None where it is of neither."""
+    """`family` is the wrapped optimizer's, or None where it is of no known one."""
     if not spec.needs_feedback:
         return Recipe()
+    mild = None if spec.nesterov else Quant(4)
     if isinstance(spec, LowRank):  # a decay would cost it the faint directions, which wait long
-        return Recipe(momentum_cap=0.5, warmup_steps=50)
+        return Recipe(momentum_cap=0.5, warmup_steps=50, mild_spec=mild if spec.bits else None)
     if isinstance(spec, Sign):
-        return Recipe(momentum_cap=0.5, decay=0.9, warmup_steps=50)
-    if not isinstance(spec, Sparse) or family is None:
+        return Recipe(momentum_cap=0.5, decay=0.9, warmup_steps=50, mild_spec=mild)
+    if not isinstance(spec, Sparse) or family not in ("sgd", "adam"):
         return Recipe(momentum_cap=0.5, decay=0.9)
     if family == "sgd":  # with no momentum at all, its rate would rise until it diverged
         return Recipe(momentum_cap=0.5, decay=0.9 if isinstance(spec, RandomK) else None)

@@ -24,11 +24,27 @@ from hvd_sparse.training.snapshots import Snapshot, has_values
 from hvd_sparse.transport.base import World
 
 MOST_DISCARDS_IN_A_ROW = 10
+_SUPPORTS_SCALING = "_step_supports_amp_scaling"
 
 
 def after_backward(callback: Callable[[], None]) -> None:
     """From within a backward pass, runs it after the callbacks that are queued so far."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+class _SkipWatch:
+    """Stands for an optimizer's false `_step_supports_amp_scaling`, which a `GradScaler` reads.
+
+    No hook runs in a step that the scaler skips, so only this can tell of one.
+    """
+
+    def __init__(self, sync: "BackwardSync", optimizer_index: int) -> None:
+        self.sync = sync
+        self._optimizer_index = optimizer_index
+
+    def __bool__(self) -> bool:
+        self.sync.count_if_skipped(self._optimizer_index)
+        return False
 
 
 class BackwardSync(Replica):
@@ -44,22 +60,30 @@ class BackwardSync(Replica):
         self._zero_results: dict[str, Snapshot] = {}  # whose values cannot show a zero_grad()
         self._is_reviewed = True
         self._is_uncounted = False
+        self._updating: set[int] = set()
         self.handles = []
         for index, optimizer in enumerate(parameters.optimizers):
             before = torch.compiler.disable(functools.partial(self._before_step, index))
+            after = torch.compiler.disable(functools.partial(self._after_update, index))
             self.handles += [
                 optimizer.register_step_pre_hook(before),
-                optimizer.register_step_post_hook(torch.compiler.disable(self._after_step)),
+                optimizer.register_step_post_hook(after),
                 optimizer.register_load_state_dict_post_hook(lambda _: self.state_was_loaded()),
             ]
+            if self.local is not None and not getattr(optimizer, _SUPPORTS_SCALING, False):
+                vars(optimizer)[_SUPPORTS_SCALING] = _SkipWatch(self, index)
 
     def detach(self) -> None:
         super().detach()
         self.engine.delayed.replace({})
         while self.handles:
             self.handles.pop().remove()
+        for optimizer in self.parameters.optimizers:
+            watch = vars(optimizer).get(_SUPPORTS_SCALING)
+            if isinstance(watch, _SkipWatch) and watch.sync is self:
+                del vars(optimizer)[_SUPPORTS_SCALING]
 
-    def reduce(self, **options: bool) -> None:
+    def reduce(self, **options: Any) -> None:
         super().reduce(**options)
         self._undecided = set(range(len(self.parameters.optimizers)))
         self._zero_results = {}
@@ -69,7 +93,7 @@ class BackwardSync(Replica):
         """For a rank that only served the others' step, which is theirs to use or not."""
         self._undecided = set()
         self.engine.commit()
-        self._after_step()
+        self._count_step()
 
     def note_zero_results(self) -> None:
         """Once `.grad` holds the results."""
@@ -174,14 +198,22 @@ class BackwardSync(Replica):
         self.engine.meter.charge("script" if self.engine.state is StepState.REDUCED else "forward")
         self._undecided.discard(index)
         self.begin_update()
+        self.before_local_update()
+        self._updating.add(index)
         self._discards_in_a_row = 0
         self._is_reviewed = False
         self.scaler = self.scaler or calling_scaler()
         if self.scaler is not None and self._feedback_scale is None:
             self._feedback_scale = self._loss_scale(self.scaler)
 
-    def _after_step(self, *_: object) -> None:
+    def _after_update(self, index: int, *_: object) -> None:
         self.end_update()
+        if index in self._updating:  # a subclass's step() may run the hooks twice
+            self._updating.remove(index)
+            self.after_local_update(index)
+        self._count_step()
+
+    def _count_step(self) -> None:
         if self._is_uncounted:
             self._is_uncounted = False
             self.engine.end_step()

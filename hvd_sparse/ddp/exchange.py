@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from hvd_sparse.ddp import sharded
 from hvd_sparse.ddp.backward_sync import BackwardSync, WrapperlessSync
 from hvd_sparse.ddp.hook import DdpSync, check_wrapper
+from hvd_sparse.ddp.local_sync import LocalDdpSync
 from hvd_sparse.engine.config import check_exclude
 from hvd_sparse.engine.metrics import Stats
 from hvd_sparse.engine.rules import matches, read_rules
@@ -43,8 +44,13 @@ class GradientExchange:
 
         Every rank must call it, between two steps. With `step=False` it only sets every `.grad`,
         as `backward()` does, so that the script can unscale or clip before its own `step()`.
+
+        With `local_steps` it exchanges the weights' changes now, which makes the replicas
+        identical. That leaves no gradient, so with `step=False` it returns False.
         """
         sync = self._sync
+        if sync.local is not None:
+            return sync.local.flush() and step
         if step and sync.scaler is not None and sync.has_delayed_gradient:
             raise RuntimeError(
                 "The gradient that flush() would apply is still scaled. Call flush(step=False) in"
@@ -84,6 +90,7 @@ def compress(
     warmup_steps: int | None = None,
     momentum: str = "auto",
     staleness: int = 0,
+    local_steps: int = 1,
     timeout: float | Default | None = Default.DEFAULT,
     group: Any = None,
 ) -> GradientExchange:
@@ -98,13 +105,15 @@ def compress(
         optimizer: the model's optimizer, or a list of all of them.
         compression: a spec such as `"topk:0.01"`, or a dict of specs by parameter glob in which the
             first match wins. The default is `HVD_SPARSE_COMPRESSION`, or else `"safe"`.
-        exclude: globs of parameter names that stay uncompressed, as do one-dimensional tensors
-            and those under 4,096 values.
-        warmup_steps: how many steps stay uncompressed at first. The default is the recipe's.
+        exclude: globs of parameter names that stay uncompressed.
+        warmup_steps: how many steps stay uncompressed at first. By default, a strong method's
+            first steps travel in 4 bits.
         momentum: `"auto"` applies the method's recipe, which may cap the optimizer's momentum
             during `step()` and decay the residual. `"keep"` does neither.
         staleness: with 1, a step after the warm-up applies the gradient of the step before, so that
             the exchange overlaps a whole step. Call `flush()` after the last one.
+        local_steps: with H above 1, each node steps by itself, and every H steps the nodes exchange
+            their weights' changes, compressed. Call `flush()` before you evaluate or save.
         timeout: seconds of waiting before `StallError`, or None. The default is
             `HVD_SPARSE_TIMEOUT`, or else 1800.
         group: for a sharded model, the ranks that hold the same shard as this one. For DDP, it is
@@ -125,13 +134,21 @@ def compress(
         given_warmup_steps=warmup_steps,
         momentum=momentum,
         staleness=staleness,
+        local_steps=local_steps,
         timeout_s=resolve_timeout(timeout),
     )
+    if config.local_steps > 1:
+        _check_whole_replicas(model, optimizers)
+
+    earlier = _syncs[module]() if module in _syncs else None
+    if earlier is not None and earlier.local is not None and earlier.local.period.steps:
+        earlier.local.flush()  # or the replicas would stay apart
 
     sync: BackwardSync
     if isinstance(model, DistributedDataParallel):
         world = c10d.connect(check_wrapper(model, group), config.timeout_s)
-        sync = DdpSync(model, parameters, world, config)
+        kind = LocalDdpSync if config.local_steps > 1 else DdpSync
+        sync = kind(model, parameters, world, config)
     elif sharded.is_sharded(model):
         world = c10d.connect(sharded.check_shards(model, group), config.timeout_s)
         sync = sharded.ShardedSync(model, parameters, world, config)
@@ -142,7 +159,7 @@ def compress(
         )
     else:
         sync = WrapperlessSync(parameters, make_local_worlds(["here"])[0], config)
-    if module in _syncs and (earlier := _syncs[module]()) is not None:
+    if earlier is not None:
         earlier.detach()
     _syncs[module] = weakref.ref(sync)
     return GradientExchange(sync, optimizers)
@@ -172,6 +189,15 @@ def _check_optimizers(optimizer: Any) -> list[Optimizer]:
             " reduced twice. Pass the plain optimizer, and leave Horovod's wrapper out."
         )
     return optimizers
+
+
+def _check_whole_replicas(model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
+    kinds = {type(inner).__name__ for outer in optimizers for inner in optimizers_within(outer)}
+    if "ZeroRedundancyOptimizer" in kinds or sharded.is_sharded(model):
+        raise ValueError(
+            "local_steps needs the whole model and optimizer on every rank, and FSDP and ZeRO shard"
+            " them. Leave local_steps out, or use DistributedDataParallel with a plain optimizer."
+        )
 
 
 def _find_parameters(module: nn.Module, optimizers: Sequence[Optimizer]) -> Parameters:

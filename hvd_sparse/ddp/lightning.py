@@ -57,6 +57,7 @@ class CompressionCallback(FrameworkCompression, Callback):
         warmup_steps: int | None = None,
         momentum: str = "auto",
         staleness: int = 0,
+        local_steps: int = 1,
         timeout: float | Default | None = Default.DEFAULT,
         checkpoint_feedback: bool = True,
     ) -> None:
@@ -66,6 +67,7 @@ class CompressionCallback(FrameworkCompression, Callback):
             warmup_steps=warmup_steps,
             momentum=momentum,
             staleness=staleness,
+            local_steps=local_steps,
             timeout=timeout,
         )
         self._checkpoints_feedback = checkpoint_feedback

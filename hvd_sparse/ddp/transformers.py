@@ -93,6 +93,7 @@ def compress(
     warmup_steps: int | None = None,
     momentum: str = "auto",
     staleness: int = 0,
+    local_steps: int = 1,
     timeout: float | Default | None = Default.DEFAULT,
 ) -> TrainerCompression:
     """Makes `trainer.train()` compress its gradients. Every rank must call it.
@@ -106,6 +107,7 @@ def compress(
         "warmup_steps": warmup_steps,
         "momentum": momentum,
         "staleness": staleness,
+        "local_steps": local_steps,
         "timeout": timeout,
     }
     callback: TrainerCompression | None = trainer.pop_callback(TrainerCompression)

@@ -46,6 +46,23 @@ class _Folder(NamedTuple):
     saves: list[str]  # which the new one makes obsolete
 
 
+class Saved(NamedTuple):
+    """A rank's part of a save, under today's names."""
+
+    position: Position
+    order: list[str]
+    feedback: Feedback
+    own: dict[str, Any] | None = None  # with local steps, if as many ranks saved
+
+
+class Local(NamedTuple):
+    """What local steps add to a save."""
+
+    step: int
+    settings: dict[str, Any]
+    own: Callable[[], dict[str, Any]]  # dicts by name
+
+
 @dataclass(frozen=True)
 class _Together:
     """Runs work on each rank, and returns all results or raises on all."""
@@ -67,7 +84,9 @@ class _Together:
         return [report["result"] for report in reports]
 
 
-def save(engine: Engine, shapes: Shapes, directory: str | os.PathLike[str]) -> None:
+def save(
+    engine: Engine, shapes: Shapes, directory: str | os.PathLike[str], local: Local | None = None
+) -> None:
     root, waiter = Path(directory), engine.waiter()
     rank = waiter.world.rank
     failure = "Cannot save the feedback ({}): {}. Any previous save is whole."
@@ -81,12 +100,14 @@ def save(engine: Engine, shapes: Shapes, directory: str | os.PathLike[str]) -> N
         # Here, a value that is no JSON fails on all ranks.
         settings = json.loads(json.dumps(planner.position.settings))
         name, step = files.new_save_name(), planner.counted_steps()
+        if local is not None:
+            step, settings[files.LOCAL_STEPS] = local.step, local.settings
         index = Index(name, waiter.world.size, step, planner.order, shapes, settings)
         return index, _make_room(engine, root)
 
     def write() -> None:
         _check_same_checkpoint(root, rank, folder)
-        files.write_rank(root, index, rank, engine.saved_state()[1])
+        files.write_rank(root, index, rank, engine.saved_state()[1], local and local.own())
 
     def commit() -> bool:
         """Until this one rename, the previous save is the one that loads."""
@@ -117,11 +138,13 @@ def save(engine: Engine, shapes: Shapes, directory: str | os.PathLike[str]) -> N
         )
 
 
-def load(engine: Engine, shapes: Shapes, directory: str | os.PathLike[str]) -> None:
+def load(engine: Engine, shapes: Shapes, directory: str | os.PathLike[str]) -> Saved:
+    """It changes nothing yet."""
     root, waiter = Path(directory), engine.waiter()
     world = waiter.world
     together = _Together(waiter, "load_feedback", "Cannot load the feedback ({}): {}.")
     feedback: Feedback = {}
+    own: dict[str, Any] = {}
     names: dict[str, str] = {}  # today's, by the saved one
 
     def read() -> bool:
@@ -129,7 +152,9 @@ def load(engine: Engine, shapes: Shapes, directory: str | os.PathLike[str]) -> N
         names.update(_match_names(root, index.shapes, shapes))
         # Each saved rank goes to one rank of today, so sums over the ranks stay the same.
         for saved_rank in range(world.rank, index.ranks, world.size):
-            for name, pieces in files.read_rank(root, index, saved_rank).items():
+            found, state = files.read_rank(root, index, saved_rank)
+            own.update(state if state and index.ranks == world.size else {})
+            for name, pieces in found.items():
                 is_own = saved_rank == world.rank
                 wanted = (piece for piece in pieces if is_own or piece.role not in SHARED_ROLES)
                 feedback.setdefault(name, []).extend(wanted)
@@ -137,7 +162,7 @@ def load(engine: Engine, shapes: Shapes, directory: str | os.PathLike[str]) -> N
 
     def borrow_shared() -> None:
         if world.rank >= index.ranks:
-            saved = files.read_rank(root, index, world.rank % index.ranks)
+            saved, _ = files.read_rank(root, index, world.rank % index.ranks)
             feedback.update(with_roles(saved, *SHARED_ROLES))
 
     def renamed(by_name: dict[str, Any]) -> dict[str, Any]:
@@ -149,10 +174,11 @@ def load(engine: Engine, shapes: Shapes, directory: str | os.PathLike[str]) -> N
     _writers.pop(index.save, None)  # whoever carries a save on may replace it
     if isinstance(rates := index.settings.get(RATES), dict):
         index.settings[RATES] = renamed(rates)
-    dummy_steps = engine.planner.position.dummy_steps
-    position = Position(index.step, Counter.SAVED_FEEDBACK, dummy_steps, index.settings)
+    position = Position(index.step, Counter.SAVED_FEEDBACK, settings=index.settings)
     position.saved_ranks = index.ranks if index.order else 0
-    engine.restore(position, list(renamed(dict.fromkeys(index.order))), renamed(feedback))
+    order = list(renamed(dict.fromkeys(index.order)))
+    own = {part: renamed(by_name) for part, by_name in own.items()}
+    return Saved(position, order, renamed(feedback), own or None)
 
 
 def _come_to_rest(engine: Engine) -> None:

@@ -13,6 +13,7 @@ from torch import Tensor
 from hvd_sparse.codecs import ChunkSpec, Spec, Uncompressed
 from hvd_sparse.codecs.auto import FIRST_LEVEL, Auto
 from hvd_sparse.codecs.recipes import (
+    LOCAL_RECIPE,
     STALE_STEPS_AHEAD,
     STALE_WARMUP_STEPS,
     Family,
@@ -24,6 +25,7 @@ from hvd_sparse.engine.link import read_pin
 from hvd_sparse.engine.rules import Rules, matches, warn_of_idle_glob
 
 SMALLEST_COMPRESSED = 4096
+SMALLEST_QUANTIZED = 16  # of small tensors; a shorter one would save next to nothing
 Groups = int | list[list[Tensor]] | None
 
 
@@ -36,6 +38,7 @@ class Config:
     given_warmup_steps: int | None = None
     momentum: str = "auto"
     staleness: int = 0
+    local_steps: int = 1
     timeout_s: float = math.inf
     # Recipes depend on the rule that will apply the results.
     family: Family | None = None
@@ -63,13 +66,23 @@ class Config:
                 f"staleness=1 needs a spec, and {self.rules} is one of Horovod's compressors. Pass"
                 ' compression="none" or "fp16" instead.'
             )
+        if not isinstance(self.local_steps, Integral) or self.local_steps < 1:
+            raise ValueError(
+                "local_steps is the number of steps between two exchanges, so it must be a whole"
+                f" number, 1 or more, not {self.local_steps!r}."
+            )
+        if self.local_steps > 1 and (obstacle := self._obstacle_to_local_steps()):
+            raise ValueError(f"local_steps does not work with {obstacle}.")
         read_pin()  # so that a mistake shows before the first step
         object.__setattr__(self, "staleness", int(self.staleness))
+        object.__setattr__(self, "local_steps", int(self.local_steps))
 
     @functools.cached_property
     def warmup_steps(self) -> int:
         if self.given_warmup_steps is not None:
             return int(self.given_warmup_steps)
+        if self.local_steps > 1:
+            return 0
         recipes = (recipe_for(spec, self.family) for _, spec in self.rules.specs_by_glob)
         for_staleness = STALE_WARMUP_STEPS if self.steps_ahead and self.has_momentum else 0
         return max([for_staleness, *(recipe.warmup_steps for recipe in recipes)])
@@ -94,6 +107,10 @@ class Config:
     def scale_for(self, ranks: int) -> float:
         """What turns a sum into the result."""
         return 1 / ranks if self.op == "Average" else 1.0
+
+    def compresses(self, step: int) -> bool:
+        """Whether the recipe holds. One for staleness waits for the delay to begin."""
+        return step >= self.warmup_steps or (self._warmup_spec is not None and not self.staleness)
 
     def delays(self, step: int) -> bool:
         return bool(self.staleness) and step >= self.warmup_steps
@@ -120,12 +137,17 @@ class Config:
 
     def at_step(self, spec: Spec, step: int) -> Spec:
         """What a tensor's spec amounts to, given the warm-up, the recipe and any ramp."""
-        if step < self.warmup_steps:
+        if step >= self.warmup_steps:
+            return self.with_decay(spec).at_step(step - self.warmup_steps)
+        if (mild := self._warmup_spec) is None:
             return Uncompressed()
-        return self.with_decay(spec).at_step(step - self.warmup_steps)
+        is_milder = not spec.needs_feedback and not carried_momentum(spec)
+        return spec if is_milder else mild
 
     def recipe_for(self, spec: Spec) -> Recipe:
-        return recipe_for(spec, self.family) if self.momentum == "auto" else Recipe()
+        if self.momentum == "keep":
+            return Recipe()
+        return LOCAL_RECIPE if self.local_steps > 1 else recipe_for(spec, self.family)
 
     def with_decay(self, spec: Spec) -> Spec:
         decay = self.recipe_for(spec).decay if spec.decay is None else None
@@ -137,14 +159,40 @@ class Config:
         if spec is None or template.dtype not in DTYPES:
             return None
         is_excluded = any(matches(name, glob) for glob in self.exclude)
-        if spec.lossless or is_excluded or not is_compressible(template):
-            # Buckets hold float32, and what is not compressed should lose nothing.
-            return None if template.dtype == torch.float64 else Uncompressed()
-        return self._at_level(spec)
+        is_wide = template.dtype == torch.float64
+        if not (spec.lossless or is_excluded):
+            if is_compressible(template):
+                return self._at_level(spec)
+            mild = recipe_for(self._at_level(spec), self.family).mild_spec
+            if mild and not is_wide and template.numel() >= SMALLEST_QUANTIZED:
+                return mild
+        # Buckets hold float32, and what is not compressed should lose nothing.
+        return None if is_wide else Uncompressed()
 
     def lossy_specs(self, templates: Mapping[str, Tensor]) -> dict[str, Spec]:
         specs = {name: self.spec_for(name, template) for name, template in templates.items()}
         return {name: spec for name, spec in specs.items() if spec and not spec.lossless}
+
+    @functools.cached_property
+    def _warmup_spec(self) -> Spec | None:
+        """A warm-up that the script has asked for is uncompressed."""
+        recipes = (recipe_for(spec, self.family) for _, spec in self.rules.specs_by_glob)
+        mild = next((recipe.mild_spec for recipe in recipes if recipe.mild_spec), None)
+        return mild if self.given_warmup_steps is None else None
+
+    def _obstacle_to_local_steps(self) -> str:
+        if self.staleness:
+            return "staleness=1, since a late change of the weights costs much quality. Choose one"
+        if self.op != "Average":
+            return (
+                f"op={self.op}, since no step sees all gradients. Use Average, and scale the rate"
+            )
+        if self.rules.compressor is not None:
+            return f'{self.rules}, one of Horovod\'s compressors. Pass a spec such as "balanced"'
+        for spec in (*self.specs, *(auto.ceiling for auto in self.autos)):
+            if carried_momentum(spec) or spec.rescale:
+                return f"{spec}, whose momentum or rescaling is for gradients. Use a preset"
+        return ""
 
     def _at_level(self, spec: Spec) -> Spec:
         return spec.at_level(self.level) if isinstance(spec, Auto) else spec

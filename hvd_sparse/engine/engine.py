@@ -33,6 +33,7 @@ from hvd_sparse.engine.config import Config
 from hvd_sparse.engine.delayed import DelayedGradient, DelayState
 from hvd_sparse.engine.guard import DiscardWatch
 from hvd_sparse.engine.metrics import Meter, ring_bytes
+from hvd_sparse.engine.plan import Plan
 from hvd_sparse.engine.planner import LEVEL, Planner, PlanState, Position
 from hvd_sparse.engine.round import Round
 from hvd_sparse.engine.tensors import Tensors
@@ -59,11 +60,12 @@ class Engine:
         world: World | None,
         config: Config,
         count_steps: Callable[[], int | None] = lambda: None,
+        meter: Meter | None = None,
     ) -> None:
         self.world = world
         self.made_at_ns = time.monotonic_ns()
         self.state = StepState.IDLE
-        self.meter = Meter(world)
+        self.meter = meter or Meter(world)
         self.residuals = Residuals()
         self.delayed = DelayedGradient(self.meter)
         self.planner = Planner(config, self.residuals, self.meter, count_steps)
@@ -121,10 +123,24 @@ class Engine:
         else:
             advance_all()
 
-    def reduce(self, *, is_present: bool = True, divides_by_present: bool = False) -> None:
+    def meet(self, tensors: Tensors) -> Plan:
+        """Needs every rank, and waits. Agrees on a plan now, and not in the first step."""
+        self._abandon()
+        self.tensors = tensors
+        with self._resumably():
+            (current := self._open(tensors)).hear_roll_call()
+            self._agree(current)
+        self.round = None
+        assert self.planner.plan is not None
+        return self.planner.plan
+
+    def reduce(
+        self, *, is_present: bool = True, divides_by_present: bool = False, steps: int = 1
+    ) -> None:
         """After Ctrl-C or a `StallError`, another call goes on waiting.
 
-        A rank that is not present only serves the others' step, with zeros.
+        A rank that is not present only serves the others' step, with zeros. The tensors stand for
+        the gradients of so many `steps`.
         """
         with self._resumably():
             if self.is_alone:
@@ -139,7 +155,7 @@ class Engine:
             if (tuner := self.planner.autotuner) is not None:
                 with self.meter.charging("wait", "choice of method"):
                     tuner.hear(current.waiter)
-            self._conclude(current)
+            self._conclude(current, steps)
 
     def is_held_by_all(self, tensors: Tensors, checksum: int, *, if_only_rank: bool) -> bool:
         """Waits, and tells whether all ranks that are present have tensors with this checksum.
@@ -302,7 +318,7 @@ class Engine:
         current.start_the_rest(are_all_present=are_all_present, delays=delays)
         if are_all_present and planner.autotuner is not None:
             planner.autotuner.ask(current.waiter)
-        self.is_compressed = are_all_present and current.waiter.step >= planner.config.warmup_steps
+        self.is_compressed = are_all_present and planner.config.compresses(current.waiter.step)
 
     def _agree(self, current: Round) -> None:
         planner, tensors = self.planner, self.tensors
@@ -322,7 +338,7 @@ class Engine:
         uncompressed = {name for group in plan.uncompressed for name in group}
         self.residuals.add_unsent_to(uncompressed - current.started, tensors.dense)
 
-    def _conclude(self, current: Round) -> None:
+    def _conclude(self, current: Round, steps: int) -> None:
         """Nothing here waits, so no interrupt can split it."""
         planner, templates = self.planner, self.tensors.templates
         self.is_finite = current.is_finite
@@ -345,18 +361,23 @@ class Engine:
         if current.found_sparse:
             planner.sparse.update(current.found_sparse)
             planner.outdate()
-        dense = ring_bytes(
-            sum(like.nbytes for like in templates.values()), current.waiter.world.size
-        )
-        sample = self.meter.reduced(current.bytes_sent, dense, current.collectives)
-        if (tuner := planner.autotuner) is not None:
-            planner.position.settings[LEVEL] = tuner.level
-            if self.is_compressed:
-                tuner.add(sample)
+        self._account_for(current, steps)
         self.round = None
         self.state = StepState.REDUCED
         if planner.inputs.guard.has_measured:
             planner.inputs.guard.judge()
+
+    def _account_for(self, current: Round, steps: int) -> None:
+        world, planner = current.waiter.world, self.planner
+        if world.is_node:
+            self.meter.summed_within_node()
+            return
+        dense = ring_bytes(sum(like.nbytes for like in self.tensors.templates.values()), world.size)
+        sample = self.meter.reduced(current.bytes_sent, steps * dense, current.collectives)
+        if (tuner := planner.autotuner) is not None:
+            planner.position.settings[LEVEL] = tuner.level
+            if self.is_compressed:
+                tuner.add(sample)
 
     def _deliver(self, results: Sequence[Result], replaced: Sequence[str]) -> bool:
         served = {name for result in results for name in result.names}

@@ -2,9 +2,11 @@
 
 import contextlib
 import errno
+import io
 import json
 import math
 import os
+import pickle
 import re
 import shutil
 import uuid
@@ -22,7 +24,9 @@ from hvd_sparse.collective.feedback import BASIS, ROLES, STALE, Feedback, Piece
 from hvd_sparse.errors import FeedbackError
 
 FORMAT = "hvd_sparse.feedback"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # the newest; only a save with local steps needs it
+LOCAL_STEPS = "local_steps"  # the key of their settings
+_OWN = "own"  # and of the bytes of a rank's own state
 # Names that a script's own files in the same folder will not have.
 INDEX_FILE = "feedback-index.safetensors"
 _SAVE_NAME = re.compile(r"feedback-ranks-[0-9a-f]{32}")
@@ -40,26 +44,33 @@ class Index(NamedTuple):
     shapes: dict[str, list[int]]
     settings: dict[str, Any]  # a missing key means its default
 
+    @property
+    def version(self) -> int:
+        return 2 if LOCAL_STEPS in self.settings else 1
+
 
 def new_save_name() -> str:
     return f"feedback-ranks-{uuid.uuid4().hex}"
 
 
-def write_rank(root: Path, index: Index, rank: int, feedback: Feedback) -> None:
+def write_rank(root: Path, index: Index, rank: int, feedback: Feedback, own: object = None) -> None:
     tensors: dict[str, Tensor] = {}
+    if own is not None:
+        torch.save(own, buffer := io.BytesIO())
+        tensors[_OWN] = torch.frombuffer(buffer.getbuffer(), dtype=torch.uint8)
     for name in feedback.keys() & index.shapes.keys():
         for role, start, values in feedback[name]:
             # Feedback that was loaded from several ranks may hold one place twice.
             _add_piece(tensors, f"{role}/{start}/{name}", values.detach().cpu().contiguous())
     (root / index.save).mkdir(parents=True, exist_ok=True)
-    _write(_rank_path(root, index, rank), tensors, _identity(index, rank))
+    _write(_rank_path(root, index, rank), tensors, _identity(index, rank), index.version)
     sync(root / index.save)
 
 
 def write_index(root: Path, index: Index) -> None:
     """Makes `index` the save that loads, or else raises. `sync(root)` then makes that durable."""
     draft = root / index.save / INDEX_FILE
-    _write(draft, {}, index._asdict())
+    _write(draft, {}, index._asdict(), index.version)
     sync(root)
     try:
         draft.replace(root / INDEX_FILE)
@@ -113,11 +124,13 @@ def read_index(root: Path) -> Index:
     return index
 
 
-def read_rank(root: Path, index: Index, rank: int) -> Feedback:
+def read_rank(root: Path, index: Index, rank: int) -> tuple[Feedback, Any]:
+    """Returns the feedback, and the rank's own state or None."""
     path = _rank_path(root, index, rank)
     tensors, contents = _read(path)
     if any(contents.get(field) != value for field, value in _identity(index, rank).items()):
         raise FeedbackError(f"{path} belongs to another save or rank. {_REMEDY}")
+    own = _unpack_own(path, tensors.pop(_OWN)) if index.version > 1 and _OWN in tensors else None
     feedback: Feedback = {}
     for key, values in sorted(tensors.items()):
         parts = _PIECE_KEY.fullmatch(key)
@@ -131,7 +144,17 @@ def read_rank(root: Path, index: Index, rank: int) -> Feedback:
         if parts[1] != STALE and not values.isfinite().all():
             raise FeedbackError(f"{path} holds inf or NaN in {key!r}. {_REMEDY}")
         feedback.setdefault(parts[3], []).append(Piece(parts[1], int(parts[2]), values))
-    return feedback
+    return feedback, own
+
+
+def _unpack_own(path: Path, packed: Tensor) -> Any:
+    try:
+        return torch.load(io.BytesIO(packed.numpy().data), "cpu", weights_only=True)
+    except (pickle.UnpicklingError, RuntimeError) as error:
+        raise FeedbackError(
+            f"{path} holds optimizer state that is more than tensors and numbers. If you trust it,"
+            f" allow its classes with torch.serialization.add_safe_globals. torch says: {error}"
+        ) from None
 
 
 def _fits(role: str, start: int, length: int, tensor_length: int) -> bool:
@@ -167,11 +190,13 @@ def _checksum(tensors: Mapping[str, Tensor], contents: str) -> str:
     return f"{checksum:08x}"
 
 
-def _write(path: Path, tensors: dict[str, Tensor], contents: Mapping[str, Any]) -> None:
+def _write(
+    path: Path, tensors: dict[str, Tensor], contents: Mapping[str, Any], version: int = 1
+) -> None:
     text = json.dumps(contents)
     metadata = {
         "format": FORMAT,
-        "version": str(FORMAT_VERSION),
+        "version": str(version),
         "contents": text,
         "crc32": _checksum(tensors, text),
     }
@@ -202,7 +227,10 @@ def _read(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
             # Copies, so that nothing stays mapped to a file that the next save removes.
             tensors = {key: file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118
         text = metadata.get("contents", "")
-        if any(values.dtype != torch.float32 for values in tensors.values()):
+        if any(
+            values.dtype != (torch.uint8 if key == _OWN else torch.float32)
+            for key, values in tensors.items()
+        ):
             raise ValueError("a tensor is not float32")
         if metadata.get("crc32") != _checksum(tensors, text):
             raise ValueError("its checksum is wrong")
@@ -225,7 +253,7 @@ def _check_format(path: Path, metadata: Mapping[str, str]) -> None:
         raise ValueError(f"its version is {version[:20]!r}")
     if int(version) > FORMAT_VERSION:
         raise FeedbackError(
-            f"{path} has format version {version}, from a newer release; this one reads version"
+            f"{path} has format version {version}, from a newer release; this one reads up to"
             f" {FORMAT_VERSION}. Upgrade hvd_sparse"
         )
 

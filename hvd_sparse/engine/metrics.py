@@ -123,6 +123,7 @@ class Meter:
                 for method, exchange in zip(self._methods, exchanges, strict=True)
             ]
             facts = {"compression": str(config.rules), "staleness": config.staleness}
+            facts |= {"local_steps": config.local_steps, "warmup_steps": config.warmup_steps}
             self._trace.note_plan(
                 {**facts, "ranks": ranks, "link": link and vars(link), "buckets": buckets}
             )
@@ -156,9 +157,8 @@ class Meter:
         transits = [transit for _, transit in self._transits]
         transit = _covered_seconds(transits)
         self.steps += 1
-        self._bytes_sent += bytes_sent
+        self.add_traffic(bytes_sent, collectives)
         self._dense_bytes += dense_bytes
-        self._collectives += collectives
         self._exchange_seconds += transit
         if self._trace is not None:
             self._trace.note_reduction(self._transits, bytes_sent, dense_bytes, transit)
@@ -174,6 +174,16 @@ class Meter:
         self._first_wait = math.inf
         self._seconds_before = dict(self._seconds)
         return Sample(sum(taken.values()), codec, wait, transit, overlap)
+
+    def add_traffic(self, bytes_sent: int, collectives: int) -> None:
+        self._bytes_sent += bytes_sent
+        self._collectives += collectives
+
+    def summed_within_node(self) -> None:
+        """Closes a reduction that crossed no network."""
+        self._excuse_the_device()
+        self._transits = []
+        self._first_wait = math.inf
 
     def _excuse_the_device(self) -> None:
         """The host runs ahead of a GPU, so its wait begins with the rest of the backward pass."""

@@ -127,6 +127,7 @@ def _terms(config: Config, templates: Mapping[str, Tensor]) -> handshake.Terms:
         "momentum": config.momentum,
         VARIABLE: read_pin() or "unset",
         "staleness": str(config.staleness),
+        "local_steps": str(config.local_steps),
         "op": config.op,
         "gradient_predivide_factor": str(float(config.predivide)),
         "sparse_as_dense": str(bool(config.sparse_as_dense)),

@@ -86,7 +86,8 @@ class Inputs:
         self._last_rates = {name: rate for name, rate in rates.items() if name in self._rescaled}
         if self._rescaled:
             saved[RATES] = self._last_rates
-        self.guard.follow(config, lossy, nodes)
+        # Changes of the weights grow with the learning rate, which would look like a runaway.
+        self.guard.follow(config, lossy if config.local_steps == 1 else {}, nodes)
 
     def prepare(self, exchange: AnyExchange, tensors: list[Tensor], step: int) -> list[Tensor]:
         if step < self._first_step:
@@ -264,7 +265,8 @@ class Planner:
         self._residuals.move_into(lambda: [build(*bucket) for bucket in enumerate(buckets)])
         self._built = self._residuals.exchanges
         self._built_specs = specs
-        self._meter.describe(self._built, config, waiter.world.size, plan.link)
+        if not world.is_node:
+            self._meter.describe(self._built, config, waiter.world.size, plan.link)
         return self._built
 
     def _entry(self, name: str, template: Tensor) -> Entry:

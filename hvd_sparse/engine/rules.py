@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -23,6 +23,11 @@ class Rules:
 
     specs_by_glob: tuple[tuple[str, Spec], ...] = ()
     compressor: Any = None  # in their place, it wraps a plain allreduce of each tensor
+    typed: str = field(default="", compare=False)  # the script's own words, such as a preset
+
+    @property
+    def label(self) -> str:
+        return self.typed or str(self)
 
     def glob_for(self, name: str) -> str | None:
         return next((glob for glob, _ in self.specs_by_glob if matches(name, glob)), None)
@@ -43,7 +48,9 @@ def read_rules(compression: Any, names: Sequence[str]) -> Rules:
         return _read_globs(compression, names)
     if all(callable(getattr(compression, verb, None)) for verb in ("compress", "decompress")):
         return Rules(compressor=compression)
-    return Rules((("*", _default_spec() if compression is None else parse_spec(compression)),))
+    if compression is None:
+        return Rules((("*", _default_spec()),), typed=read_variable(SPEC_VARIABLE))
+    return Rules((("*", parse_spec(compression)),), typed=str(compression).strip())
 
 
 def parse_specs(specs_by_glob: Mapping[Any, Any]) -> dict[str, Spec]:
@@ -73,7 +80,8 @@ def _read_globs(specs_by_glob: Mapping[Any, Any], names: Sequence[str]) -> Rules
     parsed = parse_specs(specs_by_glob)
     if "*" not in parsed:
         parsed["*"] = _default_spec()
-    rules = Rules(tuple(parsed.items()))
+    typed = {glob: str(spec) for glob, spec in specs_by_glob.items()}
+    rules = Rules(tuple(parsed.items()), typed=str(typed))
     deciding = {"*", *map(rules.glob_for, names)}
     for glob in parsed:
         if glob in deciding:

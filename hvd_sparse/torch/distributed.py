@@ -64,8 +64,14 @@ class Distributed(_Optimizer):
 
         Every rank must call it, between two steps. With `step=False` it only sets every `.grad`,
         as `synchronize()` does, so that the script can unscale or clip before its own `step()`.
+
+        With `local_steps` it exchanges the weights' changes now, which makes the replicas
+        identical. That leaves no gradient, so with `step=False` it returns False.
         """
         sync = self._sync
+        if sync.local is not None:
+            sync.current_world()
+            return sync.local.flush() and step
         if step and self._has_scaler and sync.has_delayed_gradient:
             raise RuntimeError(
                 "The gradient that flush() would apply is still scaled. Call flush(step=False) in"
@@ -235,7 +241,9 @@ class Distributed(_Optimizer):
                 f" would disagree on which steps to skip. {SCALER_ORDER}"
             )
         name = "_step_supports_amp_scaling"
-        return bool(vars(self).get(name, getattr(self._plain_class, name, False)))
+        if not (supports := bool(vars(self).get(name, getattr(self._plain_class, name, False)))):
+            sync.count_if_skipped(0)
+        return supports
 
     @_step_supports_amp_scaling.setter
     def _step_supports_amp_scaling(self, value: bool) -> None:

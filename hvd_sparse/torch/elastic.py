@@ -1,6 +1,7 @@
 """`horovod.torch.elastic`, with a `TorchState` that knows of compression."""
 
 import copy
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -8,12 +9,14 @@ from horovod.torch import elastic as _horovod
 from horovod.torch.elastic import state as _state
 
 from hvd_sparse.collective.feedback import Feedback
+from hvd_sparse.engine.engine import Engine
 from hvd_sparse.engine.planner import Position
 from hvd_sparse.torch.broadcasts import (
     broadcast_optimizer_state,
     broadcast_parameters,
     syncs_within,
 )
+from hvd_sparse.training import local_state
 from hvd_sparse.training.gradient_sync import GradientSync
 from hvd_sparse.transport.wait import shielded
 
@@ -30,10 +33,27 @@ class _Commit(NamedTuple):
     order: list[str]
     feedback: Feedback
 
+    def restore(self, engine: Engine) -> None:
+        engine.restore(copy.deepcopy(self.position), self.order, self.feedback)
 
-def _commit(sync: GradientSync) -> _Commit:
+
+def _commit(sync: GradientSync) -> Callable[[], None]:
+    """Returns what goes back to it."""
     sync.settle()
-    engine = sync.engine
+    gradients = _commit_engine(sync.engine)
+    if (local := sync.local) is None:
+        return lambda: gradients.restore(sync.engine)
+    changes, period = _commit_engine(local.engine), local_state.copy_of(local)
+
+    def restore() -> None:
+        gradients.restore(sync.engine)
+        changes.restore(local.engine)
+        local_state.roll_back(local, period)
+
+    return restore
+
+
+def _commit_engine(engine: Engine) -> _Commit:
     # Residuals in flight are being written, and their reduction will be discarded.
     order, feedback = (engine.planner.order, {}) if engine.round else engine.saved_state()
     with shielded():
@@ -54,7 +74,7 @@ class _ModelHandler(_state.ModelStateHandler):  # type: ignore[misc]
 class _OptimizerHandler(_state.OptimizerStateHandler):  # type: ignore[misc]
     """Horovod's handler of an optimizer, with our broadcast and the feedback."""
 
-    _commits: list[_Commit]
+    _commits: list[Callable[[], None]]
 
     def save(self) -> None:
         with torch.inference_mode(False):  # after a restore, the optimizer updates these copies
@@ -68,10 +88,8 @@ class _OptimizerHandler(_state.OptimizerStateHandler):  # type: ignore[misc]
         with torch.inference_mode(False):
             super().restore()
             super().save()  # the optimizer now uses the commit's own tensors, and will change them
-        for sync, (position, order, feedback) in zip(
-            syncs_within(self.value), self._commits, strict=False
-        ):
-            sync.engine.restore(copy.deepcopy(position), order, feedback)
+        for restore in self._commits:
+            restore()
 
     def sync(self) -> None:
         broadcast_optimizer_state(self.value, root_rank=0)

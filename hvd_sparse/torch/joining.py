@@ -14,6 +14,7 @@ from horovod.torch import mpi_ops
 from hvd_sparse.engine.background import wait_for_background
 from hvd_sparse.environment import Default, resolve_timeout
 from hvd_sparse.training.gradient_sync import GradientSync
+from hvd_sparse.training.local_steps import JOIN_REFUSAL
 from hvd_sparse.transport import horovod as transport
 from hvd_sparse.transport import wait
 from hvd_sparse.transport.handshake import gather_json
@@ -34,6 +35,8 @@ def join(device: int = -1) -> int:
     """
     # Of all collectives, a rank that has joined can serve only an allreduce.
     syncs = list(_syncs.values())
+    if any(sync.local is not None and not sync.compressing.is_alone for sync in syncs):
+        raise RuntimeError(f"hvd.join() {JOIN_REFUSAL}")
     for sync in syncs:
         sync.finish_step()
     for world in transport.running_worlds():

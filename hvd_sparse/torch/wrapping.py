@@ -36,6 +36,7 @@ def DistributedOptimizer(
     exclude: str | Iterable[str] | None = None,
     momentum: str = "auto",
     staleness: int = 0,
+    local_steps: int = 1,
     timeout: float | Default | None = Default.DEFAULT,
 ) -> Distributed:
     """Makes `optimizer` reduce its gradients over the ranks, compressed, and returns it.
@@ -46,13 +47,15 @@ def DistributedOptimizer(
         compression: a spec such as `"topk:0.01"`, a dict of specs by parameter glob in which the
             first match wins, or one of Horovod's compressors. The default is
             `HVD_SPARSE_COMPRESSION`, or else `"quant:4"`.
-        warmup_steps: how many steps stay uncompressed at first. The default is the recipe's.
-        exclude: globs of parameter names that stay uncompressed, as do one-dimensional tensors
-            and those under 4,096 values.
+        warmup_steps: how many steps stay uncompressed at first. By default, a strong method's
+            first steps travel in 4 bits.
+        exclude: globs of parameter names that stay uncompressed.
         momentum: `"auto"` applies the method's recipe, which may cap the optimizer's momentum
             during `step()` and decay the residual. `"keep"` does neither.
         staleness: with 1, a step after the warm-up applies the gradient of the step before, so that
             the exchange overlaps a whole step. Call `flush()` after the last one.
+        local_steps: with H above 1, each node steps by itself, and every H steps the nodes exchange
+            their weights' changes, compressed. Call `flush()` before you evaluate or save.
         timeout: seconds of waiting before `StallError`, or None. The default is
             `HVD_SPARSE_TIMEOUT`, or else 1800.
     """
@@ -63,8 +66,9 @@ def DistributedOptimizer(
     passes = arguments.check_passes(backward_passes_per_step)
     world_of(process_set)
     if op == hvd.Adasum:
-        if staleness != 0:
-            raise ValueError("staleness does not work with op=hvd.Adasum. Use op=hvd.Average.")
+        if staleness != 0 or local_steps != 1:
+            option = "staleness" if staleness else "local_steps"
+            raise ValueError(f"{option} does not work with op=hvd.Adasum. Use op=hvd.Average.")
         wrapped = adasum.wrap(optimizer, named_parameters, compression, passes, process_set)
         return cast(Distributed, wrapped)
 
@@ -76,6 +80,7 @@ def DistributedOptimizer(
         given_warmup_steps=warmup_steps,
         momentum=momentum,
         staleness=staleness,
+        local_steps=local_steps,
         timeout_s=resolve_timeout(timeout),
         op=op_name(op),
         predivide=predivide,

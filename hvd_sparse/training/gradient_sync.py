@@ -60,10 +60,10 @@ class GradientSync(Replica):
 
     def current_world(self) -> World | None:
         """Notices a restart, and raises if the transport is not running."""
-        engine = self.engine
+        engine = self.compressing
         is_current = engine.world is not None and engine.world.is_running()
         if not is_current and (world := self._find_world()) is not engine.world:
-            engine.change_world(world)
+            (self.local.restart if self.local else engine.change_world)(world)
             self.watch()
         return engine.world
 
@@ -129,9 +129,11 @@ class GradientSync(Replica):
         self.engine.meter.charge("forward" if self._result is None else "script")
         if self.has_result:
             super().begin_update()
+        self.before_local_update()
 
     def end_step(self) -> None:
         self.forget_result()
+        self.after_local_update(0)
         self.engine.end_step()
 
     def forget_result(self) -> None:

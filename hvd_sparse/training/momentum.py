@@ -27,11 +27,23 @@ _ADAMS = (optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam)
 def family_of(optimizer: optim.Optimizer) -> Family | None:
     if isinstance(optimizer, optim.SGD):
         return "sgd"
+    # By name, since most scripts use one of the Muons that are older than torch's.
+    is_muon = any("muon" in kind.__name__.lower() for kind in optimizer.__class__.__mro__)
+    if is_muon and all({"momentum", "betas"} & group.keys() for group in optimizer.param_groups):
+        return "muon"
     return "adam" if isinstance(optimizer, _ADAMS) else None
 
 
+def _has_betas(group: Group) -> bool:
+    """A Muon may step some groups by Adam's rule, and give every group both rules' settings."""
+    return "betas" in group and not group.get("use_muon")
+
+
 def _momentum_of(group: Group) -> float:
-    return float(group["betas"][0] if "betas" in group else group["momentum"])
+    """Under the names that optimizers commonly give it."""
+    return float(
+        group["betas"][0] if _has_betas(group) else group.get("momentum") or group.get("beta1") or 0
+    )
 
 
 def has_momentum(optimizer: optim.Optimizer) -> bool:
@@ -62,6 +74,7 @@ class Momentum:
     def __init__(self, optimizer: optim.Optimizer) -> None:
         self._optimizer = optimizer
         self._family = family_of(optimizer)
+        self.outer_rate = 1.0  # of local steps, by which SGD's rate is divided
         self._is_due = False  # whether the gradients in hand were compressed
         self._is_lowered = False
         self._sets_own_rate = False
@@ -72,6 +85,10 @@ class Momentum:
         self._undo = contextlib.ExitStack()
         self._has_warned = False
         self._hooks = self._attach() if self._family is not None else []
+
+    @property
+    def follows_recipe(self) -> bool:
+        return bool(self._caps) and not self._sets_own_rate
 
     def detach(self) -> None:
         while self._hooks:
@@ -94,7 +111,8 @@ class Momentum:
             self._caps.clear()
             self._carried.clear()
             self._steps_ahead = 0
-            self._warn_of_unknown(config)
+            if any(map(_momentum_of, self._optimizer.param_groups)):
+                self._warn_of_unknown(config)
 
     def set_due(self, is_due: bool) -> None:
         self._is_due = is_due
@@ -108,7 +126,7 @@ class Momentum:
             return
         self._is_lowered = True
         optimizer, enter = self._optimizer, self._undo.enter_context
-        capped = _capped_sgd if self._family == "sgd" else _capped_adam
+        capped = _capped_sgd if self._family == "sgd" else _capped_mean
         for group in list(optimizer.param_groups):
             cap = self._cap_of(group)
             if any(id(parameter) in self._carried for parameter in group["params"]):
@@ -120,6 +138,8 @@ class Momentum:
                 enter(self._remembering(group, (1 - kept) / (1 - cap)))
             if cap is not None:
                 enter(capped(optimizer, group, cap))
+            if self._family == "sgd" and self.outer_rate != 1:
+                enter(_at_rate(group, group["lr"] / self.outer_rate))
 
     def restore(self) -> None:
         if not self._is_lowered:
@@ -144,6 +164,8 @@ class Momentum:
         effects = []
         if limits and self._family == "adam":
             effects.append(f"beta1 is {', or '.join(limits)} during step()")
+        elif limits and self._family == "muon":
+            effects.append(f"momentum is {', or '.join(limits)} during step()")
         elif limits:
             pace = "at the same lr / (1 - momentum)"
             effects.append(f"momentum is {', or '.join(limits)} during step(), {pace}")
@@ -175,7 +197,7 @@ class Momentum:
     @contextlib.contextmanager
     def _remembering(self, group: Group, share: float) -> Iterator[None]:
         """Keeps only `share` of the change that a step makes to the momenta."""
-        key = "momentum_buffer" if self._family == "sgd" else "exp_avg"
+        key = "exp_avg" if _has_betas(group) else "momentum_buffer"
         states = {id(p): self._optimizer.state[p] for p in group["params"] if p.grad is not None}
         before = {}
         for index, state in states.items():
@@ -203,11 +225,14 @@ class Momentum:
     def _warn_of_unknown(self, config: Config) -> None:
         if not self._has_warned:
             self._has_warned = True
-            subject = "staleness=1" if config.staleness else config.rules
+            subject = "staleness=1" if config.staleness else config.rules.label
+            name = self._optimizer.__class__.__name__
+            if config.local_steps > 1:
+                subject = f"local_steps={config.local_steps}"
             warnings.warn(
                 f"{subject} trains best with little momentum, but hvd_sparse can lower"
-                f" it only in SGD and the Adam family, so {self._optimizer.__class__.__name__} is"
-                ' left alone. Lower any momentum that it has yourself, and pass momentum="keep".',
+                f" it only in SGD, Muon and the Adam family, so {name}"
+                ' is left alone. Lower its momentum yourself, and pass momentum="keep".',
                 stacklevel=1,
             )
 
@@ -223,6 +248,15 @@ def _overridden(group: Group, **values: Any) -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def _at_rate(group: Group, rate: Any) -> Iterator[None]:
+    value = float(rate)
+    with _overridden(group, lr=rate):
+        yield
+        if float(group["lr"]) != value:
+            raise _OwnRateError
+
+
+@contextlib.contextmanager
 def _split_off(optimizer: optim.Optimizer, group: Group, ids: set[int]) -> Iterator[Group]:
     """Moves some of a group's parameters to a group of their own."""
     moved = {**group, "params": [p for p in group["params"] if id(p) in ids]}
@@ -235,11 +269,20 @@ def _split_off(optimizer: optim.Optimizer, group: Group, ids: set[int]) -> Itera
 
 
 @contextlib.contextmanager
-def _capped_adam(_: optim.Optimizer, group: Group, cap: float) -> Iterator[None]:
-    """Its first moment is a mean, whose size does not depend on beta1."""
-    beta1, *others = group["betas"]
-    capped = beta1.clamp(max=cap) if isinstance(beta1, Tensor) else min(beta1, float(cap))
-    with _overridden(group, betas=(capped, *others)):
+def _capped_mean(_: optim.Optimizer, group: Group, cap: float) -> Iterator[None]:
+    """Adam's first moment is a mean, and Muon normalizes its own, so no size depends on the cap."""
+
+    def capped(momentum: Tensor | float) -> Tensor | float:
+        return (
+            momentum.clamp(max=cap) if isinstance(momentum, Tensor) else min(momentum, float(cap))
+        )
+
+    values: dict[str, Any] = {}
+    if "betas" in group:
+        values["betas"] = (capped(group["betas"][0]), *group["betas"][1:])
+    if "momentum" in group:
+        values["momentum"] = capped(group["momentum"])
+    with _overridden(group, **values):
         yield
 
 
@@ -253,13 +296,9 @@ def _capped_sgd(optimizer: optim.Optimizer, group: Group, cap: float) -> Iterato
     # With no momentum at all, torch ignores the dampening, and the buffer too.
     factor = (1 - (cap or group["dampening"])) / (1 - momentum)
     _scale_buffers(optimizer, group, 1 / factor if cap else 0.0)
-    raised = group["lr"] * factor
-    value = float(raised)
     try:
-        with _overridden(group, momentum=cap, lr=raised):
+        with _overridden(group, momentum=cap), _at_rate(group, group["lr"] * factor):
             yield
-            if float(group["lr"]) != value:
-                raise _OwnRateError
     finally:
         if cap:
             _scale_buffers(optimizer, group, factor)

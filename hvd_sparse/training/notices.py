@@ -24,6 +24,7 @@ def describe(
     return (
         f"hvd_sparse on {ranks} ranks: {' and '.join(sorted(methods)) or otherwise}{chosen_by};"
         f" staleness={config.staleness}; warmup_steps={config.warmup_steps};"
+        + f" local_steps={config.local_steps};" * (config.local_steps > 1)
         + f" a long link, {VARIABLE}={link};" * (link is not None)
         + f" momentum={config.momentum}: {momentum}"
     )
@@ -42,15 +43,15 @@ def warn_of_nvlink(config: Config) -> None:
     _logger.warning(
         "hvd_sparse: all ranks are on one node's NVLink, where %s costs more time than it saves."
         ' Pass compression="auto", which compresses only where that pays, or "none".',
-        config.rules,
+        config.rules.label,
     )
 
 
-def warn_of_missing_feedback(lossy: Mapping[str, Spec]) -> None:
-    if spec := next((spec for spec in lossy.values() if spec.needs_feedback), None):
+def warn_of_missing_feedback(config: Config, lossy: Mapping[str, Spec]) -> None:
+    if any(spec.needs_feedback for spec in lossy.values()):
         _logger.warning(
             "hvd_sparse: this run resumes under %s with no saved feedback, so the gradients that"
             " had not been sent are lost. For an exact resume, call save_feedback(folder) beside"
             " each checkpoint and load_feedback(folder) after it, on every rank.",
-            spec,
+            config.rules.label,
         )

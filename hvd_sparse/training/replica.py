@@ -1,5 +1,6 @@
 """What both front ends do around the engine: recipes, the optimizer's step, and saved state."""
 
+import dataclasses
 import os
 import sys
 from collections.abc import Mapping
@@ -15,11 +16,13 @@ from hvd_sparse.engine import checkpoint
 from hvd_sparse.engine.config import Config
 from hvd_sparse.engine.delayed import DelayState
 from hvd_sparse.engine.engine import Engine
+from hvd_sparse.engine.feedback_files import LOCAL_STEPS
 from hvd_sparse.engine.metrics import Stats
 from hvd_sparse.engine.planner import Counter
 from hvd_sparse.engine.rules import Rules
 from hvd_sparse.engine.tensors import Tensors
-from hvd_sparse.training import notices
+from hvd_sparse.training import local_state, notices
+from hvd_sparse.training.local_steps import LocalSteps, Phase, gradient_config
 from hvd_sparse.training.momentum import Momentum, family_of, has_momentum
 from hvd_sparse.training.parameters import Gradients, Parameters
 from hvd_sparse.transport.base import World
@@ -38,18 +41,38 @@ def make_config(parameters: Parameters, rules: Rules, **options: Any) -> Config:
         has_momentum=any(map(has_momentum, optimizers)),
         **options,
     )
-    if config.staleness and any(isinstance(o, torch.optim.LBFGS) for o in optimizers):
-        raise ValueError("LBFGS needs the gradient of the point that it tries. Use staleness=0.")
+    if any(isinstance(optimizer, torch.optim.LBFGS) for optimizer in optimizers):
+        if config.staleness:
+            raise ValueError(
+                "LBFGS needs the gradient of the point that it tries. Use staleness=0."
+            )
+        if config.local_steps > 1:
+            raise ValueError("An exchange would void LBFGS's history. Leave local_steps out.")
     return config
 
 
 def calling_scaler() -> GradScaler | None:
     """A `GradScaler` leaves no mark on the optimizer that it steps, but it is on the stack."""
+    return _scaler_call().get("self")
+
+
+def _scaler_call() -> dict[str, Any]:
+    """The variables of an enabled scaler's `step`."""
     frame: FrameType | None = sys._getframe()
     while frame is not None and frame.f_code is not GradScaler.step.__code__:
         frame = frame.f_back
-    scaler = frame.f_locals["self"] if frame is not None else None
-    return scaler if scaler is not None and scaler.is_enabled() else None
+    return frame.f_locals if frame is not None and frame.f_locals["self"].is_enabled() else {}
+
+
+def _is_scaler_skipping() -> bool:
+    """It unscales the gradients, as the scaler would do next."""
+    if not (call := _scaler_call()):
+        return False
+    scaler, optimizer = call["self"], call["optimizer"]
+    state = scaler._per_optimizer_states[id(optimizer)]
+    if not state["found_inf_per_device"]:
+        scaler.unscale_(optimizer)
+    return any(found.item() for found in state["found_inf_per_device"].values())
 
 
 class Replica:
@@ -57,8 +80,13 @@ class Replica:
 
     def __init__(self, parameters: Parameters, world: World | None, config: Config) -> None:
         self.parameters = parameters
-        self.engine = Engine(world, config, parameters.count_steps)
         self.momenta = [Momentum(optimizer) for optimizer in parameters.optimizers]
+        is_local = config.local_steps > 1
+        own = gradient_config(config) if is_local else config
+        self.engine = Engine(world, own, parameters.count_steps)  # for the gradients
+        self.local = LocalSteps(parameters, self.momenta, self.engine, config) if is_local else None
+        # The engine that has the script's method, and always reaches all ranks.
+        self.compressing = self.local.engine if self.local else self.engine
         self._followed: Mapping[str, Spec] | None = None  # the methods that the momenta know
         self._announced_plan = ""
         self._announced_line = ""
@@ -83,18 +111,29 @@ class Replica:
                     dict.fromkeys(self.parameters.names_in(optimizer), 1) | planner.sparse
                 )
 
-    def reduce(self, **options: bool) -> None:
-        engine, planner = self.engine, self.engine.planner
-        has_feedback = planner.position.counter is Counter.SAVED_FEEDBACK
-        engine.reduce(**options)
-        if planner.plan is not None and self._followed is not planner.lossy:
-            self._follow(planner.config, planner.lossy)
-            if self._announced_plan != planner.plan.channel:
-                self._announced_plan = planner.plan.channel
-                resumes = self._was_trained or planner.plan.step > 1  # one may be a dummy step
-                self._announce(lacks_feedback=resumes and not has_feedback)
-        for momentum in self.momenta:
-            momentum.set_due(engine.is_compressed)
+    def reduce(self, **options: Any) -> None:
+        if self.local is not None:
+            self.local.meet()
+        has_feedback = self.engine.planner.position.counter is Counter.SAVED_FEEDBACK
+        self.engine.reduce(**options)
+        if self.local is None:
+            self._follow_plan(has_feedback=has_feedback, is_due=self.engine.is_compressed)
+
+    def before_local_update(self) -> None:
+        if (local := self.local) is not None:
+            local.before_update()
+            has_feedback = local.engine.planner.position.step > 0
+            self._follow_plan(has_feedback=has_feedback, is_due=local.phase is Phase.APART)
+
+    def after_local_update(self, optimizer_index: int, *, was_applied: bool = True) -> None:
+        if self.local is not None:
+            self.local.after_update(optimizer_index, was_applied=was_applied)
+
+    def count_if_skipped(self, optimizer_index: int) -> None:
+        """Within a `GradScaler`'s step, which one node may skip while the others exchange."""
+        if self.local is not None and _is_scaler_skipping():
+            self.before_local_update()
+            self.after_local_update(optimizer_index, was_applied=False)
 
     def flush(self, gradients: Gradients) -> bool:
         """Puts the delayed gradient in `.grad`, and tells whether there was one."""
@@ -153,28 +192,59 @@ class Replica:
         self.engine.planner.recount()
 
     def set_rules(self, rules: Rules) -> None:
-        if rules == self.engine.planner.config.rules:
+        if rules == self.compressing.planner.config.rules:
             return
         if self.engine.is_pending:
             raise RuntimeError(
                 "set_compression() was called after backward(), when gradients may have left"
                 " already. Call it between step() and the next backward()."
             )
-        self.engine.planner.set_rules(rules)
+        self.compressing.planner.set_rules(rules)
 
     def stats(self) -> Stats:
-        return self.engine.meter.stats(self.engine.residuals.pieces())
+        return self.engine.meter.stats(self.compressing.residuals.pieces())
+
+    def buffers(self) -> dict[str, Tensor]:
+        """Those of the model that local steps keep from being alike on all ranks."""
+        return {}
 
     def save_feedback(self, directory: Folder) -> None:
+        local, shapes = self.local, self.parameters.shapes()
         with shielded():
-            checkpoint.save(self.engine, self.parameters.shapes(), directory)
+            if local is not None and local.is_apart():
+                state = local_state.to_save(local, self.buffers())
+                checkpoint.save(local.engine, shapes, directory, state)
+            else:
+                checkpoint.save(self.engine, shapes, directory)
 
     def load_feedback(self, directory: Folder) -> None:
         with shielded():
-            checkpoint.load(self.engine, self.parameters.shapes(), directory)
+            saved = checkpoint.load(self.compressing, self.parameters.shapes(), directory)
+        saved.position.dummy_steps = self.engine.planner.position.dummy_steps
+        if LOCAL_STEPS in saved.position.settings:
+            if self.local is not None:
+                local_state.resume(self.local, saved, self.buffers())
+                return
+            saved = local_state.without_local_steps(saved, self.engine.waiter().world.rank)
+        self.engine.restore(saved.position, saved.order, saved.feedback)
+        if self.local is not None:
+            local_state.forget(self.local)
+
+    def _follow_plan(self, *, has_feedback: bool, is_due: bool) -> None:
+        planner = self.compressing.planner
+        if planner.plan is not None and self._followed is not planner.lossy:
+            self._follow(planner.config, planner.lossy)
+            if self._announced_plan != planner.plan.channel:
+                self._announced_plan = planner.plan.channel
+                resumes = self._was_trained or planner.plan.step > 1  # one may be a dummy step
+                self._announce(lacks_feedback=resumes and not has_feedback)
+        for momentum in self.momenta:
+            momentum.set_due(is_due)
 
     def _follow(self, config: Config, lossy: Mapping[str, Spec]) -> None:
         self._followed = lossy
+        if self.local is not None:  # which has a recipe of its own
+            return
         parameters = self.parameters.all()
         for momentum in self.momenta:
             momentum.follow(
@@ -182,17 +252,20 @@ class Replica:
             )
 
     def _announce(self, *, lacks_feedback: bool) -> None:
-        world, planner = self.engine.world, self.engine.planner
+        world, planner = self.compressing.world, self.compressing.planner
         plan = planner.plan
         assert world is not None
         assert plan is not None
         momentum = "; ".join(dict.fromkeys(map(str, self.momenta)))
-        line = notices.describe(world.size, planner.config, planner.lossy, momentum, plan.link)
+        config = planner.config
+        if self.local is not None:
+            config = dataclasses.replace(config, given_warmup_steps=self.local.warmup_steps)
+        line = notices.describe(world.size, config, planner.lossy, momentum, plan.link)
         before, self._announced_line = self._announced_line, line
         if world.rank == 0 and line != before:
             notices.announce(line, is_first=not before)
             if lacks_feedback and not before:
-                notices.warn_of_missing_feedback(planner.lossy)
+                notices.warn_of_missing_feedback(config, planner.lossy)
             if planner.lossy and plan.is_on_nvlink and not self._knows_of_nvlink:
                 self._knows_of_nvlink = True
                 notices.warn_of_nvlink(planner.config)

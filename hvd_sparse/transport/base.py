@@ -25,6 +25,7 @@ class World(ABC):
     # Whether collectives match by the order of the calls, and not by name. See `reserve`.
     is_ordered = False
     has_nccl = False  # or else payloads on a GPU go through the host
+    is_node = False  # its ranks are one node of a larger job, so its bytes cross no network
     rehearses = False  # a lone rank goes through every phase, as a test of the collectives
     link: _native.Transport | None = None  # lets the compiled op run the phases by itself
     restart_advice = "Restart the job."

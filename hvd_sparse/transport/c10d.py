@@ -223,8 +223,20 @@ def connect(group: Any, timeout_s: float) -> C10dWorld:
     has_nccl = "nccl" in dist.get_backend_config(group)
     store = dist.distributed_c10d._get_process_group_store(group)
     prefix = f"hvd_sparse/{store.add(f'hvd_sparse/worlds/{rank}', 1)}"
+    return connect_through(PrefixStore(prefix, store), rank, ranks, timeout_s, has_nccl=has_nccl)
+
+
+def connect_through(
+    store: Any,
+    rank: int,
+    ranks: Sequence[int],
+    timeout_s: float,
+    *,
+    has_nccl: bool,
+    on_loopback: bool = False,
+) -> C10dWorld:
     gloos = [
-        _connect_gloo(PrefixStore(f"{prefix}/{index}", store), rank, ranks, timeout_s)
+        _connect_gloo(PrefixStore(str(index), store), rank, ranks, timeout_s, on_loopback)
         for index in range(1 if has_nccl else HOST_QUEUES)
     ]
     nccl = None
@@ -232,8 +244,7 @@ def connect(group: Any, timeout_s: float) -> C10dWorld:
         options = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
         # Nothing of ours waits for a dense step, so there torch's watchdog must end a hang.
         options._timeout = _as_duration(2 * timeout_s)
-        nccl_store = PrefixStore(f"{prefix}/nccl", store)
-        nccl = dist.ProcessGroupNCCL(nccl_store, rank, len(ranks), options)
+        nccl = dist.ProcessGroupNCCL(PrefixStore("nccl", store), rank, len(ranks), options)
     return C10dWorld(rank, ranks, gloos, nccl)
 
 
@@ -241,10 +252,18 @@ def _as_duration(seconds: float) -> timedelta:
     return timedelta(seconds=min(seconds, _NEVER.total_seconds()))
 
 
-def _connect_gloo(store: Any, rank: int, ranks: Sequence[int], timeout_s: float) -> Any:
+def _connect_gloo(
+    store: Any, rank: int, ranks: Sequence[int], timeout_s: float, on_loopback: bool
+) -> Any:
     begun = time.monotonic()
+    gloo: Any = dist.ProcessGroupGloo
+    options: Any = _as_duration(timeout_s)
+    if on_loopback:
+        options = gloo._Options()
+        options._timeout = _as_duration(timeout_s)
+        options._devices = [gloo.create_device(hostname="127.0.0.1")]
     try:
-        backend = dist.ProcessGroupGloo(store, rank, len(ranks), _as_duration(timeout_s))
+        backend = gloo(store, rank, len(ranks), options)
     except RuntimeError as error:
         kind = StallError if time.monotonic() - begun >= timeout_s else ExchangeError
         raise kind(

@@ -8,14 +8,15 @@ import pytest
 import torch
 
 from hvd_sparse import cli
-from hvd_sparse.bench.quality import command, runs, tasks, teams
+from hvd_sparse.bench import workload
+from hvd_sparse.bench.quality import command, runs, teams
 
 
 @pytest.fixture(scope="module")
 def cnn():
     if not command.IMAGES.is_dir():
         launch.unavailable("Debian's dataset-fashion-mnist is not installed")
-    return tasks.make_task("cnn", command.IMAGES)
+    return command.make_task("cnn", command.IMAGES)
 
 
 @pytest.fixture(autouse=True)
@@ -48,9 +49,34 @@ def test_the_control_has_the_momentum_that_the_recipe_applies(cnn, monkeypatch):
 def test_extreme_learns_on_a_hundredth_of_the_bytes(cnn, monkeypatch):
     monkeypatch.setattr(cnn, "batch_size", 32)
     result = runs.train(runs.Run("cnn", "extreme", 1, 2, 110), cnn, lambda: None)
-    assert result.score > 70
-    assert 100 < result.compressed_ratio < 120
-    assert result.byte_shares[0] > 1
+    assert result.accuracy > 70
+    assert 100 < result.steady_ratio < 120
+    assert 7 < 1 / result.byte_shares[0] < 7.53
+
+
+@pytest.mark.extra
+def test_distilgpt2_is_the_hubs_model_with_fewer_tokens_to_choose_from():
+    from transformers import AutoModelForCausalLM
+
+    task = command.make_task("distilgpt2", command.IMAGES)
+    passages = next(workload.batches(task._training, task.batch_size, task.context, seed=1))
+    with torch.no_grad():
+        logits = AutoModelForCausalLM.from_pretrained(task.model_name)(passages[:, :-1]).logits
+        logits[:, :, task._labels < 0] = -torch.inf
+        labels = passages[:, 1:].where(task._labels[passages[:, 1:]] >= 0, -100)
+        expected = torch.nn.functional.cross_entropy(logits.mT, labels)
+        torch.testing.assert_close(task.make_model(1)(next(task.batches(1))), expected)
+
+
+@pytest.mark.extra
+def test_resnet18s_pretrained_features_tell_clothes_apart(cnn):
+    task = command.make_task("resnet18", command.IMAGES)
+    model, examples = task.make_model(1), cnn._test[:300]
+    model.fc = torch.nn.Identity()
+    with torch.no_grad():
+        features = torch.nn.functional.normalize(model.logits(examples))
+    nearest = (features @ features.T).fill_diagonal_(-1).argmax(1)
+    assert (examples[nearest, 0] == examples[:, 0]).double().mean() > 0.5
 
 
 def test_a_study_plots_and_resumes(tmp_path, capsys):
@@ -58,15 +84,15 @@ def test_a_study_plots_and_resumes(tmp_path, capsys):
     words += ["--steps", "6", "--out", str(tmp_path), "--methods", "powersgd", "safe"]
     assert cli.main(words) == 0
     table = capsys.readouterr().out
-    assert " 7.5 " in next(line for line in table.splitlines() if "safe" in line)
+    assert " 7.1 " in next(line for line in table.splitlines() if "safe" in line)
     assert (tmp_path / "lstm.png").read_bytes().startswith(b"\x89PNG")
 
     damaged, *kept = sorted(tmp_path.glob("*.json"))
-    score, stamps = json.loads(damaged.read_text())["score"], [p.stat().st_mtime_ns for p in kept]
+    score, stamps = json.loads(damaged.read_text())["loss"], [p.stat().st_mtime_ns for p in kept]
     damaged.write_text('{"score"')
     assert cli.main(words) == 0
     assert capsys.readouterr().out == table
-    assert json.loads(damaged.read_text())["score"] == score
+    assert json.loads(damaged.read_text())["loss"] == score
     assert [path.stat().st_mtime_ns for path in kept] == stamps
     assert len(kept) == 2
 

@@ -17,17 +17,15 @@ from programs import rewrites
 from programs.front_ends import FRONT_ENDS
 from programs.generator import LOSSLESS, PRESETS, programs
 from programs.job import Ranks
-from programs.operations import Program
-from programs.reference import Reference
+from programs.operations import Flush, Program
+from programs.reference import LocalReference, Reference
 from programs.search import find_failure
 
 EFFORT = float(os.environ.get("HVD_SPARSE_TEST_PROGRAMS", "1"))
 SEED = os.environ.get("HVD_SPARSE_TEST_SEED", "")
 
-pytestmark = [
-    pytest.mark.parametrize("staleness", [0, 1]),
-    pytest.mark.timeout(600 * max(EFFORT, 1)),
-]
+pytestmark = pytest.mark.timeout(600 * max(EFFORT, 1))
+with_and_without_staleness = pytest.mark.parametrize("staleness", [0, 1])
 
 
 @pytest.fixture(scope="module", params=FRONT_ENDS)
@@ -75,6 +73,7 @@ def run_on_replicas(ranks, program):
     return first
 
 
+@with_and_without_staleness
 def test_none_equals_a_single_process(ranks, search, staleness):
     def check(program):
         expected = Reference(program, front_end).run()
@@ -85,6 +84,7 @@ def test_none_equals_a_single_process(ranks, search, staleness):
     search(programs(front_end, LOSSLESS, staleness), check, rounds=2)
 
 
+@with_and_without_staleness
 @pytest.mark.parametrize("preset", PRESETS)
 def test_replicas_are_identical(ranks, search, staleness, preset):
     def check(program):
@@ -93,6 +93,7 @@ def test_replicas_are_identical(ranks, search, staleness, preset):
     search(programs(ranks.front_end, [preset], staleness), check, rounds=1)
 
 
+@with_and_without_staleness
 def test_nothing_is_lost(ranks, search, staleness):
     """With a linear loss and plain SGD, it does not matter when a gradient arrives."""
 
@@ -106,6 +107,7 @@ def test_nothing_is_lost(ranks, search, staleness):
     search(strategy.map(rewrites.conserving), check, rounds=1)
 
 
+@with_and_without_staleness
 def test_a_resumed_run_equals_an_unbroken_one(ranks, search, staleness):
     def check(program):
         resumed = run_on_replicas(ranks, program)[-1]
@@ -115,6 +117,39 @@ def test_a_resumed_run_equals_an_unbroken_one(ranks, search, staleness):
     search(programs(ranks.front_end, PRESETS, staleness, interrupted=True), check, rounds=1)
 
 
+def assert_equals_local_sgd(ranks, program, compared):
+    expected = LocalReference(program, ranks.front_end).run()
+    for own, reference in zip(ranks.run(program), expected, strict=True):
+        for index in compared:
+            assert_same(own[index], reference[index], f"After operations[{index}]", 2e-5)
+
+
+def test_local_steps_with_none_equal_local_sgd(ranks, search):
+    def check(program):
+        assert_equals_local_sgd(ranks, program, range(len(program.operations)))
+
+    search(programs(ranks.front_end, LOSSLESS, 0, local_steps=3, momentum="keep"), check, rounds=1)
+
+
+def test_local_steps_lose_nothing(ranks, search):
+    plain = {"optimizer": "sgd", "linear_loss": True, "momentum": "keep", "local_steps": 2}
+    strategy = programs(ranks.front_end, PRESETS, 0, **plain).map(rewrites.conserving)
+    search(strategy, lambda program: assert_equals_local_sgd(ranks, program, [-1]), rounds=1)
+
+
+def test_local_steps_resume_exactly_and_a_flush_makes_the_replicas_identical(ranks, search):
+    def check(program):
+        first, second = resumed = ranks.run(program)
+        for operation, one, other in zip(program.operations, first, second, strict=True):
+            if operation == Flush():
+                assert_same(one, other | {"loss scale": one["loss scale"]}, "The replicas differ")
+        for own, unbroken in zip(resumed, ranks.run(rewrites.unbroken(program)), strict=True):
+            assert_same(own[-1], unbroken[-1], "With no Resume and no RollBack it ends elsewhere")
+
+    search(programs(ranks.front_end, PRESETS, 0, interrupted=True, local_steps=3), check, rounds=1)
+
+
+@with_and_without_staleness
 @pytest.mark.extra
 @pytest.mark.parametrize("front_end", FRONT_ENDS)
 def test_over_a_long_link(search, staleness, front_end, monkeypatch):

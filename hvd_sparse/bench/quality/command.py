@@ -20,8 +20,8 @@ if TYPE_CHECKING:
     from hvd_sparse.bench.quality.runs import Result
     from hvd_sparse.bench.quality.tasks import Task
 
-_WORKLOADS = ("transformer", "cnn", "lstm")
-_METHODS = (*options.QUALITY_BASELINES, "safe", "balanced", "extreme")
+_WORKLOADS = ("transformer", "cnn", "lstm", "distilgpt2", "resnet18")
+_METHODS = (*options.QUALITY_BASELINES, "safe", "balanced", "extreme", "balanced+local4")
 IMAGES = Path("/usr/share/datasets/fashion-mnist")
 
 
@@ -41,11 +41,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         type=_method,
         default=_METHODS,
-        help="baselines, and specs with any +stale or +sparse",
+        help="baselines, and specs with any +stale, +local4 or +sparse",
     )
     add("--seeds", nargs="+", type=int, default=[1, 2, 3], help="recipes were tuned on 0")
     add("--ranks", type=positive, default=4, help="they share one batch of a fixed size")
-    add("--steps", type=positive, default=1000, help="of each run")
+    add("--steps", type=positive, help="of each run, in place of the workload's own 1,000 or 200")
     add("--threads", type=positive, default=1, help="for torch")
     add("--mbit", type=options.positive_number, default=100, help="the link's speed, for the plot")
     add("--data", type=Path, default=IMAGES, help="the folder with Fashion-MNIST")
@@ -53,8 +53,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from hvd_sparse.bench.quality.tasks import make_task  # Late, so that --help is quick.
-
     torch.set_num_threads(args.threads)
     tasks = {name: make_task(name, args.data) for name in args.workloads}
     most = min(task.batch_size for task in tasks.values())
@@ -66,10 +64,13 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError(f"cannot use {args.out}: {error}. Give --out another folder.") from None
     console = plain_console()
     for name, task in tasks.items():
+        task.steps = args.steps or task.steps
         results = _study(name, task, args)
         seeds = ", ".join(map(str, args.seeds))
-        title = f"{name}: {args.ranks} ranks, {args.steps} steps, seeds {seeds}"
-        console.print(title, _table(task, results))
+        title = f"{name}: {args.ranks} ranks, {task.steps} steps, seeds {seeds}"
+        with torch.no_grad():
+            before = task.evaluate(task.make_model(args.seeds[0]))
+        console.print(f"{title}; loss before training {before.loss:.3f}", _table(results))
         if importlib.util.find_spec("matplotlib") is None:
             console.print("For plots, install matplotlib and run this again. The runs are kept.")
             continue
@@ -80,37 +81,56 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
+def make_task(name: str, images: Path) -> "Task":
+    from hvd_sparse.bench.quality import tasks  # Late, so that --help is quick.
+
+    if name in ("transformer", "lstm"):
+        return tasks.LstmTask() if name == "lstm" else tasks.TransformerTask()
+    if name == "cnn":
+        return tasks.CnnTask(images)
+    from hvd_sparse.bench.quality import pretrained
+
+    try:
+        return pretrained.ResNetTask(images) if name == "resnet18" else pretrained.Gpt2Task()
+    except OSError as error:
+        raise ValueError(
+            f"cannot load {name} from the Hugging Face Hub. Run this once where the Hub can be"
+            f" reached, or set HF_HOME to a cache that has it. The Hub's client says: {error}"
+        ) from None
+
+
 def _study(name: str, task: "Task", args: argparse.Namespace) -> dict[str, list["Result"]]:
     from hvd_sparse.bench.quality.runs import Run, cached_or_trained
 
     methods = list(dict.fromkeys(["dense", *args.methods]))
     results: dict[str, list[Result]] = {method: [] for method in methods}
-    runs = [Run(name, m, seed, args.ranks, args.steps) for seed in args.seeds for m in methods]
+    runs = [Run(name, m, seed, args.ranks, task.steps) for seed in args.seeds for m in methods]
     with Progress(console=Console(stderr=True), transient=True) as progress:
-        bar = progress.add_task(name, total=len(runs) * args.steps)
+        bar = progress.add_task(name, total=len(runs) * task.steps)
         for done, planned in enumerate(runs):
-            progress.update(bar, completed=done * args.steps)
+            progress.update(bar, completed=done * task.steps)
             result = cached_or_trained(planned, task, args.out, lambda: progress.advance(bar))
             results[planned.method].append(result)
     return results
 
 
-def _table(task: "Task", results: Mapping[str, Sequence["Result"]]) -> Table:
-    table = Table("method", box=box.SIMPLE_HEAD)
-    measure, digits = ("accuracy, %", 2) if task.scores_accuracy else ("loss", 3)
-    headings = (measure, "range", "against\ndense", "fewer bytes,\ncompressed", "whole\nrun")
-    for heading in headings:
+def _table(results: Mapping[str, Sequence["Result"]]) -> Table:
+    table = Table("method", box=box.SIMPLE_HEAD, collapse_padding=True)
+    dense = statistics.fmean(result.loss for result in results["dense"])
+    has_accuracy = results["dense"][0].accuracy is not None
+    accuracy = ["accuracy,\n%"] * has_accuracy
+    for heading in ("loss", "range", "over\ndense", *accuracy, "fewer\nbytes", "second\nhalf"):
         table.add_column(heading, justify="right")
-    dense = statistics.fmean(result.score for result in results["dense"])
     for method, seeds in results.items():
-        scores = [result.score for result in seeds]
-        mean = statistics.fmean(scores)
+        losses = [result.loss for result in seeds]
+        mean = statistics.fmean(losses)
         table.add_row(
             method,
-            f"{mean:.{digits}f}",
-            f"{min(scores):.{digits}f}-{max(scores):.{digits}f}",
-            f"{mean - dense:+.2f}" if task.scores_accuracy else f"{mean / dense - 1:+.1%}",
-            f"{seeds[0].compressed_ratio:.1f}",
+            f"{mean:.3f}",
+            f"{min(losses):.3f}-{max(losses):.3f}",
+            f"{mean / dense - 1:+.1%}",
+            *[f"{statistics.fmean(result.accuracy or 0 for result in seeds):.2f}"] * has_accuracy,
             f"{seeds[0].whole_run_ratio:.1f}",
+            f"{seeds[0].steady_ratio:.1f}",
         )
     return table

@@ -13,6 +13,7 @@ from pathlib import Path
 import torch
 
 from hvd_sparse import parse_spec
+from hvd_sparse._native import WIRE_VERSION
 from hvd_sparse.bench import workload
 from hvd_sparse.bench.options import QUALITY_BASELINES, Variant
 from hvd_sparse.bench.quality import teams
@@ -36,10 +37,10 @@ class Run:
 class Result:
     """The quality and the traffic of a finished run."""
 
-    score: float
+    loss: float
+    accuracy: float | None
     losses: list[float]  # of each step's batch
     byte_shares: list[float]  # each step's bytes over a dense step's
-    uncompressed_share: float  # the part of a dense step that small tensors take
     parameters: int
     cpu_seconds: float  # of a step, for all ranks together
 
@@ -48,10 +49,9 @@ class Result:
         return 1 / statistics.fmean(self.byte_shares)
 
     @property
-    def compressed_ratio(self) -> float:
-        """On compressed tensors, over the run's second half. Headers count against it."""
-        share = statistics.fmean(self.byte_shares[len(self.byte_shares) // 2 :])
-        return (1 - self.uncompressed_share) / (share - self.uncompressed_share)
+    def steady_ratio(self) -> float:
+        """Over the run's second half, and so without the warm-up."""
+        return 1 / statistics.fmean(self.byte_shares[len(self.byte_shares) // 2 :])
 
 
 def train(run: Run, task: Task, on_step: Callable[[], None]) -> Result:
@@ -64,12 +64,12 @@ def train(run: Run, task: Task, on_step: Callable[[], None]) -> Result:
             losses.append(loss)
             byte_shares.append(byte_share)
             on_step()
+        byte_shares[-1] += team.finish()
         cpu_seconds = (time.process_time() - begun) / run.steps
     with torch.no_grad():
-        score = task.score(team.model)
-    share = teams.uncompressed_share(team.model)
+        scores = task.evaluate(team.model)
     parameters = workload.count_parameters(team.model)
-    return Result(score, losses, byte_shares, share, parameters, cpu_seconds)
+    return Result(*scores, losses, byte_shares, parameters, cpu_seconds)
 
 
 def cached_or_trained(run: Run, task: Task, folder: Path, on_step: Callable[[], None]) -> Result:
@@ -93,6 +93,6 @@ def _file_name(run: Run, task: Task) -> str:
     method += f" {STALE_STEPS_AHEAD} {STALE_WARMUP_STEPS}" * variant.staleness
     ranks = 1 if method in ("dense", "control", "powersgd") else run.ranks
     recipe = teams.recipe_of(run.method, task)
-    terms = (VERSION, method, ranks, run.steps, recipe.momentum_cap, recipe.decay)
-    digest = hashlib.sha256(repr((*terms, recipe.warmup_steps)).encode()).hexdigest()
+    terms = (VERSION, WIRE_VERSION, method, ranks, run.steps, recipe)
+    digest = hashlib.sha256(repr(terms).encode()).hexdigest()
     return f"{run.workload}-seed{run.seed}-{digest[:16]}.json"

@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +18,13 @@ _CONTEXT = 64
 _RISING_SHARE = 0.05  # of the steps, in which the learning rate rises
 
 
+class Scores(NamedTuple):
+    """Of a model, on data that it did not train on."""
+
+    loss: float  # in nats
+    accuracy: float | None = None  # in percent
+
+
 class Task(ABC):
     """A model with its data, optimizer and score.
 
@@ -25,7 +33,7 @@ class Task(ABC):
 
     batch_size: int
     peak_learning_rate: float
-    scores_accuracy = False
+    steps = 1000
     clip_norm: float | None = None
 
     @abstractmethod
@@ -38,8 +46,7 @@ class Task(ABC):
     def batches(self, seed: int) -> Iterator[Tensor]: ...
 
     @abstractmethod
-    def score(self, model: nn.Module) -> float:
-        """Loss in nats a byte, or accuracy in percent, on data that it did not train on."""
+    def evaluate(self, model: nn.Module) -> Scores: ...
 
     def learning_rate(self, step: int, steps: int) -> float:
         rising = min(1.0, (step + 1) / (_RISING_SHARE * steps))
@@ -69,8 +76,8 @@ class TransformerTask(Task):
     def held_out(self) -> list[Tensor]:
         return list(islice(workload.batches(self._validation, 64, self.context, seed=0), 24))
 
-    def score(self, model: nn.Module) -> float:
-        return float(torch.stack([model(batch) for batch in self.held_out()]).mean())
+    def evaluate(self, model: nn.Module) -> Scores:
+        return Scores(float(torch.stack([model(batch) for batch in self.held_out()]).mean()))
 
 
 class _Lstm(nn.Module):
@@ -99,8 +106,21 @@ class LstmTask(TransformerTask):
             return _Lstm()
 
 
-class _Cnn(nn.Module):
-    """A small convolutional classifier, whose examples are a label followed by 28 x 28 pixels."""
+class Classifier(nn.Module, ABC):
+    """Its examples are a label followed by 28 x 28 pixels."""
+
+    @abstractmethod
+    def classify(self, images: Tensor) -> Tensor: ...
+
+    def logits(self, examples: Tensor) -> Tensor:
+        return self.classify((examples[:, 1:].view(-1, 1, 28, 28) / 255 - 0.29) / 0.35)
+
+    def forward(self, examples: Tensor) -> Tensor:
+        return functional.cross_entropy(self.logits(examples), examples[:, 0].long())
+
+
+class _Cnn(Classifier):
+    """Two convolutions and two linear layers."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -115,12 +135,9 @@ class _Cnn(nn.Module):
             nn.Linear(128, 10),
         )
 
-    def logits(self, examples: Tensor) -> Tensor:
-        output: Tensor = self.layers((examples[:, 1:].view(-1, 1, 28, 28) / 255 - 0.29) / 0.35)
-        return output
-
-    def forward(self, examples: Tensor) -> Tensor:
-        return functional.cross_entropy(self.logits(examples), examples[:, 0].long())
+    def classify(self, images: Tensor) -> Tensor:
+        logits: Tensor = self.layers(images)
+        return logits
 
 
 class CnnTask(Task):
@@ -128,7 +145,7 @@ class CnnTask(Task):
 
     batch_size = 128
     peak_learning_rate = 0.05
-    scores_accuracy = True
+    test_images = 10_000
 
     def __init__(self, folder: Path) -> None:
         self._training, self._test = (_read_examples(folder, part) for part in ("train", "t10k"))
@@ -147,12 +164,13 @@ class CnnTask(Task):
             for indices in order.split(self.batch_size)[:-1]:
                 yield self._training[indices]
 
-    def score(self, model: nn.Module) -> float:
-        assert isinstance(model, _Cnn)
-        guesses = torch.cat(
-            [model.logits(examples).argmax(1) for examples in self._test.split(250)]
-        )
-        return 100 * float((guesses == self._test[:, 0]).double().mean())
+    def evaluate(self, model: nn.Module) -> Scores:
+        assert isinstance(model, Classifier)
+        test = self._test[: self.test_images]
+        logits = torch.cat([model.logits(examples) for examples in test.split(250)])
+        labels = test[:, 0].long()
+        accuracy = 100 * float((logits.argmax(1) == labels).double().mean())
+        return Scores(float(functional.cross_entropy(logits, labels)), accuracy)
 
 
 def _read_examples(folder: Path, part: str) -> Tensor:
@@ -171,9 +189,3 @@ def _read_examples(folder: Path, part: str) -> Tensor:
     labels = read(f"{part}-labels-idx1-ubyte.gz", 8)
     images = read(f"{part}-images-idx3-ubyte.gz", 16)
     return torch.cat([labels.unsqueeze(1), images.view(len(labels), -1)], dim=1)
-
-
-def make_task(workload_name: str, images: Path) -> Task:
-    if workload_name == "cnn":
-        return CnnTask(images)
-    return LstmTask() if workload_name == "lstm" else TransformerTask()

@@ -4,7 +4,8 @@ import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Literal
+from dataclasses import replace
+from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
@@ -16,8 +17,9 @@ from hvd_sparse.bench import methods, workload
 from hvd_sparse.bench.options import Variant
 from hvd_sparse.bench.quality.tasks import Task
 from hvd_sparse.bench.ranks import start_lone_group
-from hvd_sparse.codecs.recipes import Recipe, recipe_for
-from hvd_sparse.engine.config import is_compressible
+from hvd_sparse.codecs.recipes import LOCAL_RECIPE, Recipe, recipe_for
+from hvd_sparse.engine.metrics import ring_bytes
+from hvd_sparse.torch.distributed import Distributed
 from hvd_sparse.training.momentum import family_of
 from hvd_sparse.transport.local import make_local_worlds
 
@@ -37,10 +39,19 @@ class Team(ABC):
     def step(self, batch: Tensor, learning_rate: float) -> tuple[float, float]:
         """Returns the loss, and the step's bytes over those of a dense step."""
 
+    def finish(self) -> float:
+        """Makes the replicas alike, and returns the bytes that this took, in dense steps."""
+        return 0.0
+
 
 def _clip(task: Task, model: nn.Module) -> None:
     if task.clip_norm is not None:
         nn.utils.clip_grad_norm_(model.parameters(), task.clip_norm)
+
+
+def _set_rate(optimizer: torch.optim.Optimizer, rate: float) -> None:
+    for group in optimizer.param_groups:
+        group["lr"] = rate
 
 
 class _Compressed(Team):
@@ -57,6 +68,8 @@ class _Compressed(Team):
     ) -> None:
         self._task = task
         self._pool = pool
+        self._is_local = variant.local_steps > 1
+        self._bytes_sent = 0
         self._models = [task.make_model(seed) for _ in range(ranks)]
         self.model = self._models[0]
         convert = methods.as_sparse if variant.is_sparse else lambda optimizer: optimizer
@@ -65,55 +78,62 @@ class _Compressed(Team):
                 convert(task.make_optimizer(model)),
                 model.named_parameters(),
                 variant.name,
-                op=hvd.Sum,
                 process_set=world,
                 momentum=momentum,
                 staleness=variant.staleness,
+                local_steps=variant.local_steps,
                 warmup_steps=None if momentum == "auto" else 0,
             )
             for model, world in zip(self._models, make_local_worlds("a" * ranks), strict=True)
         ]
 
     def step(self, batch: Tensor, learning_rate: float) -> tuple[float, float]:
-        sent_before, dense_before = self._bytes()
         total = 0.0
         shares = batch.tensor_split(len(self._models))
         for model, optimizer, share in zip(self._models, self._optimizers, shares, strict=True):
             optimizer.zero_grad()
-            loss = model(share) * (len(share) / len(batch))
+            loss = model(share) * (len(share) * len(shares) / len(batch))
             loss.backward()
-            total += loss.item()
-        # Only here does a rank wait for the others, so only this needs threads.
-        list(self._pool.map(lambda optimizer: optimizer.synchronize(), self._optimizers))
-        for model, optimizer in zip(self._models, self._optimizers, strict=True):
+            total += loss.item() / len(shares)
+
+        def update(model: nn.Module, optimizer: Distributed) -> None:
+            optimizer.synchronize()
             _clip(self._task, model)
-            optimizer.param_groups[0]["lr"] = learning_rate
+            _set_rate(optimizer, learning_rate)
             with optimizer.skip_synchronize():
                 optimizer.step()
-        sent, dense = self._bytes()
-        return total, (sent - sent_before) / (dense - dense_before)
 
-    def _bytes(self) -> tuple[int, int]:
-        stats = [optimizer.stats() for optimizer in self._optimizers]
-        return sum(rank.bytes_sent for rank in stats), sum(rank.dense_bytes for rank in stats)
+        # Only here does a rank wait for the others, so only this needs threads.
+        list(self._pool.map(update, self._models, self._optimizers))
+        return total, self._new_bytes()
+
+    def finish(self) -> float:
+        if self._is_local:
+            list(self._pool.map(lambda optimizer: optimizer.flush(), self._optimizers))
+        return self._new_bytes()
+
+    def _new_bytes(self) -> float:
+        before = self._bytes_sent
+        meters = (optimizer._sync.engine.meter for optimizer in self._optimizers)
+        self._bytes_sent = sum(meter.stats({}).bytes_sent for meter in meters)
+        ranks = len(self._models)
+        dense = ranks * ring_bytes(4 * workload.count_parameters(self.model), ranks)
+        return (self._bytes_sent - before) / dense
 
 
 class _Dense(Team):
     """One replica on the whole batch, which is what an exact allreduce amounts to."""
 
-    def __init__(self, task: Task, seed: int, recipe: Recipe) -> None:
+    def __init__(self, task: Task, seed: int, momentum_cap: float | None = None) -> None:
         self._task = task
-        self._recipe = recipe
-        self._steps = 0
         self.model = self._trained = task.make_model(seed)
         self._optimizer = task.make_optimizer(self.model)
         self._rate_factor = 1.0
+        for group in self._optimizer.param_groups if momentum_cap is not None else ():
+            self._cap_momentum(group, momentum_cap)
 
     def step(self, batch: Tensor, learning_rate: float) -> tuple[float, float]:
-        if self._steps == self._recipe.warmup_steps and self._recipe.momentum_cap is not None:
-            self._cap_momentum(self._recipe.momentum_cap)
-        self._steps += 1
-        self._optimizer.param_groups[0]["lr"] = learning_rate * self._rate_factor
+        _set_rate(self._optimizer, learning_rate * self._rate_factor)
         self._optimizer.zero_grad()
         loss = self._trained(batch)
         loss.backward()
@@ -121,22 +141,19 @@ class _Dense(Team):
         self._optimizer.step()
         return loss.item(), 1.0
 
-    def _cap_momentum(self, cap: float) -> None:
-        group = self._optimizer.param_groups[0]
+    def _cap_momentum(self, group: dict[str, Any], cap: Any) -> None:
         if "betas" in group:
             group["betas"] = (cap, group["betas"][1])
-            return
-        self._rate_factor = (1 - cap) / (1 - group["momentum"])
-        group["momentum"] = cap
-        for state in self._optimizer.state.values():
-            state["momentum_buffer"] /= self._rate_factor
+        else:
+            self._rate_factor = (1 - cap) / (1 - group["momentum"])
+            group["momentum"] = cap
 
 
 class _PowerSgd(_Dense):
     """PyTorch's own hook. It is linear, so one replica on the whole batch stands for any number."""
 
     def __init__(self, task: Task, seed: int, steps: int) -> None:
-        super().__init__(task, seed, Recipe())
+        super().__init__(task, seed)
         self._trained, self._state = methods.with_powersgd(self.model, steps)
 
     def step(self, batch: Tensor, learning_rate: float) -> tuple[float, float]:
@@ -146,28 +163,22 @@ class _PowerSgd(_Dense):
         return loss, values / workload.count_parameters(self.model) or 1.0
 
 
-def uncompressed_share(model: nn.Module) -> float:
-    """Of the parameters, those that travel dense under any spec."""
-    dense = sum(
-        parameter.numel() for parameter in model.parameters() if not is_compressible(parameter)
-    )
-    return dense / workload.count_parameters(model)
-
-
 def recipe_of(method: str, task: Task) -> Recipe:
     """The one that `method` trains with."""
     if method in ("dense", "textbook-topk", "powersgd"):
         return Recipe()
     family = family_of(task.make_optimizer(task.make_model(0)))
-    spec = CONTROLS_PRESET if method == "control" else Variant.of(method).name
-    recipe = recipe_for(parse_spec(spec), family)
-    return Recipe(recipe.momentum_cap, None, recipe.warmup_steps) if method == "control" else recipe
+    variant = Variant.of(CONTROLS_PRESET if method == "control" else method)
+    recipe = recipe_for(parse_spec(variant.name), family)
+    if method == "control":
+        return Recipe(recipe.momentum_cap)
+    return replace(LOCAL_RECIPE, mild_spec=recipe.mild_spec) if variant.local_steps > 1 else recipe
 
 
 @contextlib.contextmanager
 def assemble(method: str, task: Task, seed: int, ranks: int, steps: int) -> Iterator[Team]:
     if method in ("dense", "control"):
-        yield _Dense(task, seed, recipe_of(method, task))
+        yield _Dense(task, seed, recipe_of(method, task).momentum_cap)
     elif method == "powersgd":
         start_lone_group()
         try:

@@ -25,7 +25,13 @@ LOSSLESS = ("none", {"*wide": "none", "*": "none"})
 MOST_BLOCKS = 12
 
 ranks = st.sampled_from(range(RANKS))
-resumes = st.builds(Resume, feedback_first=st.booleans(), broadcasts=st.booleans())
+
+
+def resumes(settings):
+    if settings.local_steps == 1:
+        return st.builds(Resume, feedback_first=st.booleans(), broadcasts=st.booleans())
+    # The feedback holds a node's own weights, so it comes last. Its scaler is the script's to save.
+    return st.builds(Resume, broadcasts=st.just(False) if settings.scales_loss else st.booleans())
 
 
 def seldom(plain, *others):
@@ -44,6 +50,8 @@ def steps(draw, front_end, settings):
         endings = [ending for ending in endings if ending != "closure"]
     passes = draw(seldom(1, 2, 3))
     unused_on = [(0,), (1,)] + [(0, 1)] * front_end.leaves_out_parameters
+    if settings.local_steps > 1:  # whether zeros stand in for it depends on who else is in the node
+        unused_on = [()]
     return Step(
         zeroed_by=draw(st.sampled_from(zeroers)),
         set_to_none=not draw(st.booleans()),
@@ -78,7 +86,7 @@ def blocks(draw, front_end, settings, methods):
     if kind is SetCompression:
         return [SetCompression(draw(st.sampled_from(methods)))]
     if kind is Resume:
-        return [draw(resumes)]
+        return [draw(resumes(settings))]
     if kind is Join:
         return [
             Join(draw(ranks), tuple(draw(st.lists(lone_steps(front_end, settings), max_size=2))))
@@ -106,6 +114,8 @@ def programs(draw, front_end, compressions, staleness, *, interrupted=False, **f
         several_buckets=draw(st.booleans()),
     )
     settings = replace(settings, **fixed)
+    if settings.local_steps > 1:
+        front_end = replace(front_end, joins=False)
     if not front_end.unused_get_zeros and front_end.joins:
         # In stock DDP, a joined rank reports parameters as used that no rank has used.
         without = draw(st.sampled_from(["joins", "leaves_out_parameters"]))
@@ -115,7 +125,7 @@ def programs(draw, front_end, compressions, staleness, *, interrupted=False, **f
     fewest = draw(st.sampled_from([0] + [MOST_BLOCKS // 2] * 9))
     drawn = draw(st.lists(block, min_size=fewest, max_size=MOST_BLOCKS))
     if interrupted:
-        drawn.insert(len(drawn) - draw(st.integers(0, len(drawn))), [draw(resumes)])
+        drawn.insert(len(drawn) - draw(st.integers(0, len(drawn))), [draw(resumes(settings))])
     # Whatever went wrong so far shows in the weights after these.
     drawn.append([Step(), Flush()])
     operations = []

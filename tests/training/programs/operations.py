@@ -43,7 +43,7 @@ class Step(Printable):
 
 @record
 class Flush(Printable):
-    """Applies the delayed gradient, if there is one."""
+    """Applies the delayed gradient, or exchanges the changes of local steps."""
 
 
 @record
@@ -99,6 +99,7 @@ class Program(Printable):
 
     compression: str | dict = "none"
     staleness: int = 0
+    local_steps: int = 1
     warmup_steps: int = 0
     momentum: str = "keep"
     optimizer: str = "sgd"

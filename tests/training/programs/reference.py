@@ -11,6 +11,7 @@ class Reference:
 
     def __init__(self, program, front_end):
         self.program = program
+        self.divisor = RANKS
         self.front_end = front_end
         self.model = Model(linear_loss=program.linear_loss, has_spare=program.has(AddParameter))
         self.optimizer = OPTIMIZERS[program.optimizer](self.model.trainable().values())
@@ -66,7 +67,7 @@ class Reference:
         self.model.zero_grad()
         for rank in ranks:
             for pass_index in range(step.passes):
-                (self.model(step, self.batch, rank, pass_index) / RANKS).backward()
+                (self.model(step, self.batch, rank, pass_index) / self.divisor).backward()
         gets_zeros = self.front_end.unused_get_zeros or not step.set_to_none
         return {
             name: torch.zeros_like(weight) if weight.grad is None else weight.grad
@@ -100,3 +101,45 @@ class Reference:
             weight.grad = torch.zeros_like(weight)
         self.optimizer.step()
         self.model.load_state_dict(weights)
+
+
+class LocalReference:
+    """A model for each rank. After the warm-up each steps alone, and their weights are averaged."""
+
+    def __init__(self, program, front_end):
+        self.program = program
+        self.nodes = [Reference(program, front_end) for _ in range(RANKS)]
+        self.local_steps = 0
+
+    def run(self):
+        """Returns each rank's snapshots."""
+        snapshots = []
+        for operation in self.program.operations:
+            self.perform(operation)
+            snapshots.append([node.model.snapshot(node.loss_scale) for node in self.nodes])
+        return list(zip(*snapshots, strict=True))
+
+    def perform(self, operation):
+        match operation:
+            case Step() if self.nodes[0].steps_taken >= self.program.warmup_steps:
+                for rank, node in enumerate(self.nodes):
+                    node.divisor = 1
+                    node.step(operation, [rank])
+                self.local_steps += operation.ending != "skip"
+                if self.local_steps == self.program.local_steps:
+                    self.average()
+            case Flush():
+                self.average()
+            case Drain():
+                for part in (Flush(), Step(), Flush()):
+                    self.perform(part)
+            case _:
+                for node in self.nodes:
+                    node.perform(operation)
+
+    def average(self):
+        self.local_steps = 0
+        states = [node.model.state_dict() for node in self.nodes]
+        mean = {name: sum(state[name] for state in states) / RANKS for name in states[0]}
+        for node in self.nodes:
+            node.model.load_state_dict(mean)

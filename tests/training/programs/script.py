@@ -43,6 +43,7 @@ class CommonScript:
         self.exchange = self.wrap(
             compression=self.compression,
             staleness=program.staleness,
+            local_steps=program.local_steps,
             warmup_steps=program.warmup_steps,
             momentum=program.momentum,
             timeout=TIMEOUT_S,

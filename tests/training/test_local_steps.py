@@ -1,0 +1,276 @@
+"""`local_steps` on in-process ranks. test_programs.py has its loops on real ones."""
+
+import copy
+import functools
+import warnings
+
+import pytest
+import ranks
+import torch
+from threads import Rank, adam, bowl, make_model, noise, on_ranks, replicas, sgd, slope
+
+import hvd_sparse.torch as hvd
+from hvd_sparse import DisagreementError
+
+adamw = functools.partial(torch.optim.AdamW, lr=0.01, weight_decay=0.5)
+
+
+def local(world, make_optimizer=adam, compression="balanced", local_steps=4, **options):
+    return Rank(world, make_optimizer, compression=compression, local_steps=local_steps, **options)
+
+
+def digest(rank):
+    return ranks.digest(rank.model.values())
+
+
+def flushed(rank):
+    rank.optimizer.flush()
+    return rank
+
+
+def local_sgd(make_optimizer, nodes, periods):
+    """Plain torch: each node steps on its ranks' mean loss, and then all ranks' weights average."""
+    models = [make_model() for _ in nodes]
+    optimizers = [make_optimizer(list(model.values())) for model in models]
+    for period in periods:
+        for node, model, optimizer in zip(nodes, models, optimizers, strict=True):
+            for step in period:
+                optimizer.zero_grad()
+                (sum(bowl(model, step, rank) for rank in node) / len(node)).backward()
+                optimizer.step()
+        weighted = [model for node, model in zip(nodes, models, strict=True) for _ in node]
+        mean = {n: sum(model[n].detach() for model in weighted) / len(weighted) for n in models[0]}
+        for model in models:
+            model.load_state_dict(mean)
+    return models[0].state_dict()
+
+
+@pytest.mark.parametrize("make_optimizer", [sgd, adamw])
+@pytest.mark.parametrize(("hosts", "nodes"), [("aaa", [[0], [1], [2]]), ("aba", [[0, 2], [1]])])
+def test_with_no_compression_and_no_recipe_it_is_local_sgd(make_optimizer, hosts, nodes):
+    def work(world):
+        return flushed(local(world, make_optimizer, "none", 3, momentum="keep").train(8))
+
+    expected = local_sgd(make_optimizer, nodes, [range(3), range(3, 6), range(6, 8)])
+    torch.testing.assert_close(replicas(work, hosts=hosts).model.state_dict(), expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
+@pytest.mark.parametrize("compression", ["balanced", "extreme"])
+def test_only_nodes_drift_and_only_between_exchanges(compression, dtype):
+    def work(world):
+        rank = local(world, compression=compression, dtype=dtype)
+        digests = [digest(rank.train(1)) for _ in range(9)]
+        assert [rank.optimizer.flush(), rank.optimizer.flush()] == [True, False]
+        return [*digests, digest(rank)]
+
+    for step, (a, b, c, d) in enumerate(zip(*on_ranks(work, "aabb"), strict=True), start=1):
+        assert (a, c) == (b, d)
+        assert (a == c) == (step in (4, 8, 10))
+
+
+def test_bytes_are_counted_against_every_step_and_a_nodes_own_are_not():
+    def work(world):
+        rank = local(world, exclude="bias").train(3)
+        assert rank.optimizer.stats().bytes_sent == 0
+        return rank.train(5).optimizer.stats()
+
+    stats = on_ranks(work)[0]
+    assert stats.steps == 2
+    assert 70 < stats.dense_bytes / stats.bytes_sent < 4 * 28.4
+    assert sum(stats.bytes_sent for stats in on_ranks(work, "aabb")[:2]) < 1.1 * stats.bytes_sent
+
+
+def test_a_warm_up_is_dense_training():
+    def work(world):
+        rank = local(world, warmup_steps=3).train(3)
+        weights = copy.deepcopy(rank.model.state_dict())
+        return weights, digest(rank.train(1)), digest(rank.train(3))
+
+    (weights, fourth, seventh), other = on_ranks(work)
+    torch.testing.assert_close(weights, Rank(None, adam).train(3).model.state_dict())
+    assert (fourth != other[1], seventh) == (True, other[2])
+
+
+def pure_noise(model, step, rank):
+    return sum((w * noise(w.shape, 1 + 100 * step + rank)).sum() for w in model.values())
+
+
+def same_slope(model, step, rank):
+    return slope(model, step, 0)
+
+
+@pytest.mark.parametrize("loss", [pure_noise, same_slope])
+def test_adams_steps_are_as_long_as_dense_ones_whether_nodes_agree_or_not(loss):
+    def moved(rank):
+        before = rank.train(60).model["body"].detach().clone()
+        return float((rank.train(20).model["body"].detach() - before).norm())
+
+    def mean_loss(model, step, rank):
+        return sum(loss(model, step, other) for other in range(4)) / 4
+
+    dense = moved(Rank(None, functools.partial(adam, betas=(0.5, 0.999)), mean_loss))
+    found = on_ranks(lambda world: moved(local(world, compression="none", loss=loss)), "aaaa")[0]
+    assert found == pytest.approx(dense, rel=0.1)
+
+
+def test_sgd_keeps_its_pace_and_the_scripts_settings():
+    def work(world):
+        rank = local(world, functools.partial(sgd, momentum=0), "none", loss=slope).train(24)
+        assert rank.optimizer._sync.local.shared.rate > 1.02
+        assert rank.group["lr"] == 0.01
+        return rank
+
+    expected = Rank(None, functools.partial(sgd, momentum=0), slope).train(24)
+    torch.testing.assert_close(replicas(work).model.state_dict(), expected.model.state_dict())
+
+
+@pytest.mark.parametrize("compression", ["balanced", "extreme"])
+def test_a_row_with_no_gradient_only_decays(compression):
+    def loss(model, step, rank):
+        return (model["body"][1::2] * noise((32, 80), 100 * step + rank)).sum()
+
+    trained = replicas(lambda world: local(world, adamw, compression, loss=loss).train(24))
+    expected = make_model()["body"][::2] * (1 - 0.01 * 0.5) ** 24
+    torch.testing.assert_close(trained.model["body"][::2], expected, rtol=2e-6, atol=0)
+
+
+def test_weights_that_the_script_loads_are_not_taken_for_a_change():
+    loaded = {name: 50 + weight for name, weight in make_model().state_dict().items()}
+
+    def work(world):
+        rank = local(world).train(6)
+        rank.model.load_state_dict(loaded)
+        return rank.train(6)
+
+    torch.testing.assert_close(replicas(work).model.state_dict(), loaded, rtol=0, atol=0.3)
+
+
+def test_a_script_that_keeps_writing_is_told_what_that_costs():
+    def work(world):
+        rank = local(world, local_steps=2)
+        for _ in range(6):
+            with torch.no_grad():
+                rank.model["head"].clamp_(-1, 1)
+            rank.train(1)
+        return rank
+
+    with pytest.warns(UserWarning, match=r"keeps writing to head .* through \.data"):
+        replicas(work)
+
+
+def test_ranks_that_start_apart_are_brought_together():
+    def work(world):
+        rank = local(world)
+        rank.model["body"].data += world.rank
+        return rank.train(5)
+
+    replicas(work)
+
+
+def resumed(world, folder, **options):
+    """As a script does it: rank 0's checkpoint, and then the feedback."""
+    rank = local(world, **options)
+    state = torch.load(folder / "state.pt")
+    rank.model.load_state_dict(state["model"])
+    rank.optimizer.load_state_dict(state["optimizer"])
+    rank.optimizer.load_feedback(folder)
+    rank.steps = state["steps"]
+    return rank
+
+
+def save(rank, world, folder):
+    if world.rank == 0:
+        state = {"model": rank.model.state_dict(), "optimizer": rank.optimizer.state_dict()}
+        torch.save({**state, "steps": rank.steps}, folder / "state.pt")
+    rank.optimizer.save_feedback(folder)
+    return rank
+
+
+@pytest.mark.parametrize("saved_at", [1, 7, 10])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_resume_is_exact(tmp_path, saved_at, dtype):
+    options = {"make_optimizer": adamw, "warmup_steps": 2, "dtype": dtype}
+
+    def unbroken(world):
+        return save(local(world, **options).train(saved_at), world, tmp_path).train(18 - saved_at)
+
+    def broken(world):
+        return resumed(world, tmp_path, **options).train(18 - saved_at)
+
+    assert digest(replicas(unbroken, hosts="aab")) == digest(replicas(broken, hosts="aab"))
+
+
+@pytest.mark.parametrize("hosts", ["aab", "ab", "abab", "a"])
+def test_other_nodes_go_on_from_the_scripts_checkpoint(tmp_path, hosts):
+    saved = on_ranks(lambda world: save(local(world).train(6), world, tmp_path), "abc")[0]
+
+    def work(world):
+        assert digest(rank := resumed(world, tmp_path)) == digest(saved)
+        return rank.train(4)
+
+    replicas(work, hosts=hosts)
+
+
+def test_a_job_without_local_steps_takes_only_the_count_of_steps(tmp_path):
+    on_ranks(lambda world: save(local(world).train(6), world, tmp_path))
+    with pytest.warns(UserWarning, match="saved with local_steps"):
+        rank = replicas(lambda world: resumed(world, tmp_path, local_steps=1))
+    assert rank.optimizer.stats().residual_norm == 0
+    assert rank.optimizer._sync.engine.planner.position.step == 6
+
+
+def test_gradients_that_a_job_without_local_steps_left_unsent_arrive(tmp_path):
+    options = {"make_optimizer": functools.partial(sgd, momentum=0), "momentum": "keep"}
+    options |= {"loss": slope, "warmup_steps": 0}
+    on_ranks(lambda world: save(local(world, local_steps=1, **options).train(3), world, tmp_path))
+    rank = replicas(lambda world: resumed(world, tmp_path, compression="none", **options).train(4))
+    expected = Rank(None, options["make_optimizer"], slope).train(7)
+    torch.testing.assert_close(rank.model.state_dict(), expected.model.state_dict())
+
+
+def test_an_optimizer_with_no_recipe_gets_plain_averages_and_a_warning():
+    rmsprop = functools.partial(torch.optim.RMSprop, lr=0.01, momentum=0.9)
+    with pytest.warns(UserWarning, match="local_steps=4 trains best with little momentum"):
+        rank = replicas(lambda world: local(world, rmsprop, "none").train(8))
+    expected = local_sgd(rmsprop, [[0], [1]], [range(4), range(4, 8)])
+    torch.testing.assert_close(rank.model.state_dict(), expected)
+
+
+def test_a_rank_alone_trains_as_plain_torch():
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        (rank,) = on_ranks(lambda world: local(world, loss=same_slope).train(5), "a")
+    assert not rank.optimizer.flush()
+    assert digest(rank) == digest(Rank(None, adam, same_slope).train(5))
+
+
+@pytest.mark.parametrize(
+    ("option", "values"),
+    [("local_steps", (4, 1)), ("local_steps", (4, 2)), ("warmup_steps", (0, 2))],
+)
+def test_ranks_that_differ_are_told(option, values):
+    def work(world):
+        with pytest.raises(DisagreementError, match=option):
+            local(world, **{option: values[world.rank]}).train(1)
+
+    on_ranks(work)
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"local_steps": 0}, "whole number, 1 or more, not 0"),
+        ({"local_steps": "4"}, "whole number, 1 or more, not '4'"),
+        ({"staleness": 1}, "staleness=1, since"),
+        ({"op": hvd.Sum}, "op=Sum, since"),
+        ({"op": hvd.Adasum}, "op=hvd.Adasum"),
+        ({"compression": hvd.Compression.fp16}, "one of Horovod's compressors"),
+        ({"compression": "dgc:0.01"}, "is for gradients"),
+        ({"compression": "auto:sign,nesterov=0.5"}, "is for gradients"),
+        ({"make_optimizer": torch.optim.LBFGS}, "LBFGS's history"),
+    ],
+)
+def test_what_cannot_work_is_refused_with_a_reason(options, reason):
+    with pytest.raises(ValueError, match=reason):
+        on_ranks(lambda world: local(world, **options), "a")
