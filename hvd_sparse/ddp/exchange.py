@@ -141,8 +141,9 @@ def compress(
         _check_whole_replicas(model, optimizers)
 
     earlier = _syncs[module]() if module in _syncs else None
-    if earlier is not None and earlier.local is not None and earlier.local.period.steps:
-        earlier.local.flush()  # or the replicas would stay apart
+    if earlier is not None and earlier.local is not None:
+        earlier.check_successor(parameters, config)
+        earlier.local.flush()
 
     sync: BackwardSync
     if isinstance(model, DistributedDataParallel):

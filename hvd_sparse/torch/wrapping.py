@@ -87,6 +87,8 @@ def DistributedOptimizer(
         groups=checked_groups,
         sparse_as_dense=sparse_as_dense,
     )
+    if isinstance(optimizer, Distributed):
+        optimizer._sync.check_successor(parameters, config)
     find_world = functools.partial(world_of, process_set)
     is_elastic = os.environ.get("HOROVOD_ELASTIC") == "1"
     sync = GradientSync(parameters, find_world, config, passes, is_elastic=is_elastic)

@@ -116,7 +116,10 @@ class Momentum:
 
     def set_due(self, is_due: bool) -> None:
         self._is_due = is_due
-        if self._hooks:  # the script may have added a hook since
+
+    def come_last(self) -> None:
+        """The script may have added a hook. Not for use while the optimizer runs its pre-hooks."""
+        if self._hooks:
             hooks = cast(OrderedDict[int, Any], self._optimizer._optimizer_step_pre_hooks)
             if next(reversed(hooks)) != self._hooks[0].id:
                 hooks.move_to_end(self._hooks[0].id)

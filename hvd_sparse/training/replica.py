@@ -94,6 +94,18 @@ class Replica:
         self._hidden: list[tuple[Tensor, Tensor | None]] = []
         self._was_trained = any(map(_has_momentum_buffers, parameters.optimizers))
 
+    def check_successor(self, parameters: Parameters, config: Config) -> None:
+        """Local steps leave each node's optimizers with a state of their own."""
+        is_apart = self.local is not None and self.local.phase is Phase.APART
+        own = {id(optimizer.state) for optimizer in self.parameters.optimizers}
+        is_shared = any(id(optimizer.state) in own for optimizer in parameters.optimizers)
+        if is_apart and is_shared and config.local_steps == 1:
+            raise ValueError(
+                "This optimizer has taken local steps, so its state differs by node, and without"
+                " local_steps the replicas would drift apart. Call flush(), make a new optimizer,"
+                " and load rank 0's state_dict() into it."
+            )
+
     def detach(self) -> None:
         """Leaves the parameters and optimizers to a successor."""
         self.parameters.unwatch()
@@ -116,6 +128,7 @@ class Replica:
             self.local.meet()
         has_feedback = self.engine.planner.position.counter is Counter.SAVED_FEEDBACK
         self.engine.reduce(**options)
+        self._order_hooks()
         if self.local is None:
             self._follow_plan(has_feedback=has_feedback, is_due=self.engine.is_compressed)
 
@@ -128,6 +141,7 @@ class Replica:
     def after_local_update(self, optimizer_index: int, *, was_applied: bool = True) -> None:
         if self.local is not None:
             self.local.after_update(optimizer_index, was_applied=was_applied)
+            self._order_hooks()
 
     def count_if_skipped(self, optimizer_index: int) -> None:
         """Within a `GradScaler`'s step, which one node may skip while the others exchange."""
@@ -144,6 +158,7 @@ class Replica:
         self._follow(config, config.lossy_specs(gradients.templates))
         for momentum in self.momenta:
             momentum.set_due(True)
+        self._order_hooks()
         return True
 
     def clear_gradients(self, *sources: Gradients) -> None:
@@ -224,11 +239,16 @@ class Replica:
         if LOCAL_STEPS in saved.position.settings:
             if self.local is not None:
                 local_state.resume(self.local, saved, self.buffers())
+                self._order_hooks()
                 return
             saved = local_state.without_local_steps(saved, self.engine.waiter().world.rank)
         self.engine.restore(saved.position, saved.order, saved.feedback)
         if self.local is not None:
             local_state.forget(self.local)
+
+    def _order_hooks(self) -> None:
+        for momentum in self.momenta:
+            momentum.come_last()
 
     def _follow_plan(self, *, has_feedback: bool, is_due: bool) -> None:
         planner = self.compressing.planner

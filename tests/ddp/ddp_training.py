@@ -1,6 +1,7 @@
 """Small DDP jobs, and the two references that they are held against."""
 
 import functools
+from unittest import mock
 
 import ranks
 import torch
@@ -10,11 +11,16 @@ from torch.nn.parallel import DistributedDataParallel
 
 import hvd_sparse
 from hvd_sparse.ddp import compress
+from hvd_sparse.transport import diagnose
 
 WIDTH = 128
 STEPS = 4
 sgd = functools.partial(torch.optim.SGD, lr=0.01, momentum=0.9)
 adam = functools.partial(torch.optim.AdamW, lr=0.01)
+
+
+def on_hosts(hosts):
+    return mock.patch.object(diagnose, "own_host", return_value=hosts[dist.get_rank()])
 
 
 def mlp(layers=5):

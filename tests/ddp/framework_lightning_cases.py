@@ -113,6 +113,16 @@ def case_lightning_resumes_exactly():
     ranks.assert_identical(forgetful.parameters())
 
 
+def case_lightning_takes_local_steps_resumes_them_and_ends_with_identical_replicas():
+    def train(*callbacks, resume=None):
+        trainer = make_trainer(CompressionCallback("balanced", local_steps=2), *callbacks)
+        return fitted(trainer, make_module(adam), resume)
+
+    whole = train(ModelCheckpoint(folder("local_epochs"), "{epoch}", save_top_k=-1))
+    ranks.assert_identical(whole.parameters())
+    assert_same(train(resume=folder("local_epochs") / "epoch=0.ckpt"), whole)
+
+
 def case_lightning_flushes_clipped_and_at_the_last_rate():
     def late():
         return CompressionCallback("none", momentum="keep", checkpoint_feedback=False, **LATE)

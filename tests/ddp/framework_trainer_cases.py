@@ -105,6 +105,16 @@ def case_trainer_resumes_exactly_from_rotated_checkpoints():
     ranks.assert_identical(forgetful.parameters())
 
 
+def case_trainer_takes_local_steps_resumes_them_and_ends_with_identical_replicas():
+    adam = {"optim": "adamw_torch", "learning_rate": 0.01}
+    saving = {"save_strategy": "steps", "save_steps": 2}
+    whole = trained(make_trainer("local", **adam, **saving), "balanced", local_steps=3)
+    ranks.assert_identical(whole.parameters())
+    assert_same(GPT2LMHeadModel.from_pretrained(folder("local") / "checkpoint-4"), whole)
+    halfway = folder("local") / "checkpoint-2"
+    assert_same(trained(make_trainer(**adam), "balanced", halfway, local_steps=3), whole)
+
+
 def case_trainer_flushes_clipped_and_at_the_last_rate():
     stock = trained(make_trainer(max_steps=1))
     trainer = make_trainer("model_only", max_steps=1, save_strategy="steps", save_only_model=True)

@@ -1,19 +1,16 @@
-"""Four ranks: the owners' phase, sums inside a node, and subgroups."""
+"""Four ranks: the owners' phase, sums inside a node, subgroups and local steps."""
 
 import warnings
-from unittest import mock
 
+import local_ddp_cases
 import pytest
 import ranks
 import torch.distributed as dist
-from ddp_training import Job, assert_delivered, check, drain, slopes
+from ddp_training import Job, assert_delivered, check, drain, on_hosts, slopes
 
 from hvd_sparse.ddp import compress
-from hvd_sparse.transport import diagnose
 
-
-def on_hosts(hosts):
-    return mock.patch.object(diagnose, "own_host", return_value=hosts[dist.get_rank()])
+globals().update({k: v for k, v in vars(local_ddp_cases).items() if k.startswith("case_")})
 
 
 def case_every_grouping_into_nodes_loses_nothing():

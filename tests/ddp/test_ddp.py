@@ -13,8 +13,9 @@ def two_ranks(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def four_ranks():
-    return ranks.run_cases("torchrun", 4, node_cases)
+def four_ranks(tmp_path_factory):
+    folder = str(tmp_path_factory.mktemp("nodes"))
+    return ranks.run_cases("torchrun", 4, node_cases, env={"TEST_FOLDER": folder})
 
 
 @pytest.mark.parametrize("case", ranks.case_names(ddp_cases))

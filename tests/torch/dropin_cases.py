@@ -8,6 +8,7 @@ import ranks
 from contract_cases import *  # noqa: F403
 from gan_cases import *  # noqa: F403
 from join_cases import *  # noqa: F403
+from local_steps_cases import *  # noqa: F403
 from model_cases import *  # noqa: F403
 from optimizer_cases import *  # noqa: F403
 from option_cases import *  # noqa: F403
@@ -38,6 +39,7 @@ CORE = [
     "a_rank_without_backward",
     "buckets_leave_during_the_backward_pass",
     "plain_scaler_step",
+    "local_steps_on_a_node_of_two",
     "sparse_missing_on_some_ranks_or_all",
     "staleness_and_auto_with_uneven_data",
     "portable_staleness_with_an_unnamed_allreduce_after_each_step",

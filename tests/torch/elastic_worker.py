@@ -21,6 +21,7 @@ from trainee import Trainee
 import hvd_sparse.torch as hvd
 
 WARMUP_STEPS, STEPS, COMMIT_EVERY = 8, 20, 2
+LOCAL_STEPS = 3
 # The rank that dies in a step. Each is one step past a commit, so that step is taken again.
 KILLS = {3: 2, 11: 0}
 GAINS = {6: "127.0.0.4", 14: "127.0.0.5"}  # each restores the job to three workers
@@ -55,12 +56,18 @@ def hang_up():
                 end.shutdown(socket.SHUT_WR)
 
 
+def _parts(trainee):
+    return {"local_model": trainee.model, "local_optimizer": trainee.optimizer}
+
+
 class BothStates(hvd.elastic.TorchState):
     """Our TorchState for one model and Horovod's own for another, so one job tests both."""
 
-    def __init__(self, ours, theirs):
-        self._theirs = stock.elastic.TorchState(theirs.model, theirs.optimizer)
-        super().__init__(ours.model, ours.optimizer, step=0)
+    def __init__(self, ours, theirs, ours_local, theirs_local):
+        self._theirs = stock.elastic.TorchState(
+            theirs.model, theirs.optimizer, **_parts(theirs_local)
+        )
+        super().__init__(ours.model, ours.optimizer, step=0, **_parts(ours_local))
 
     def save(self):
         self._theirs.save()
@@ -77,7 +84,7 @@ class BothStates(hvd.elastic.TorchState):
 
 
 @hvd.elastic.run
-def train(state, trainees, folder):
+def train(state, trainees, local_trainees, folder):
     while (step := state.step) < STEPS:
         if step in GAINS:
             await_size(state, folder, 3, lambda hosts: hosts | {GAINS[step]})
@@ -92,6 +99,11 @@ def train(state, trainees, folder):
         compressed = [trainee.train([step])[0] for trainee in trainees]
         tensors = [tensor for trainee in trainees for tensor in trainee.tensors()]
         ranks.assert_identical(tensors)  # first, since it fails in any step that a worker dies in
+        for trainee in local_trainees:
+            trainee.train([step])
+            if step % 5 == 4:
+                trainee.optimizer.flush()
+                ranks.assert_identical(trainee.model.parameters())
         entry = {"step": step, "size": hvd.size(), "compressed": compressed}
         with (folder / f"log-{os.getpid()}").open("a") as log:
             print(json.dumps(entry | {"digest": ranks.digest(tensors)}), file=log)
@@ -105,7 +117,9 @@ def main():
     options = {"seed": os.getpid(), "warmup_steps": WARMUP_STEPS}
     # Only ours can send bfloat16, and roll the warm-up back without the optimizer's own count.
     trainees = Trainee("momentum", dtype=torch.bfloat16, **options), Trainee("adamw", **options)
-    train(BothStates(*trainees), trainees, Path(sys.argv[1]))
+    options |= {"warmup_steps": 0, "local_steps": LOCAL_STEPS, "compression": "balanced"}
+    local_trainees = [Trainee(**options) for _ in range(2)]
+    train(BothStates(*trainees, *local_trainees), trainees, local_trainees, Path(sys.argv[1]))
 
 
 if __name__ == "__main__":

@@ -206,7 +206,8 @@ def test_other_nodes_go_on_from_the_scripts_checkpoint(tmp_path, hosts):
     saved = on_ranks(lambda world: save(local(world).train(6), world, tmp_path), "abc")[0]
 
     def work(world):
-        assert digest(rank := resumed(world, tmp_path)) == digest(saved)
+        rank = resumed(world, tmp_path)
+        assert digest(rank) == digest(saved)
         return rank.train(4)
 
     replicas(work, hosts=hosts)
