@@ -82,6 +82,10 @@ class Meter:
         self._backward_end: Mark | None = None
         self._seconds_before = dict(self._seconds)
 
+    @property
+    def wait_seconds(self) -> float:
+        return self._seconds["wait"]
+
     def charge(self, stage: str, subject: str = "") -> None:
         """Gives `stage` the time since the last charge."""
         before, self._now = self._now, time.monotonic()
