@@ -15,6 +15,7 @@ if TYPE_CHECKING:
         FeedbackError,
         StallError,
     )
+    from hvd_sparse.training.sampler import LoadBalancingBatchSampler
 
 __version__ = VERSION
 __all__ = [
@@ -23,6 +24,7 @@ __all__ = [
     "DisagreementError",
     "ExchangeError",
     "FeedbackError",
+    "LoadBalancingBatchSampler",
     "Spec",
     "StallError",
     "parse_spec",
@@ -35,6 +37,7 @@ _HOMES = {
     "ExchangeError": "errors",
     "FeedbackError": "errors",
     "StallError": "errors",
+    "LoadBalancingBatchSampler": "training.sampler",
     "Codec": "codecs",
     "Spec": "codecs",
     "parse_spec": "codecs",

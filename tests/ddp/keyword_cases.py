@@ -7,6 +7,7 @@ import tempfile
 from pathlib import Path
 from unittest import mock
 
+import balanced_training
 import pytest
 import ranks
 import torch
@@ -197,3 +198,12 @@ def case_one_process_takes_over_feedback_that_is_at_the_loss_scale():
     scaler.scale(0 * alone(0)).backward()
     scaler.step(optimizer)
     assert_delivered(alone.first, range(2))
+
+
+def case_a_slow_rank_gets_fewer_samples():
+    module, optimizer = balanced_training.make_model()
+    model = torch.nn.parallel.DistributedDataParallel(module)
+    exchange = compress(model, optimizer, "none", timeout=60)
+    balanced_training.check_on_real_ranks(
+        model, optimizer, exchange, dist.get_rank(), model.no_sync
+    )

@@ -17,6 +17,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.utils.checkpoint import checkpoint
 
+from hvd_sparse import LoadBalancingBatchSampler
 from hvd_sparse.ddp import compress
 
 
@@ -178,6 +179,8 @@ def case_refusals():
         Job("safe", group=None)
     with pytest.raises(ValueError, match="Shard within each node only"):
         Job("safe", group=mesh().get_group("within"))
+    with pytest.raises(ValueError, match="wait for each other inside FSDP"):
+        LoadBalancingBatchSampler(range(8), 4, Job("safe").exchange)
     hybrid = Job(None)
     with pytest.raises(ValueError, match="Shard within each node only"):
         compress(hybrid.model, hybrid.optimizer, group=across())

@@ -4,6 +4,7 @@ import os
 import time
 from unittest import mock
 
+import balanced_training
 import horovod.torch as horovod
 import pytest
 import ranks
@@ -226,3 +227,10 @@ def case_a_step_runs_few_of_our_files():
     model, optimizer = wrapped(compression="safe")
     loop(model, optimizer, range(2))
     assert_few_files_run(lambda: loop(model, optimizer, [2]))
+
+
+def case_a_slow_rank_gets_fewer_samples():
+    model, optimizer = balanced_training.make_model()
+    ours(optimizer, model, "none", backward_passes_per_step=2)
+    balanced_training.check_on_real_ranks(model, optimizer, optimizer, hvd.rank())
+    assert hvd.allreduce(torch.ones(()), op=hvd.Sum) == hvd.size()  # named by a count of calls

@@ -1,0 +1,139 @@
+"""Times each rank's own work, and has all ranks change their shares at the same batch.
+
+Batches are numbered in the order in which the script trains on them. A loader draws them earlier,
+by a lead that may differ between the ranks. After a window of batches, each rank starts an
+allreduce of its timing and its *horizon*, the first batch that it will not draw before it has read
+the result. New shares begin at the furthest horizon. So no drawn batch changes, and the result
+has usually arrived before anyone needs it.
+"""
+
+import contextlib
+import itertools
+import logging
+import math
+import statistics
+import time
+import weakref
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from hvd_sparse.engine.engine import Engine
+from hvd_sparse.engine.stages import BALANCING
+from hvd_sparse.errors import DisagreementError, TransportError
+from hvd_sparse.training.shares import Shares, Timing, apportion, rebalance
+from hvd_sparse.transport import wait
+from hvd_sparse.transport.base import Collective, World
+from hvd_sparse.transport.diagnose import list_ranks
+from hvd_sparse.transport.handshake import Terms, agree, digest32, gather_json
+
+WINDOW_BATCHES = 16
+TRAVEL_BATCHES = 2  # drawn while the timings are on their way
+_PHASE = "the batch sampler, which every rank must use alike"
+
+_logger = logging.getLogger("hvd_sparse")
+_numbers: weakref.WeakKeyDictionary[World, Iterator[int]] = weakref.WeakKeyDictionary()
+
+
+class _Timings:
+    """All ranks' timings on their way. Horovod keeps a handle open until it is polled."""
+
+    def __init__(self, collective: Collective, horizon: int) -> None:
+        self.collective = collective
+        self.horizon = horizon
+        wait.drive(self)
+
+    def advance(self) -> bool:
+        with contextlib.suppress(TransportError):  # whoever waits for the result raises it
+            return self.collective.poll() is not None
+        return True
+
+
+class LoadBalancer:
+    """Knows the shares of each batch. Every rank must construct it, and that waits for all."""
+
+    def __init__(
+        self, engine: Engine, terms: Terms, samples: int, ceiling: int, speeds: Sequence[float]
+    ) -> None:
+        """`speeds` are a first guess. `samples` is the size of a whole batch."""
+        self._engine = engine
+        waiter = engine.waiter()
+        self._world = waiter.world
+        with self._waiting():
+            agree(waiter, "the batch sampler", terms)
+            self._ceilings = gather_json(waiter, "hvd_sparse.max_share", ceiling, _PHASE)
+        if sum(self._ceilings) < samples:
+            raise ValueError(
+                f"The ranks' max_share values, {self._ceilings}, add up to less than"
+                f" global_batch_size={samples}. Raise them, or accumulate smaller batches."
+            )
+        number = next(_numbers.setdefault(self._world, itertools.count()))
+        self._name = f"hvd_sparse.timings.{number}"
+        self.shares = apportion(samples, speeds, self._ceilings)  # as of the latest trained batch
+        self._next_shares = self.shares
+        self._next_shares_from = 0
+        self._trained = 0  # batches
+        self._timings: _Timings | None = None
+        self._window_s: list[float] = []
+        self._worked_s: float | None = None  # the clock at the batch before, if that was timed
+
+    def draw(self, samples: int, *, lead: int) -> Shares:
+        """Divides a batch that comes after `lead` others, which are drawn but not trained on."""
+        number = self._trained + lead
+        if self._timings is not None and number >= self._timings.horizon:
+            self._decide(self._timings)
+        shares = self._next_shares if number >= self._next_shares_from else self.shares
+        return shares if samples == sum(shares) else apportion(samples, shares, shares)
+
+    def note_training(self, place: object, *, lead: int, is_regular: bool) -> None:
+        """For each batch, at one point of its step. `place` must be alike on all ranks.
+
+        A batch is regular if it is whole, and directly follows another.
+        """
+        number = self._trained
+        self._trained += 1
+        # This skips the same batches on a rank that has read the result and on one that has not.
+        if self._timings is not None or number < self._next_shares_from or self._world.size == 1:
+            return
+        self.shares = self._next_shares
+        before_s = self._worked_s
+        self._worked_s = time.monotonic() - self._engine.meter.wait_seconds
+        if before_s is not None and is_regular:
+            self._window_s.append(self._worked_s - before_s)
+        if len(self._window_s) == WINDOW_BATCHES:
+            self._send(digest32(place), self._trained + lead + TRAVEL_BATCHES)
+
+    def _send(self, digest: int, horizon: int) -> None:
+        lower_quartile_s, median_s, _ = statistics.quantiles(self._window_s)
+        self._window_s = []
+        self._worked_s = None
+        nanoseconds = [max(math.ceil(1e9 * s), 1) for s in (lower_quartile_s, median_s)]
+        with wait.shielded():
+            # Integers, so that all ranks read the same bits.
+            rows = torch.zeros(self._world.size, 4, dtype=torch.int64, device="cpu")
+            rows[self._world.rank] = rows.new_tensor([digest, horizon, *nanoseconds])
+            self._timings = _Timings(self._world.allreduce(self._name, rows), horizon)
+
+    def _decide(self, timings: _Timings) -> None:
+        with self._waiting():
+            rows = self._engine.waiter().result(timings.collective, (), _PHASE).tolist()
+        digests, horizons, *_ = zip(*rows, strict=True)
+        ranks = self._world.ranks
+        if strays := [ranks[i] for i, digest in enumerate(digests) if digest != digests[0]]:
+            raise DisagreementError(
+                f"The batch sampler is at another epoch or batch on {list_ranks(strays)} than on"
+                f" rank {ranks[0]}. Call set_epoch(), weigh() and load_state_dict() alike on all."
+            )
+        everyones = [Timing(quartile / 1e9, median / 1e9) for _, _, quartile, median in rows]
+        self._next_shares = rebalance(self.shares, everyones, self._ceilings)
+        self._next_shares_from = max(horizons)
+        self._timings = None
+        if self._next_shares != self.shares and self._world.rank == 0:
+            _logger.info("hvd_sparse: the ranks' shares of a batch become %s.", self._next_shares)
+
+    @contextlib.contextmanager
+    def _waiting(self) -> Iterator[None]:
+        meter = self._engine.meter
+        meter.charge("forward")  # which includes data loading
+        with meter.charging("wait", BALANCING):
+            yield
