@@ -127,6 +127,7 @@ class Meter:
                 for method, exchange in zip(self._methods, exchanges, strict=True)
             ]
             facts = {"compression": str(config.rules), "staleness": config.staleness}
+            facts |= {"warmup_steps": config.warmup_steps}
             self._trace.note_plan(
                 {**facts, "ranks": ranks, "link": link and vars(link), "buckets": buckets}
             )
