@@ -21,6 +21,8 @@ from hvd_sparse.transport.base import World
 
 MAX_BYTES = 16 * 2**20
 MOST_SPANS = MAX_BYTES // 80  # a step with more could never be written
+# Perfetto reserves process and thread 0, and takes a thread's id to be unique among all processes.
+_IDS_A_RANK = 1000
 Span = tuple[str, str, float]  # a stage, what it worked on, and when it ended
 _END = b"\n]}\n"
 _numbers: dict[tuple[str, int], Iterator[int]] = defaultdict(itertools.count)  # by folder and rank
@@ -41,7 +43,8 @@ class Trace:
 
     def __init__(self, path: Path, rank: int, optimizer: int) -> None:
         self._path = path
-        self._rank = rank
+        self._process = (rank + 1) * _IDS_A_RANK  # also the id of its main thread, track 0
+        self._named_tracks = 0
         self._size = 0
         self._to_wall_clock = time.time() - time.monotonic()  # so that the ranks' traces line up
         self._began = self._microseconds(time.monotonic())
@@ -52,7 +55,8 @@ class Trace:
         about |= {"rank": rank, "optimizer": optimizer, "began": self._began}
         self._pending = [
             f'{{"displayTimeUnit":"ms","otherData":{json.dumps(about)},"traceEvents":[\n'
-            + self._event("process_name", "M", {"name": f"rank {rank} on {host}"})
+            + self._event("process_name", "M", {"name": f"rank {rank} on {host}"}),
+            self._event("thread_name", "M", {"name": "steps"}),
         ]
 
     def note_plan(self, plan: Mapping[str, object]) -> None:
@@ -64,6 +68,12 @@ class Trace:
     ) -> None:
         self._totals = [a + b for a, b in zip(self._totals, (sent, dense, seconds), strict=True)]
         for track, (label, (began, ended)) in enumerate(transits, start=1):
+            if track > self._named_tracks:
+                self._named_tracks = track
+                name = {"name": f"exchange {track}"}
+                self._pending.append(
+                    self._event("thread_name", "M", name, tid=self._process + track)
+                )
             span = self._microseconds(began), self._microseconds(ended)
             self._pending.append(self._span("exchange", label, track, *span))
 
@@ -104,7 +114,8 @@ class Trace:
         return round((monotonic + self._to_wall_clock) * 1e6)
 
     def _event(self, name: str, kind: str, args: Mapping[str, object], **fields: object) -> str:
-        event = {"name": name, "ph": kind, "pid": self._rank, "tid": 0, **fields, "args": args}
+        ids = {"pid": self._process, "tid": self._process}
+        event = {"name": name, "ph": kind, **ids, **fields, "args": args}
         return json.dumps(event, separators=(",", ":"))
 
     def _span(self, stage: str, subject: str, track: int, began: int, ended: int) -> str:
@@ -113,6 +124,6 @@ class Trace:
         if name not in self._quoted:
             self._quoted[name] = json.dumps(name)
         return (
-            f'{{"name":{self._quoted[name]},"cat":"{stage}","ph":"X","pid":{self._rank},'
-            f'"tid":{track},"ts":{began},"dur":{ended - began}}}'
+            f'{{"name":{self._quoted[name]},"cat":"{stage}","ph":"X","pid":{self._process},'
+            f'"tid":{self._process + track},"ts":{began},"dur":{ended - began}}}'
         )
