@@ -27,17 +27,21 @@ def run(args: argparse.Namespace) -> int:
     optimizers, remarks = read_folder(args.folder)
     summaries = [Summary(traces) for traces in optimizers]
     console = Console(markup=False, highlight=False, emoji=False)
+    for summary in summaries:
+        console.print(summary.title, style="bold")
+        for topic, finding in verdict(summary).items():
+            console.print(f"{topic}: {finding}")
+        console.print()
     for remark in remarks:
         console.print(remark)
-    for stage, meaning in STAGES.items():
-        console.print(f"{stage}: {meaning}", style="dim")
     for summary in summaries:
-        console.print(f"\n{summary.title}", style="bold")
+        if len(summaries) > 1:
+            console.print(summary.title, style="bold")
         ranks = [summary.ranks()] * (len(summary.traces) <= MOST_RANKS)
         for table in (summary.layers(MOST_LAYERS), summary.stages(), summary.methods(), *ranks):
             console.print(f"\n{table.title}", _for_terminal(table))
-        for topic, finding in verdict(summary).items():
-            console.print(f"{topic}: {finding}")
+    for stage, meaning in STAGES.items():
+        console.print(f"{stage}: {meaning}", style="dim")
     path = args.out or args.folder / "report.html"
     try:
         path.write_text(page.render(summaries, remarks), encoding="utf-8")

@@ -8,7 +8,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from hvd_sparse.engine.stages import STAGES, TRACE_FORMAT, TRACE_VARIABLE, TRACE_VERSION
+from hvd_sparse.engine.stages import BALANCING, STAGES, TRACE_FORMAT, TRACE_VARIABLE, TRACE_VERSION
 
 NO_LAYER = "(no single layer)"
 Seconds = dict[str, float]  # by stage
@@ -29,6 +29,7 @@ class Step:
     exchange: float
     method: str
     stages: Seconds = field(default_factory=_zeros)
+    is_warmup: bool = False
 
 
 class LongLink(NamedTuple):
@@ -49,6 +50,9 @@ class RankTrace:
     ended: float = 0.0
     compression: str = "none"
     staleness: int = 0
+    local_steps: int = 1
+    warmup_steps: int | None = None  # Traces of earlier releases do not tell.
+    has_sampler: bool = False
     long_link: LongLink | None = None
     has_short_link: bool = False  # Traces of earlier releases tell neither.
     steps: list[Step] = field(default_factory=list)
@@ -105,6 +109,7 @@ def _read(content: Any) -> RankTrace:
     trace = RankTrace(rank, optimizer, printable(about["host"]), _number(about["began"]))
     shares: dict[str, dict[str, float]] = {}  # of each layer, by bucket
     method = "none"
+    seems_warmup = False
     for event in content["traceEvents"]:
         if "cat" in event:
             if event["cat"] in STAGES:
@@ -113,17 +118,25 @@ def _read(content: Any) -> RankTrace:
             plan = event["args"]
             trace.compression = printable(plan["compression"])
             trace.staleness = plan["staleness"]
+            trace.local_steps = int(_number(plan.get("local_steps", 1)))
+            if "warmup_steps" in plan:
+                trace.warmup_steps = int(_number(plan["warmup_steps"]))
             trace.long_link = _long_link(plan["link"]) if plan.get("link") else None
             trace.has_short_link = "link" in plan and trace.long_link is None
             shares = {f"bucket {i}": _shares(b["tensors"]) for i, b in enumerate(plan["buckets"])}
             methods = {printable(bucket["method"]) for bucket in plan["buckets"]} - {"none"}
             method = " + ".join(sorted(methods)) or "none"
+            is_dense_by_choice = trace.compression == "none" or "auto" in trace.compression
+            seems_warmup = bool(shares) and method == "none" and not is_dense_by_choice
         elif event["name"] == "step":
             facts = event["args"]
             seconds = _number(event["dur"]) / 1e6
             figures = (_number(facts[key]) for key in ("bytes_sent", "dense_bytes", "exchange_s"))
             sent, dense, exchange = figures
-            trace.steps.append(Step(int(facts["step"]), seconds, sent, dense, exchange, method))
+            step = Step(int(facts["step"]), seconds, sent, dense, exchange, method)
+            until = trace.warmup_steps
+            step.is_warmup = seems_warmup if until is None else step.number < until
+            trace.steps.append(step)
             trace.ended = _number(event["ts"] + event["dur"])
     if not trace.steps or not all(step.total for step in trace.steps):
         raise ValueError("it holds no whole step")
@@ -153,8 +166,9 @@ def _add_span(trace: RankTrace, event: Any, shares: dict[str, dict[str, float]])
     stage = event["cat"]
     seconds = _number(event["dur"]) / 1e6
     trace.steps[-1].stages[stage] += seconds
+    subject = event["name"][len(stage) + 1 :]
+    trace.has_sampler |= (stage, subject) == ("wait", BALANCING)
     if len(trace.steps) > 1:
-        subject = event["name"][len(stage) + 1 :]
         if stage == "backward" and subject:
             trace.layers[_layer_of(subject)][stage] += seconds
         else:

@@ -53,8 +53,9 @@ class Summary:
     def title(self) -> str:
         lead = self.traces[0]
         ranks = len(self.traces)
+        local = f" {lead.local_steps} local steps," * (lead.local_steps > 1)
         return (
-            f"Optimizer {lead.optimizer}: {lead.compression}, staleness {lead.staleness},"
+            f"Optimizer {lead.optimizer}: {lead.compression}, staleness {lead.staleness},{local}"
             f" {ranks} rank{'s' * (ranks > 1)}, steps {lead.steps[0].number} to"
             f" {lead.steps[-1].number}"
         )

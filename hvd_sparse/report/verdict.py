@@ -1,38 +1,36 @@
 """What the figures mean, and what to try next."""
 
-from collections import defaultdict
+from hvd_sparse.report.reading import LongLink, RankTrace, Step
+from hvd_sparse.report.summary import Summary, own_work
+from hvd_sparse.report.waits import NOTABLE, Cause, Waits, in_ms
 
-from hvd_sparse.report.reading import LongLink, Step
-from hvd_sparse.report.summary import Summary, later_steps, mean_step, own_work
-
-NOTABLE = 0.05  # of a step
+# Mildest first.
 _NEXT_PRESET = {"none": "safe", "fp16": "safe", "bf16": "safe", "quant:8": "safe"}
 _NEXT_PRESET["quant:4"] = "balanced"
 _NEXT_PRESET["sign"] = "extreme"
 _SPARSE_METHODS = ("topk", "blocktopk", "randomk", "dgc")
 
 
-def _ms(seconds: float) -> str:
-    return f"{1e3 * seconds:.1f} ms"
-
-
 def verdict(summary: Summary) -> dict[str, str]:
-    """It judges the method that the trace ends with, and so not a warm-up."""
-    method = summary.traces[0].steps[-1].method
-    by_rank = [
-        mean_step([step for step in later_steps(trace) if step.method == method] or trace.steps)
-        for trace in summary.traces
-    ]
-    link = summary.traces[0].long_link
-    return {
-        "Saved": _saved(mean_step(by_rank), summary.by_method.get("none"), link),
-        "Slowest rank": _slowest(summary, by_rank),
-        "Try next": _advice(summary, by_rank),
+    """It judges the method that the trace ends with, and a warm-up only if there is no more."""
+    lead = summary.traces[0]
+    waits = Waits(summary.traces, like=lead.steps[-1])
+    findings = {
+        "Saved": _saved(waits.usual, summary.by_method.get("none"), lead.long_link),
+        "Warm-up": _warmup(lead),
+        "Slowest rank": _slowest(summary, waits.by_rank),
+        "Try next": _advice(lead, waits),
     }
+    return {topic: finding for topic, finding in findings.items() if finding}
 
 
 def _codec(step: Step) -> float:
     return step.stages["encode"] + step.stages["decode"]
+
+
+def _methods(step: Step) -> list[str]:
+    """Without their options, such as a recipe's decay."""
+    return [method.partition(",")[0] for method in step.method.split(" + ")]
 
 
 def _dense_exchange(step: Step, link: LongLink | None) -> float:
@@ -50,95 +48,118 @@ def _saved(step: Step, dense: Step | None, link: LongLink | None) -> str:
         return f"Nothing by a spec: the gradients were not compressed, and took {sent}."
     saved = (
         f"{step.method} sent {sent} in place of {step.dense_bytes / 1e6:.2f} MB,"
-        f" {step.dense_bytes / step.bytes_sent:.1f} times fewer, for {_ms(_codec(step))} of"
+        f" {step.dense_bytes / step.bytes_sent:.1f} times fewer, for {in_ms(_codec(step))} of"
         " encoding and decoding."
     )
-    if dense is not None:
-        return f"{saved} Its step took {_ms(step.total)}, and a dense one {_ms(dense.total)}."
+    if dense is not None and dense.bytes_sent:  # local steps send nothing before their first plan
+        return f"{saved} Its step took {in_ms(step.total)}, and a dense one {in_ms(dense.total)}."
     return (
-        f"{saved} The exchange took {_ms(step.exchange)}. At that rate a dense one would take up to"
-        f" {_ms(_dense_exchange(step, link))}, which is an estimate: the trace has no dense step."
+        f"{saved} The exchange took {in_ms(step.exchange)}. At that rate a dense one would take up"
+        f" to {in_ms(_dense_exchange(step, link))}, which is an estimate: the trace has no dense"
+        " step."
     )
 
 
-def _lag(by_rank: list[Step]) -> float:
-    return max(map(own_work, by_rank)) - min(map(own_work, by_rank))
+def _warmup(lead: RankTrace) -> str:
+    steps = [step for step in lead.steps if step.is_warmup]
+    if not steps:
+        return ""
+    first = steps[0].number
+    last = steps[-1].number
+    which = f"Step {first} was" if first == last else f"Steps {first} to {last} were"
+    how = "dense" if steps[-1].method == "none" else f"sent as {steps[-1].method}"
+    reason = "probably because" if lead.warmup_steps is None else "because"
+    found = f"{which} {how} {reason} of the warm-up"
+    if lead.steps[-1].is_warmup:
+        start = "" if lead.warmup_steps is None else f", which begins at step {lead.warmup_steps}"
+        return f"{found}. The trace has no step of {lead.compression} itself{start}."
+    sent = sum(step.bytes_sent for step in lead.steps)
+    share = sum(step.bytes_sent for step in steps) / sent if sent else 0.0
+    return (
+        f"{found}, which took {share:.0%} of the traced bytes. The verdict is on the later steps."
+    )
 
 
 def _slowest(summary: Summary, by_rank: list[Step]) -> str:
     trace, step = max(zip(summary.traces, by_rank, strict=True), key=lambda p: own_work(p[1]))
-    found = f"Rank {trace.rank} on {trace.host}, with {_ms(own_work(step))} of its own work a step"
+    work = in_ms(own_work(step))
+    found = f"Rank {trace.rank} on {trace.host}, with {work} of its own work a step"
     if len(by_rank) == 1:
         return f"{found}. No other rank's trace is here."
     stage = max(
         (name for name in step.stages if name != "wait"),
         key=lambda name: step.stages[name] - min(other.stages[name] for other in by_rank),
     )
-    return f"{found}: {_ms(_lag(by_rank))} more than the fastest, most of it in {stage}."
+    lag_s = own_work(step) - min(map(own_work, by_rank))
+    return f"{found}: {in_ms(lag_s)} more than the fastest, most of it in {stage}."
 
 
-def _round_trips_s(step: Step, link: LongLink) -> float:
-    """The least that they cost: the last bucket's messages, and the roll call's unless hidden."""
-    message_s = link.round_trip_s / 2
-    sums = 2 if "lowrank" in step.method else 1
-    return sums * message_s + max(0.0, message_s - step.stages["backward"])
-
-
-def _bytes_s(summary: Summary, by_rank: list[Step], link: LongLink) -> float:
-    """A host's ranks share its link."""
-    sent_by_host: dict[str, float] = defaultdict(float)
-    for trace, step in zip(summary.traces, by_rank, strict=True):
-        sent_by_host[trace.host] += step.bytes_sent
-    return max(sent_by_host.values()) / link.bytes_per_s
-
-
-def _against_the_wait(summary: Summary, by_rank: list[Step], wait_s: float) -> str:
-    lead = summary.traces[0]
-    step = mean_step(by_rank)
-    ideas = [] if lead.staleness else ["staleness=1"]
-    ideas.append("a larger batch or gradient accumulation")
-    cause = "The link is short, so look to the bytes. " if lead.has_short_link else ""
-    if link := lead.long_link:
-        round_trips_s = _round_trips_s(step, link)
-        bytes_s = _bytes_s(summary, by_rank, link)
-        cause = (
-            f"The link is long: a step's round trips take at least {_ms(round_trips_s)}, and its"
-            f" bytes {_ms(bytes_s)}"
+def _against_slow_ranks(lead: RankTrace, waits: Waits) -> str:
+    if not waits.has_steady_straggler():
+        return (
+            "The ranks wait for each other, which no method can mend, and none is behind at every"
+            " step. Look for uneven samples, stalls in data loading, and logging or checkpoints."
         )
-        # The backward pass hides bytes, but not the last messages. Staleness hides both alike.
-        exposed_bytes_s = bytes_s if lead.staleness else min(bytes_s, wait_s - round_trips_s)
-        if round_trips_s >= exposed_bytes_s:
-            return (
-                f"{cause}. Round trips cause the wait, and a lossier method does not shorten them."
-                f" Try {', or '.join(ideas)}, and compare the loss."
-            )
-        cause += ". Bytes cause the wait. "
-    if preset := _NEXT_PRESET.get(step.method):
-        ideas.insert(0, f'compression="{preset}"')
-    return (
-        f"{cause}Try {', or '.join(ideas)}, and compare the loss. `hvd-sparse doctor` tells whether"
-        " the job is on the fastest network."
+    found = (
+        "The others wait for the slowest rank, which no method can mend. Look at its data loading,"
+        " its share of the work, and what else runs on its host."
     )
+    if lead.has_sampler:
+        return f"{found} The batch sampler has not evened it out: see its shares and max_share."
+    if lead.local_steps > 1:  # which the sampler refuses
+        return found
+    return f"{found} It is always behind, so try hvd_sparse.LoadBalancingBatchSampler."
 
 
-def _advice(summary: Summary, by_rank: list[Step]) -> str:
-    step = mean_step(by_rank)
-    notable = NOTABLE * step.total
-    link_wait = min(rank.stages["wait"] for rank in by_rank)  # the slowest waits for nobody
+def _next_preset(step: Step) -> str | None:
+    """After the strongest of its methods, since small tensors may travel by a milder one."""
+    methods = _methods(step)
+    if not _NEXT_PRESET.keys() >= set(methods):
+        return None
+    return _NEXT_PRESET[max(methods, key=list(_NEXT_PRESET).index)]
+
+
+def _against_the_link(lead: RankTrace, waits: Waits) -> str:
+    cause, evidence = waits.diagnose_link()
+    is_local = lead.local_steps > 1
+    ideas = [] if lead.staleness or is_local else ["staleness=1"]
+    ideas.append("a larger batch or gradient accumulation")
+    afterword = " `hvd-sparse doctor` tells whether the job is on the fastest network."
+    if cause is Cause.ROUND_TRIPS:
+        found = "Round trips cause the wait, and a lossier method does not shorten them."
+        afterword = ""
+        if not is_local:
+            rivals = ["staleness=1"] * bool(lead.staleness) + ["the sampler"] * lead.has_sampler
+            ideas.insert(0, "local_steps=4" + f" in place of {' and '.join(rivals)}" * bool(rivals))
+    elif cause is Cause.BYTES:
+        found = "Bytes cause the wait."
+        if preset := _next_preset(waits.usual):
+            ideas.insert(0, f'compression="{preset}"')
+    else:
+        found = "Bytes or round trips may cause the wait. A trace with warmup_steps=10 tells which."
+        if waits.usual.method == "none":
+            found = 'Bytes or round trips may cause the wait. compression="auto" measures which.'
+    return f"{evidence} {found} Try {', or '.join(ideas)}, and compare the loss.{afterword}"
+
+
+def _advice(lead: RankTrace, waits: Waits) -> str:
+    step = waits.usual
+    notable_s = NOTABLE * step.total
     is_compressed = step.bytes_sent and step.method != "none"
-    advice = []
-    if _lag(by_rank) > max(2 * notable, link_wait):
-        advice.append(
-            "The others wait for the slowest rank, which no method can mend. Look at its data"
-            " loading, its share of the work, and what else runs on its host."
-        )
-    if link_wait > notable:
-        advice.append(
-            f"Even the slowest rank waits {link_wait / step.total:.0%} of a step for the exchange."
-        )
-        advice.append(_against_the_wait(summary, by_rank, link_wait))
-    elif is_compressed and _dense_exchange(step, summary.traces[0].long_link) < step.total / 2:
+    has_slow_ranks = waits.for_ranks_s > 2 * notable_s
+    advice = [_against_slow_ranks(lead, waits)] if has_slow_ranks else []
+    if lead.steps[-1].is_warmup:
+        return " ".join([*advice, "Trace past the warm-up before you change the method."])
+    if waits.for_link_s > notable_s:
+        share = waits.for_link_s / step.total
+        advice.append(f"Even the slowest rank waits {share:.0%} of a step for the exchange.")
+        if has_slow_ranks and waits.for_ranks_s > waits.for_link_s:
+            advice.append("That is the lesser wait, so even out the ranks first.")
+        else:
+            advice.append(_against_the_link(lead, waits))
+    elif is_compressed and _dense_exchange(step, lead.long_link) < step.total / 2:
         advice.append('The link could hide a milder method. Try compression="auto".')
-    if step.method.startswith(_SPARSE_METHODS) and step.stages["update"] > 2 * notable:
+    is_sparse = any(method.startswith(_SPARSE_METHODS) for method in _methods(step))
+    if is_sparse and step.stages["update"] > 2 * notable_s:
         advice.append("The update is dear. hvd_sparse.optim's optimizers skip what was not sent.")
     return " ".join(advice) or "Nothing here: the exchange is hidden, and the step is compute."

@@ -3,7 +3,9 @@
 import json
 import re
 import time
+from collections import defaultdict
 from html.parser import HTMLParser
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -12,7 +14,7 @@ import torch
 from threads import Rank, on_ranks
 
 import hvd_sparse.torch as hvd
-from hvd_sparse import cli
+from hvd_sparse import LoadBalancingBatchSampler, cli
 from hvd_sparse.engine import trace
 from hvd_sparse.engine.stages import STAGES
 from hvd_sparse.report.reading import read_folder
@@ -21,6 +23,7 @@ from hvd_sparse.report.verdict import verdict
 
 HOSTILE = '<script>alert("x")</script>[bold]\x1b[2J\u202e&amp;{0}'
 PAUSE_S = 0.03
+LOCAL = "Try local_steps=4"
 
 
 def test_stats_count_what_the_exchange_did():
@@ -110,6 +113,7 @@ def test_the_verdict_names_the_saving_the_slowest_rank_and_a_remedy(traced):
     assert found["Try next"].startswith("The others wait for the slowest rank")
     for step in (step for own in traces for step in own.steps):
         step.stages.update(forward=1, wait=1)
+        step.exchange = step.bytes_sent / traces[0].steps[-1].bytes_sent
     assert 'Try compression="balanced", or staleness=1' in verdict(Summary(traces))["Try next"]
 
 
@@ -138,19 +142,22 @@ def long_link(bytes_per_s):
 @pytest.mark.parametrize(
     ("facts", "wait_s", "cause", "remedy"),
     [
-        (long_link(1e8), 0.11, "Round trips cause", "Try staleness=1, or a larger batch"),
-        (long_link(2e6), 0.11, "Round trips cause", "Try staleness=1"),  # The bytes are hidden.
+        (long_link(1e8), 0.11, "Round trips cause", f"{LOCAL}, or staleness=1, or a larger batch"),
+        (long_link(2e6), 0.11, "Round trips cause", f"{LOCAL}, or staleness=1"),  # Bytes hide.
+        ({**long_link(1e8), "local_steps": 4}, 0.06, "at least 50.0 ms", "Try a larger batch"),
+        ({**long_link(2e6), "local_steps": 4}, 0.15, "Bytes cause", '"balanced", or a larger'),
         (long_link(1e6), 0.6, "Bytes cause", 'Try compression="balanced"'),
-        ({**long_link(1e8), "staleness": 1}, 0.1, "Round trips cause", "Try a larger batch"),
+        ({**long_link(1e8), "staleness": 1}, 0.1, "Round trips cause", f"{LOCAL} in place of stal"),
         ({**long_link(1e6), "staleness": 1}, 0.1, "Bytes cause", 'Try compression="balanced"'),
         ({"link": None}, 0.11, "The link is short", 'Try compression="balanced"'),
-        ({}, 0.11, "for the exchange. Try", 'Try compression="balanced"'),
+        ({}, 0.11, "Bytes or round trips may cause", "Try staleness=1"),
     ],
 )
 def test_the_advice_follows_the_cause_of_the_wait(traced, tmp_path, facts, wait_s, cause, remedy):
     advice = advice_with(traced[0], tmp_path, facts, wait_s)
     assert cause in advice
     assert remedy in advice
+    assert ("compression=" in advice) == ("Bytes cause" in advice)
 
 
 class Page(HTMLParser):
@@ -178,6 +185,57 @@ def test_the_report_keeps_names_as_text_and_needs_no_other_file(traced, capsys, 
     assert "svg" in page.tags
     assert not {"script", "link", "img"} & page.tags
     assert not {"src", "href"} & page.attributes
+
+
+def test_the_report_starts_with_its_verdict_and_tells_of_the_warmup(traced, capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "1000")
+    assert cli.main(["report", str(traced[0])]) == 0
+    lines = capsys.readouterr().out.splitlines()
+    topics = [line.partition(":")[0] for line in lines]
+    assert topics[:5] == ["Optimizer 0", "Saved", "Warm-up", "Slowest rank", "Try next"]
+    assert "Steps 0 to 2 were dense because of the warm-up, which took 88% of" in lines[2]
+    assert topics[-2 - len(STAGES) : -2] == list(STAGES)
+
+
+def test_a_trace_of_the_first_release_opens(tmp_path, capsys, monkeypatch):
+    """The writer of commit b1c7a53 made these files, from invented times."""
+    monkeypatch.setenv("COLUMNS", "1000")
+    folder = Path(__file__).with_name("format-1")
+    assert cli.main(["report", str(folder), "--out", str(tmp_path / "page.html")]) == 0
+    printed = capsys.readouterr().out
+    assert "Steps 0 to 1 were dense probably because of the warm-up" in printed
+    assert 'Bytes cause the wait. Try compression="extreme"' in printed
+    assert "Left out" not in printed
+
+
+def test_a_trace_shows_whether_the_job_has_the_sampler(traced, tmp_path, monkeypatch):
+    def work(world):
+        rank = Rank(world)
+        sampler = LoadBalancingBatchSampler(range(2), 2, rank.optimizer)
+        for _ in sampler:
+            sampler.weigh(1.0)
+            rank.train(1)
+
+    monkeypatch.setenv("HVD_SPARSE_TRACE", str(tmp_path))
+    on_ranks(work)
+    found = [read_folder(folder)[0][0][0].has_sampler for folder in (tmp_path, traced[0])]
+    assert found == [True, False]
+
+
+def test_tracks_follow_perfettos_rules(traced):
+    """Id 0 is its idle thread's, no two processes share a thread's id, and slices must nest."""
+    paths = traced[0].glob("*.json")
+    events = [event for path in paths for event in json.loads(path.read_text())["traceEvents"]]
+    tracks = {(event["pid"], event["tid"]) for event in events}
+    assert all(0 < number < 2**31 for track in tracks for number in track)
+    assert len({thread for _, thread in tracks}) == len(tracks) >= 4
+    assert {(e["pid"], e["tid"]) for e in events if e["name"] == "thread_name"} == tracks
+    open_until = defaultdict(list)
+    slices = (event for event in events if event["ph"] == "X")
+    for event in sorted(slices, key=lambda event: (event["ts"], -event["dur"])):
+        ends = open_until[event["tid"]]
+        ends[:] = [end for end in ends if end > event["ts"]] + [event["ts"] + event["dur"]]
+        assert ends == sorted(ends, reverse=True)
 
 
 def test_damaged_and_old_files_are_left_out_with_a_remark(traced, tmp_path, capsys):
