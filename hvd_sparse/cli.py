@@ -47,6 +47,7 @@ VERBS: Mapping[str, Verb | Group] = {
             "scaling": Verb("hvd_sparse.bench.scaling", "model where compression stops paying"),
             "quality": Verb("hvd_sparse.bench.quality.command", "compare the trained models"),
             "memory": Verb("hvd_sparse.bench.memory", "measure the extra memory of compression"),
+            "balance": Verb("hvd_sparse.bench.balance", "time the batch sampler with a slow rank"),
         },
         "measure this machine or cluster",
     ),
