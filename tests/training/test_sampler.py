@@ -25,6 +25,7 @@ from torch.utils.data import DataLoader
 
 import hvd_sparse.torch as hvd
 from hvd_sparse import DisagreementError, LoadBalancingBatchSampler
+from hvd_sparse.engine import metrics
 from hvd_sparse.training import load_balancer
 from hvd_sparse.training.shares import apportion
 from hvd_sparse.transport.local import make_local_worlds
@@ -38,7 +39,8 @@ def _clock_of_each_rank(monkeypatch):
     def monotonic():
         return time.monotonic() + getattr(clock, "ahead_s", 0.0)
 
-    monkeypatch.setattr(load_balancer, "time", SimpleNamespace(monotonic=monotonic))
+    for module in (load_balancer, metrics):
+        monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=monotonic))
 
 
 def prefetched(batches, lead):
@@ -65,7 +67,7 @@ class Rank:
         self.batches = []
         self._cost = lambda: cost(world.rank, len(self.batches))
 
-    def train(self, epochs=(0,), lead=0, steps=None, fixed_cost=0):
+    def train(self, epochs=(0,), lead=0, steps=None, fixed_cost=0, wait=0):
         for epoch in epochs:
             self.sampler.set_epoch(epoch)
             for indices, inputs in itertools.islice(prefetched(self.loader, lead), steps):
@@ -73,6 +75,8 @@ class Rank:
                 clock.ahead_s = getattr(clock, "ahead_s", 0.0) + seconds
                 self.optimizer.zero_grad()
                 self.sampler.weigh(mean_loss(self.model, inputs)).backward()
+                with self.optimizer._sync.engine.meter.charging("wait"):
+                    clock.ahead_s += SAMPLE_S * wait
                 self.optimizer.step()
                 self.batches.append(indices.tolist())
         return self
@@ -122,6 +126,11 @@ def test_shares_follow_a_rank_that_slows_down():
     (first, equal), (moved, unequal) = changes(ranks).items()
     assert (first, equal, unequal) == (0, (15, 15), (10, 20))
     assert moved > 25
+
+
+def test_waiting_for_the_slow_rank_is_not_work():
+    ranks = on_ranks(lambda w: Rank(w, 30 * 20, 30).train(wait=15 * (w.rank == 0)))
+    assert list(changes(ranks).values()) == [(15, 15), (20, 10)]
 
 
 def test_a_fixed_cost_takes_a_further_window():
