@@ -95,7 +95,7 @@ class Autotuner:
             self._has_advised = True
             _logger.warning(
                 "hvd_sparse: a step waits %.0f ms, mostly for the link's round trip, which no"
-                " method can shorten. Try staleness=1, or a larger batch.",
+                " method can shorten. Try local_steps=4, staleness=1, or a larger batch.",
                 1e3 * sample.wait,
             )
 

@@ -16,7 +16,7 @@ from hvd_sparse.collective.chunked import Transit
 from hvd_sparse.collective.feedback import Feedback
 from hvd_sparse.collective.lowrank import AnyExchange, Result
 from hvd_sparse.devices import Device, Mark, device_of
-from hvd_sparse.engine.config import Config
+from hvd_sparse.engine.config import SMALLEST_COMPRESSED, Config
 from hvd_sparse.engine.link import Link
 from hvd_sparse.engine.stages import STAGES
 from hvd_sparse.engine.trace import MOST_SPANS, Span, open_trace
@@ -233,5 +233,7 @@ def _covered_seconds(transits: Iterable[Transit]) -> float:
 
 
 def _method_of(exchange: AnyExchange) -> str:
-    lossy = dict.fromkeys(str(entry.spec) for entry in exchange.entries if not entry.spec.lossless)
-    return " + ".join(lossy) or "none"
+    """Small tensors ride along, in whatever form."""
+    lossy = [entry for entry in exchange.entries if not entry.spec.lossless]
+    large = [entry for entry in lossy if entry.values >= SMALLEST_COMPRESSED]
+    return " + ".join(dict.fromkeys(str(entry.spec) for entry in large or lossy)) or "none"

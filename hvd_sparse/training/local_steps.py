@@ -57,7 +57,7 @@ class Period:
 
 
 def gradient_config(config: Config) -> Config:
-    return dataclasses.replace(config, rules=read_rules("none", ()), given_warmup_steps=0)
+    return dataclasses.replace(config, rules=read_rules("none", ()))
 
 
 class LocalSteps:

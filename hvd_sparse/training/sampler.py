@@ -217,6 +217,11 @@ def _replica_of(exchange: object) -> Replica:
             "The ranks of a sharded model wait for each other inside FSDP, where the sampler cannot"
             " tell work from waiting. Use torch's DistributedSampler."
         )
+    if replica.local is not None:
+        raise ValueError(
+            "With local_steps, each node steps on its own gradient, so no weight makes that the"
+            " global batch's mean. Use torch's DistributedSampler, or leave local_steps out."
+        )
     return replica
 
 

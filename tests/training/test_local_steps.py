@@ -10,7 +10,7 @@ import torch
 from threads import Rank, adam, bowl, make_model, noise, on_ranks, replicas, sgd, slope
 
 import hvd_sparse.torch as hvd
-from hvd_sparse import DisagreementError
+from hvd_sparse import DisagreementError, LoadBalancingBatchSampler, cli
 
 adamw = functools.partial(torch.optim.AdamW, lr=0.01, weight_decay=0.5)
 
@@ -275,3 +275,17 @@ def test_ranks_that_differ_are_told(option, values):
 def test_what_cannot_work_is_refused_with_a_reason(options, reason):
     with pytest.raises(ValueError, match=reason):
         on_ranks(lambda world: local(world, **options), "a")
+
+
+def test_the_load_balancing_sampler_is_refused():
+    with pytest.raises(ValueError, match="each node steps on its own gradient"):
+        on_ranks(lambda world: LoadBalancingBatchSampler(range(8), 4, local(world).optimizer), "a")
+
+
+def test_the_report_reads_their_trace(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("HVD_SPARSE_TRACE", str(tmp_path))
+    on_ranks(lambda world: local(world, warmup_steps=2).train(26), "aabb")
+    assert cli.main(["report", str(tmp_path)]) == 0
+    text = " ".join(capsys.readouterr().out.split())
+    assert "4 local steps, 4 ranks, steps 0 to 25" in text
+    assert "Steps 0 to 1 were dense because of the warm-up" in text
