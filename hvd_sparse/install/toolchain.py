@@ -21,6 +21,7 @@ _RECIPE_REVISION = 1
 
 _FLAG_VARIABLES = ("CFLAGS", "CXXFLAGS", "LDFLAGS")
 _HOROVOD_BUILD_VARIABLES = ("HOROVOD_GPU", "HOROVOD_NCCL_", "HOROVOD_BUILD_")
+_MPI_COMPILER_VARIABLES = ("OMPI_CXX", "MPICH_CXX", "I_MPI_CXX")
 _HOST_TUNING = re.compile(r"(?<!\S)(-m(arch|tune|cpu)=native|-xHost)(?!\S)")
 _WITHOUT_GPU = "so Horovod will carry CPU tensors only"
 
@@ -90,18 +91,18 @@ def detect(*, with_mpi: bool = True, with_cuda: bool = True, with_nccl: bool = T
         f"cxx11_abi={torch.compiled_with_cxx11_abi()}",
         cxx_standard=_cxx_standard(Path(torch.__file__).parent),
         compiler=compiler,
-        mpi=_find_mpi() if with_mpi else None,
+        mpi=_find_mpi(compiler) if with_mpi else None,
         nvcc=nvcc,
         nccl=nccl,
         settings=settings,
     )
 
 
-def _output(*command: str, stdin: str = "") -> str | None:
+def _output(*command: str, stdin: str = "", env: dict[str, str] | None = None) -> str | None:
     """What the command prints, or None if it fails."""
     try:
         result = subprocess.run(
-            command, input=stdin, capture_output=True, encoding="utf-8", errors="replace"
+            command, input=stdin, env=env, capture_output=True, encoding="utf-8", errors="replace"
         )
     except OSError:
         return None
@@ -138,10 +139,17 @@ def _cxx_standard(torch_directory: Path) -> int:
     return max([17, *map(int, years)])
 
 
-def _find_mpi() -> Tool | None:
-    path = shutil.which("mpicxx")
+def _mpi_macros(mpicxx: str, compiler: Tool) -> str | None:
+    command = mpicxx, "-E", "-dM", "-x", "c++", "-"
     source = "#include <mpi.h>\n"
-    macros = path and _output(path, "-E", "-dM", "-x", "c++", "-", stdin=source)
+    # conda's mpicxx calls a compiler that does not come with it. The build takes only its flags.
+    with_ours = os.environ | dict.fromkeys(_MPI_COMPILER_VARIABLES, compiler.path)
+    return _output(*command, stdin=source) or _output(*command, stdin=source, env=with_ours)
+
+
+def _find_mpi(compiler: Tool) -> Tool | None:
+    path = shutil.which("mpicxx")
+    macros = path and _mpi_macros(path, compiler)
     if path and macros:
         # Every implementation states its release in macros, and its libraries under -show.
         releases = re.findall(r"#define ([A-Z_]*MPI(?:CH)?_(?:[A-Z]+_|SUB)?VERSION \S+)", macros)

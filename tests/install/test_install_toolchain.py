@@ -57,6 +57,13 @@ def test_an_mpicxx_without_headers_counts_as_none(programs, capsys):
     assert "cannot find mpi.h" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize("variable", ["OMPI_CXX", "MPICH_CXX"])
+def test_an_mpicxx_whose_own_compiler_is_missing_gets_ours(programs, variable):
+    script = f'"${{{variable}:-conda-c++}}" --version >&2 && echo "#define MPI_VERSION 4"'
+    write_program(programs / "mpicxx", script)
+    assert "MPI_VERSION 4" in detect().mpi.identity
+
+
 def test_a_toolkit_of_another_release_is_not_used(tmp_path, monkeypatch, capsys):
     provide_cuda(tmp_path, monkeypatch, "98.1")
     assert detect().nvcc is None
