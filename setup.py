@@ -8,6 +8,7 @@ from pathlib import Path
 import nanobind
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
+from setuptools.command.build_py import build_py
 
 NANOBIND = Path(nanobind.include_dir()).parent
 MOST_COMPILERS = 8  # login nodes are shared
@@ -25,6 +26,15 @@ class BuildInParallel(build_ext):
 
         self.compiler.compile = compile_each
         super().build_extension(extension)
+
+
+class BuildWithSlurmScripts(build_py):
+    """Copies slurm/ into the package, for `hvd-sparse slurm`."""
+
+    def run(self) -> None:
+        super().run()
+        if not self.editable_mode:
+            self.copy_tree("slurm", os.path.join(self.build_lib, "hvd_sparse", "cluster", "slurm"))
 
 
 native = Extension(
@@ -51,4 +61,7 @@ native = Extension(
     language="c++",
 )
 
-setup(ext_modules=[native], cmdclass={"build_ext": BuildInParallel})
+setup(
+    ext_modules=[native],
+    cmdclass={"build_ext": BuildInParallel, "build_py": BuildWithSlurmScripts},
+)

@@ -71,6 +71,9 @@ def install_and_use(requirement, project):
     assert "--source" in succeed(target / "bin/hvd-sparse", "install-horovod", "-h", **elsewhere)
     assert (target / "hvd_sparse" / "py.typed").exists()
     assert shutil.which("ssh", path=target / "hvd_sparse/cluster/slurm_ssh")
+    succeed(target / "bin/hvd-sparse", "slurm", "scripts", **elsewhere)
+    for script in (CHECKOUT / "slurm").iterdir():
+        assert (project.parent / "scripts" / script.name).read_bytes() == script.read_bytes()
 
 
 @pytest.mark.extra
