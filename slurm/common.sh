@@ -42,8 +42,11 @@ prepare_job() {
     find_environment
     choose_adapters
     ulimit -S -l "$(ulimit -H -l)" # RDMA locks memory
-    # Where no tasks were asked for, Slurm counts one for each core.
-    [[ -n $SLURM_NTASKS ]] || export SLURM_TASKS_PER_NODE="${default_ranks:-1}(x$SLURM_JOB_NUM_NODES)"
+    # Where no tasks were asked for, Slurm counts one for each core. Some releases of 23.02 leave
+    # SLURM_NTASKS unset under --ntasks-per-node too.
+    if [[ -z $SLURM_NTASKS ]]; then
+        export SLURM_TASKS_PER_NODE="${SLURM_NTASKS_PER_NODE:-${default_ranks:-1}}(x$SLURM_JOB_NUM_NODES)"
+    fi
     # Left alone, torch would give every rank as many threads as the node has cores.
     ranks_here=${SLURM_TASKS_PER_NODE%%[^0-9]*}
     local threads=${SLURM_CPUS_PER_TASK:-$((SLURM_CPUS_ON_NODE / ranks_here))}

@@ -5,7 +5,7 @@
 # Modules to load, such as "gcc/12 openmpi/4.1 cuda/12". Horovod must be built with the same.
 MODULES=""
 
-# The virtual environment. Empty: the one that was active at sbatch, or else this checkout's .venv.
+# The virtual environment. Empty: the one that was active at sbatch, or else a checkout's .venv.
 VENV=""
 
 # Slurm needs these before a job starts, so they apply only through slurm/submit.sh.
@@ -19,7 +19,7 @@ FABRIC="auto"
 HCA=""
 
 # torchrun for torch.distributed; srun, mpirun or horovodrun for Horovod.
-# Empty: torchrun without Horovod, srun if Slurm has PMIx, or else mpirun.
+# Empty: torchrun without Horovod, srun if it can start this MPI, or else mpirun.
 LAUNCHER=""
 
 # Anything else that ranks need goes here too, such as:
