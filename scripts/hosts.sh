@@ -70,7 +70,7 @@ hosts_mpirun() {
     exec "$scripts/host-exec.sh" "${hosts[0]}" mpirun --allow-run-as-root --bind-to none \
         --host "$(IFS=, && echo "${hosts[*]/%/:$ranks_per_host}")" \
         -np "$((${#hosts[@]} * ranks_per_host))" \
-        --mca plm rsh --mca plm_rsh_agent host-shell.sh --mca plm_rsh_no_tree_spawn 1 \
+        --mca plm ^slurm,tm,lsf --mca plm_rsh_agent host-shell.sh --mca plm_rsh_no_tree_spawn 1 \
         --mca mpi_yield_when_idle 1 --mca rtc_hwloc_vmhole none \
         bash -c 'eval "exec -- $HOSTS_COMMAND"'
 }

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from hvd_sparse.cluster import hosts, launchers, network, nodes, torch_network
+from hvd_sparse.cluster import hosts, launchers, network, nodes, srun, torch_network
 from hvd_sparse.cluster.launchers import Launch
 from hvd_sparse.cluster.preferences import MCA, chosen_settings
 from hvd_sparse.cluster.tasks import has_horovod, launched_tasks
@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--launcher",
         choices=launchers.LAUNCHERS,
         help="torchrun starts a torch.distributed job, and the others a Horovod job. Default:"
-        " torchrun without Horovod, srun in a Slurm job that has PMIx, otherwise mpirun",
+        " torchrun without Horovod, srun in a Slurm job if it can start this MPI, or else mpirun",
     )
     parser.add_argument(
         "--fabric",
@@ -98,7 +98,7 @@ def _plan(args: argparse.Namespace, here: nodes.Node, chosen: Mapping[str, str])
     if args.hostfile or allocated:
         slots = allocated or hosts.read_hostfile(args.hostfile)
         if uses_mpirun:
-            settings = network.interface_filter("oob", here, chosen)
+            settings = network.daemon_interface_filter(here, chosen)
     else:
         slots = {"localhost": args.num_proc or 1}
         # Open MPI takes the slots for cores, and would spin while a peer needs the core.
@@ -113,7 +113,13 @@ def _plan(args: argparse.Namespace, here: nodes.Node, chosen: Mapping[str, str])
 def _default_launcher(*, is_allocated: bool) -> str:
     if not has_horovod():
         return "torchrun"
-    return "srun" if is_allocated and not launchers.srun_obstacle(os.environ) else "mpirun"
+    if not is_allocated:
+        return "mpirun"
+    try:
+        srun.plugin_options(os.environ)
+    except srun.NoPluginError:
+        return "mpirun"
+    return "srun"
 
 
 def _check(launch: Launch, program: str | None) -> None:

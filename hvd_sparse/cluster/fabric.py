@@ -7,16 +7,18 @@ from pathlib import Path
 SYSFS = Path("/sys")
 # sysfs numbers the node types: 1 is a channel adapter; iWARP, usNIC and EFA have others.
 _CHANNEL_ADAPTER = "1"
+# By driver. MPI reaches these through libfabric or PSM2, though sysfs calls the first InfiniBand.
+_OWN_PROVIDERS = {"hfi1": "Omni-Path", "efa": "EFA"}
 
 
 @dataclass(frozen=True)
 class Port:
-    """One InfiniBand or RoCE port of an adapter."""
+    """One RDMA port of an adapter."""
 
     device: str
     number: int
     state: str  # such as ACTIVE, INIT or DOWN
-    link_layer: str  # InfiniBand, or Ethernet for RoCE
+    link_layer: str  # InfiniBand, Ethernet for RoCE, Omni-Path or EFA
     rate: str  # such as "100 Gb/sec (4X EDR)"; empty if unknown
     interface: str = ""  # the one that carries IP over this port, if any
 
@@ -30,25 +32,36 @@ class Port:
         return self.state == "ACTIVE"
 
     @property
+    def has_own_provider(self) -> bool:
+        """Whether it is no port for UCX."""
+        return self.link_layer in _OWN_PROVIDERS.values()
+
+    @property
     def gbit_per_s(self) -> float:
         number = re.match(r"\d+(\.\d+)?", self.rate)
         return float(number[0]) if number else 0.0
 
 
 def rdma_ports(root: Path = SYSFS) -> list[Port]:
-    """Every InfiniBand and RoCE port, active or not."""
+    """Every InfiniBand, RoCE, Omni-Path and EFA port, active or not."""
     ports = []
     for folder in root.glob("class/infiniband/*/ports/*"):
         device = folder.parent.parent
         node_type = read_attribute(device / "node_type").partition(":")[0] or _CHANNEL_ADAPTER
-        if folder.name.isdecimal() and node_type == _CHANNEL_ADAPTER:
+        own_fabric = _OWN_PROVIDERS.get(_driver_of(device))
+        if folder.name.isdecimal() and (own_fabric or node_type == _CHANNEL_ADAPTER):
             state = read_attribute(folder / "state").rpartition(" ")[2] or "UNKNOWN"
-            link_layer = read_attribute(folder / "link_layer") or "Unknown"
+            link_layer = own_fabric or read_attribute(folder / "link_layer") or "Unknown"
             rate = read_attribute(folder / "rate")
             interface = _interface_of(folder)
             ports.append(Port(device.name, int(folder.name), state, link_layer, rate, interface))
     # Shorter names first, so that mlx5_2 comes before mlx5_10.
     return sorted(ports, key=lambda port: (len(port.device), port.device, port.number))
+
+
+def _driver_of(device: Path) -> str:
+    driver = device / "device/driver"  # udev may have renamed the device, as in rdmap16s27
+    return driver.resolve().name if driver.is_symlink() else device.name.partition("_")[0]
 
 
 def _interface_of(port: Path) -> str:
@@ -62,13 +75,13 @@ def _interface_of(port: Path) -> str:
 
 
 def fastest_ports(ports: list[Port]) -> list[Port]:
-    """The active ports of one kind: InfiniBand before RoCE, then the highest rate.
+    """The active ports of one kind: InfiniBand first and RoCE last, then the highest rate.
 
     A node's slower ports usually lead to another network, for storage or management.
     """
 
-    def merit(port: Port) -> tuple[bool, float]:
-        return port.link_layer == "InfiniBand", port.gbit_per_s
+    def merit(port: Port) -> tuple[bool, bool, float]:
+        return port.link_layer == "InfiniBand", port.has_own_provider, port.gbit_per_s
 
     active = [port for port in ports if port.is_active]
     return [port for port in active if merit(port) == max(map(merit, active))]

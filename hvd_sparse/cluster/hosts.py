@@ -58,14 +58,17 @@ def expand_counts(text: str) -> list[int]:
 
 def allocation(environ: Mapping[str, str]) -> Hosts | None:
     """None outside a Slurm job."""
-    nodes = environ.get("SLURM_JOB_NODELIST") or environ.get("SLURM_NODELIST")
+    nodes = _node_list(environ)
     if not nodes:
         return None
     if environ.get("SLURM_HET_SIZE", "1") != "1":
-        raise ValueError("This is a heterogeneous job. Start it with `srun --mpi=pmix` itself.")
+        raise ValueError("This is a heterogeneous job. Start it with srun itself.")
     tasks = environ.get("SLURM_TASKS_PER_NODE")
     try:
         names = expand_names(nodes)
+        if tasks and is_in_step(environ) and len(expand_counts(tasks)) < len(names):
+            # The counts are those of a shell on some of the job's nodes.
+            tasks = f"{environ.get('SLURM_NTASKS_PER_NODE', 1)}(x{len(names)})"
         counts = expand_counts(tasks) if tasks else [1] * len(names)
         if len(counts) != len(names) or not any(counts):
             raise ValueError(f"{len(names)} nodes do not fit the task counts {counts}")
@@ -75,6 +78,25 @@ def allocation(environ: Mapping[str, str]) -> Hosts | None:
             f": {error}. Leave these variables as Slurm sets them, or give --hostfile."
         ) from None
     return {name: count for name, count in zip(names, counts, strict=True) if count}
+
+
+def allocated_cpus(environ: Mapping[str, str]) -> dict[str, int]:
+    """The job's CPUs on each node. Empty if Slurm does not tell them."""
+    try:
+        names = expand_names(_node_list(environ))
+        counts = expand_counts(environ.get("SLURM_JOB_CPUS_PER_NODE", ""))
+        return dict(zip(names, counts, strict=True))
+    except ValueError:
+        return {}
+
+
+def is_in_step(environ: Mapping[str, str]) -> bool:
+    """As the shell of `srun --pty bash` is, and a batch script is not."""
+    return "SLURM_STEP_ID" in environ
+
+
+def _node_list(environ: Mapping[str, str]) -> str:
+    return environ.get("SLURM_JOB_NODELIST") or environ.get("SLURM_NODELIST", "")
 
 
 def read_hostfile(path: Path) -> Hosts:

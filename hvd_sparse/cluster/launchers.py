@@ -9,16 +9,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from hvd_sparse.cluster import ssh
+from hvd_sparse.cluster import mpi, srun, ssh
 from hvd_sparse.cluster.hosts import Hosts
 from hvd_sparse.cluster.network import Settings
-from hvd_sparse.cluster.preferences import MCA, output_of
+from hvd_sparse.cluster.preferences import MCA, PRTE_MCA
 
 LAUNCHERS = ("srun", "mpirun", "horovodrun", "torchrun")
+_MPIRUNS = {"mpirun": ("Open MPI", "MPICH"), "horovodrun": ("Open MPI",)}
 SLURM_SSH = Path(__file__).parent / "slurm_ssh"
 # horovodrun sets these for its ranks, whatever the user has set.
 _FORCED = (f"{MCA}pml", f"{MCA}btl", f"{MCA}btl_tcp_if_include", "NCCL_SOCKET_IFNAME")
-# With these, srun would give torchrun one task's share of its node.
+# With these, srun would give torchrun or Hydra one task's share of its node.
 _PER_TASK = (
     "SLURM_CPUS_PER_TASK",
     "SRUN_CPUS_PER_TASK",
@@ -27,6 +28,9 @@ _PER_TASK = (
     "SLURM_TRES_PER_TASK",
     "SLURM_TRES_BIND",
 )
+# Each has one name in Open MPI 4, and another in 5.
+_BINDING = (f"{MCA}hwloc_base_binding_policy", f"{PRTE_MCA}hwloc_default_binding_policy")
+_MAPPING = (f"{MCA}rmaps_base_mapping_policy", f"{PRTE_MCA}rmaps_default_mapping_policy")
 # Launchers take these for their own, even after the program's name.
 _LAUNCHER_WORD = re.compile(r":|--?(g?mca|pmixmca|prtemca|am|tune)")
 
@@ -52,16 +56,19 @@ class Launch:
             agent = [sys.executable, "-m", "hvd_sparse.cluster.agent"]
             return self.once_a_host([*agent, self._slots(), self.store_endpoint, *words], settings)
         if self.launcher == "srun":
-            return [*self._srun(), *_on_rank([], settings, words)]
+            return self._in_job([*self._srun(), *_on_rank([], settings, words)])
         own = dict(self.launcher_settings)
+        if self.launcher == "mpirun" and mpi.mpirun_family() == "MPICH":
+            return self._in_job(self._hydra(words, settings))
         if self.launcher == "mpirun":
-            return _under_env(_assignments(own), [*self._mpirun(), *_on_rank([], settings, words)])
+            mpirun = [*self._mpirun(), *_on_rank([], settings, words)]
+            return self._in_job(_under_env(_assignments(own), mpirun))
         restored = list(_FORCED)
         if self.is_allocated:
             own["PATH"] = f"{SLURM_SSH}{os.pathsep}{self.environ.get('PATH', os.defpath)}"
             restored.append("PATH")
         on_rank = _on_rank([*_unsetting(restored), *self._restoring(restored)], settings, words)
-        return _under_env(_assignments(own), [*self._horovodrun(), *on_rank])
+        return self._in_job(_under_env(_assignments(own), [*self._horovodrun(), *on_rank]))
 
     def once_a_host(self, words: Sequence[str], settings: Mapping[str, Settings]) -> list[str]:
         """Starts `words` on every host, with its settings, and without MPI."""
@@ -70,35 +77,53 @@ class Launch:
         names = ",".join(self.hosts)
         if not self.is_allocated:
             return [sys.executable, "-m", ssh.MODULE, names, *_on_rank([], settings, words)]
-        srun = ["srun", "--kill-on-bad-exit=1", "--export=ALL", "--mpi=none", "--cpu-bind=none"]
-        srun += [f"--nodes={len(self.hosts)}", f"--nodelist={names}"]
-        srun += [f"--ntasks={len(self.hosts)}", "--ntasks-per-node=1"]
+        start = ["srun", "--kill-on-bad-exit=1", "--export=ALL", "--mpi=none", "--cpu-bind=none"]
+        start += [f"--nodes={len(self.hosts)}", f"--nodelist={names}"]
+        start += [f"--ntasks={len(self.hosts)}", "--ntasks-per-node=1"]
         hidden = [name for name in _PER_TASK if name in self.environ]
         on_host = _on_rank(self._restoring(hidden), settings, words)
-        return _under_env(_unsetting(hidden), [*srun, *on_host])
+        return self._in_job(_under_env(_unsetting(hidden), [*start, *on_host]))
+
+    def _in_job(self, words: list[str]) -> list[str]:
+        return _under_env(srun.changes_within_step(self.environ), words)
 
     def _restoring(self, names: Sequence[str]) -> list[str]:
         return [f"{name}={self.environ[name]}" for name in names if name in self.environ]
 
     def _srun(self) -> list[str]:
         words = ["srun", "--kill-on-bad-exit=1", "--export=ALL"]
-        if "SLURM_MPI_TYPE" not in self.environ:
-            words.append("--mpi=pmix")
-        if cpus := self.environ.get("SLURM_CPUS_PER_TASK"):  # some releases do not inherit it
-            words.append(f"--cpus-per-task={self.environ.get('SRUN_CPUS_PER_TASK', cpus)}")
+        words += srun.cpu_options(self.hosts, self.environ)
+        words += srun.plugin_options(self.environ)
         nodes = [f"--nodes={len(self.hosts)}", f"--nodelist={','.join(self.hosts)}"]
         return [*words, *nodes, f"--ntasks={self.ranks}"]
 
     def _mpirun(self) -> list[str]:
         words = ["mpirun", *(["--allow-run-as-root"] if os.geteuid() == 0 else [])]
-        if f"{MCA}hwloc_base_binding_policy" not in self.environ:
-            words += ["--bind-to", "none"]  # on one core, Horovod's thread would starve
-        if f"{MCA}rmaps_base_mapping_policy" not in self.environ:
-            words += ["--map-by", "slot"]
+        words += self._binding()
         if not self.is_allocated and list(self.hosts) != ["localhost"]:  # ssh passes none on
             names = ssh.variables_to_pass_on(self.environ)
             words += [word for name in names for word in ("-x", name)]
         return [*words, *self._placement()]
+
+    def _binding(self) -> list[str]:
+        words = []
+        if not any(name in self.environ for name in _BINDING):
+            words += ["--bind-to", "none"]  # on one core, Horovod's thread would starve
+        if not any(name in self.environ for name in _MAPPING):
+            words += ["--map-by", "slot"]
+        return words
+
+    def _hydra(self, words: Sequence[str], settings: Mapping[str, Settings]) -> list[str]:
+        """MPICH's mpirun. It binds no rank, but under Slurm they inherit their proxy's CPUs."""
+        mpirun = ["mpirun", "-np", str(self.ranks), "-hosts", self._slots()]
+        if not self.is_allocated:
+            if list(self.hosts) != ["localhost"]:  # or this host's own variables would go too
+                mpirun += ["-genvlist", ",".join(ssh.variables_to_pass_on(self.environ))]
+            return [*mpirun, *_on_rank([], settings, words)]
+        hidden = [name for name in _PER_TASK if name in self.environ]
+        for_proxies = [*_unsetting(hidden), "SLURM_CPU_BIND=none", "SLURM_MPI_TYPE=none"]
+        on_rank = _on_rank(self._restoring(hidden), settings, words)
+        return _under_env(for_proxies, [*mpirun, *on_rank])
 
     def _horovodrun(self) -> list[str]:
         beside_python = shutil.which("horovodrun", path=Path(sys.executable).parent)
@@ -106,6 +131,8 @@ class Launch:
         # Any name here skips its search for interfaces, which starts a server on every node. What
         # it sets from the name is among the variables that the ranks drop.
         options = ["--mpi", "--disable-cache", "--network-interfaces", "lo"]
+        # Its own have one dash, which Open MPI 5 refuses, and it takes them if ours are empty.
+        options.append(f"--binding-args={' '.join(self._binding()) or ' '}")
         return [program, *options, *self._placement()]
 
     def _placement(self) -> list[str]:
@@ -144,30 +171,15 @@ def _under_env(arguments: list[str], words: Sequence[str]) -> list[str]:
     return ["env", *arguments, *words] if arguments else list(words)
 
 
-def srun_obstacle(environ: Mapping[str, str]) -> str | None:
-    if "SLURM_MPI_TYPE" in environ:
-        return None
-    listing = output_of(["srun", "--mpi=list"])
-    plugins = re.findall(r"^(?:srun:)?\s*(none|pmi2|pmix)", listing, re.M)
-    if plugins and "pmix" not in plugins:
-        return (
-            "This Slurm has no PMIx plugin, so srun cannot start MPI. Use --launcher mpirun, or"
-            " name the plugin that your MPI needs in SLURM_MPI_TYPE."
-        )
-    return None
-
-
 def require_programs(launch: Launch) -> None:
     launcher = launch.launcher
     needs_srun = launcher == "srun" or (launcher == "torchrun" and launch.is_allocated)
     if needs_srun and not shutil.which("srun"):
         raise ValueError("srun is not on PATH. Add Slurm's programs to it.")
-    if launcher == "srun" and (obstacle := srun_obstacle(launch.environ)):
-        raise ValueError(obstacle)
-    needs_mpirun = launcher in ("mpirun", "horovodrun")
-    if needs_mpirun and not re.search("Open MPI|OpenRTE", output_of(["mpirun", "--version"])):
+    if launcher in _MPIRUNS and mpi.mpirun_family() not in _MPIRUNS[launcher]:
+        families = " or ".join(f"{family}'s mpirun" for family in _MPIRUNS[launcher])
         raise ValueError(
-            f"{launcher} needs Open MPI's mpirun on PATH. Install it or load its module. With"
+            f"{launcher} needs {families} on PATH. Install it or load its module. With"
             " another MPI use srun or its own launcher, and with none `horovodrun --gloo`, whose"
             " risk docs/clusters.md describes. A torch.distributed job takes --launcher torchrun."
         )

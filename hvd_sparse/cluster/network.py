@@ -3,13 +3,14 @@
 docs/clusters.md lists each variable with its source.
 """
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from hvd_sparse.cluster import preferences
+from hvd_sparse.cluster import interfaces, preferences
 from hvd_sparse.cluster.fabric import Port, fastest_ports
 from hvd_sparse.cluster.nodes import Node
-from hvd_sparse.cluster.preferences import MCA
+from hvd_sparse.cluster.preferences import MCA, PRTE_MCA
 
 Settings = dict[str, str]
 
@@ -34,16 +35,20 @@ class Network(NamedTuple):
 def choose(fabric: str, nodes: Sequence[Node], chosen: Mapping[str, str]) -> Network:
     """All nodes get the same kind of network, or MPI would not start. `chosen` is the user's."""
     obstacle = None if fabric == "tcp" else _obstacle(nodes, chosen)
-    if fabric == "ib" and (reason := obstacle or _loophole(chosen)):
+    ports = _mpi_ports(nodes[0], chosen)
+    if fabric == "ib" and (reason := obstacle or _loophole(ports[0], chosen)):
         raise unmet(reason)
     if fabric == "tcp":
         description = "TCP"
-        wanted = [_TCP] * len(nodes)
+        wanted = [_TCP | providers_on_tcp(node) for node in nodes]
     elif obstacle:
         description = f"MPI's default network, usually TCP, because {obstacle}"
         wanted = nccl_alone(nodes)
+    elif ports[0].has_own_provider:
+        description = f"{describe_ports(ports, nodes[0])}, left to MPI's and NCCL's own providers"
+        wanted = [{}] * len(nodes)
     else:
-        description = describe_ports(_mpi_ports(nodes[0], chosen), nodes[0])
+        description = describe_ports(ports, nodes[0])
         wanted = [_rdma_settings(node, is_required=fabric == "ib") for node in nodes]
     settings = {}
     for node, own in zip(nodes, wanted, strict=True):
@@ -61,7 +66,8 @@ def unmet(reason: str) -> ValueError:
 
 
 def describe_ports(ports: Sequence[Port], node: Node) -> str:
-    kind = "InfiniBand" if ports[0].link_layer == "InfiniBand" else "RoCE"
+    is_roce = ports[0].link_layer != "InfiniBand" and not ports[0].has_own_provider
+    kind = "RoCE" if is_roce else ports[0].link_layer
     return f"{kind} ({_names(ports)} on {node.name})"
 
 
@@ -70,13 +76,21 @@ def nccl_alone(nodes: Sequence[Node]) -> list[Settings]:
     ports_by_node = [fastest_ports(node.ports) for node in nodes]
     if len({ports[0].link_layer if ports else None for ports in ports_by_node}) > 1:
         return [{"NCCL_IB_DISABLE": "1"}] * len(nodes)
-    return [{"NCCL_IB_HCA": f"={_names(ports)}"} if ports else {} for ports in ports_by_node]
+    return [nccl_on_rdma(node, is_required=False) for node in nodes]
 
 
 def nccl_on_rdma(node: Node, *, is_required: bool) -> Settings:
-    # Without =, mlx5_1 also means mlx5_10.
-    adapters = {"NCCL_IB_HCA": f"={_names(fastest_ports(node.ports))}"}
+    ports = fastest_ports(node.ports)
+    if not ports or ports[0].has_own_provider:
+        return {}
+    adapters = {"NCCL_IB_HCA": f"={_names(ports)}"}  # without =, mlx5_1 also means mlx5_10
     return {**adapters, "NCCL_NET": "IB"} if is_required else adapters
+
+
+def providers_on_tcp(node: Node) -> Settings:
+    """NCCL's plugins and libfabric heed none of the switches for InfiniBand."""
+    has_provider = any(port.has_own_provider for port in node.ports)
+    return {"NCCL_NET": "Socket", "FI_PROVIDER": "tcp"} if has_provider else {}
 
 
 def nccl_interface_filter(node: Node) -> Settings:
@@ -97,17 +111,32 @@ def _rdma_settings(node: Node, *, is_required: bool) -> Settings:
 def _socket_settings(node: Node, chosen: Mapping[str, str]) -> Settings:
     settings = dict(_ANY_DEVICE) if chosen.get(f"{MCA}pml") == "ucx" else {}
     if node.private_interfaces:
-        settings |= interface_filter("btl", node, chosen)
+        settings |= _interface_filter("btl", node, chosen)
         settings |= nccl_interface_filter(node)
         if chosen.get(f"{MCA}pml") == "ucx":
             settings["UCX_NET_DEVICES"] = ",".join(node.interfaces)
     return settings
 
 
-def interface_filter(layer: str, node: Node, chosen: Mapping[str, str]) -> Settings:
-    """For messages (`btl`) or for mpirun's daemons (`oob`). Open MPI refuses a second filter."""
+def daemon_interface_filter(node: Node, chosen: Mapping[str, str]) -> Settings:
+    """Keeps the daemons of Open MPI's mpirun off the private networks."""
     if not node.private_interfaces:
         return {}
+    if "oob_tcp_if_exclude" in (preferences.open_mpi_parameters() or {}):  # up to Open MPI 4
+        return _interface_filter("oob", node, chosen)
+    sources = preferences.prte_parameters()
+    if any(sources.get(f"prte_if_{kind}") != "default" for kind in ("include", "exclude")):
+        return {}
+    if any(re.search(r"MCA_(prte|oob_tcp)_if_(in|ex)clude$", name) for name in chosen):
+        return {}
+    # One name, since PRRTE 3.0 crashes on a second. Only an interface with an address matters.
+    addressed = interfaces.addresses()
+    name = max(node.private_interfaces, key=lambda name: (name in addressed, name == "docker0"))
+    return {f"{PRTE_MCA}prte_if_exclude": name}
+
+
+def _interface_filter(layer: str, node: Node, chosen: Mapping[str, str]) -> Settings:
+    """For messages (`btl`) or for mpirun's daemons (`oob`). Open MPI refuses a second filter."""
     exclude = f"{layer}_tcp_if_exclude"
     include = f"{layer}_tcp_if_include"
     sources = preferences.open_mpi_parameters() or {}
@@ -134,6 +163,8 @@ def _obstacle(nodes: Sequence[Node], chosen: Mapping[str, str]) -> str | None:
     for name in ("HOROVOD_CONTROLLER", "HOROVOD_CPU_OPERATIONS"):
         if chosen.get(name, "").lower() == "gloo":
             return f"{name}={chosen[name]} is set, and Horovod's Gloo has only TCP"
+    if _mpi_ports(nodes[0], chosen)[0].has_own_provider:
+        return None
     if not _allows(chosen.get(f"{MCA}pml", "ucx"), {"ucx"}):
         return f"{MCA}pml={chosen[f'{MCA}pml']} is set, which rules UCX out"
     if not _allows_rdma(chosen.get("UCX_TLS", "all")):
@@ -144,9 +175,9 @@ def _obstacle(nodes: Sequence[Node], chosen: Mapping[str, str]) -> str | None:
     return None
 
 
-def _loophole(chosen: Mapping[str, str]) -> str | None:
+def _loophole(port: Port, chosen: Mapping[str, str]) -> str | None:
     """A setting with which some traffic may still go by TCP."""
-    if chosen.get(f"{MCA}pml", "ucx") != "ucx":
+    if not port.has_own_provider and chosen.get(f"{MCA}pml", "ucx") != "ucx":
         return f"{MCA}pml={chosen[f'{MCA}pml']} is set, which allows more than UCX"
     return nccl_obstacle(chosen)
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from hvd_sparse.cluster.fabric import read_attribute
 
 MCA = "OMPI_MCA_"
+PRTE_MCA = "PRTE_MCA_"  # PRRTE starts the daemons of Open MPI 5
 
 
 def chosen_settings(environ: Mapping[str, str]) -> dict[str, str]:
@@ -37,6 +38,12 @@ def open_mpi_parameters() -> dict[str, str] | None:
     environ = {**os.environ, f"{MCA}pml": "ucx,ob1"}
     output = output_of(["ompi_info", "--parsable", "--all"], environ)
     return dict(re.findall(r":param:(\w+):source:(.*)", output)) or None
+
+
+def prte_parameters() -> dict[str, str]:
+    """The source of each of PRRTE's parameters. It has no output for programs to read."""
+    text = " ".join(output_of(["prte_info", "--all"]).split())
+    return dict(re.findall(r'"(\w+)" \(current value: "[^"]*", data source: (\w+)', text))
 
 
 def output_of(command: list[str], environ: Mapping[str, str] | None = None) -> str:

@@ -27,7 +27,7 @@ _POLL_S = 0.05
 _SECONDS_TO_END = 45  # torchrun gives its ranks 30
 # Variables that describe this host or shell, or that mpirun passes on by itself.
 _STAYS_HERE = re.compile(
-    r"(SSH|XDG|DBUS|OMPI|PMIX|SLURM|SLURMD)_.*|.*_VISIBLE_DEVICES|HOSTNAME|DISPLAY|TMPDIR"
+    r"(SSH|XDG|DBUS|OMPI|PMIX|PRTE|SLURM|SLURMD)_.*|.*_VISIBLE_DEVICES|HOSTNAME|DISPLAY|TMPDIR"
     r"|(OLD)?PWD|SHLVL|_|.*\W.*"
 )
 

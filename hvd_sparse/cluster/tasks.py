@@ -34,10 +34,19 @@ def launched_tasks(environ: Mapping[str, str] = os.environ) -> Tasks | None:
         size = environ.get(variable, "")
         if mark not in environ or not size.isdecimal():
             continue
-        if launcher == "srun" and "SLURM_PTY_PORT" in environ and os.isatty(0):
+        if launcher == "srun" and "SLURM_PTY_PORT" in environ and _has_terminal():
             return None  # the shell of `srun --pty bash`
         return Tasks(launcher, int(size), variable, environ.get("HOROVOD_ELASTIC") == "1")
     return None
+
+
+def _has_terminal() -> bool:
+    """True also where standard input is redirected. The tasks that srun starts have none."""
+    try:
+        os.close(os.open(os.ctermid(), os.O_RDONLY))
+    except OSError:
+        return os.isatty(0)
+    return True
 
 
 def has_horovod() -> bool:

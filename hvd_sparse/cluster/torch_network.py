@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from hvd_sparse.cluster import network
 from hvd_sparse.cluster.fabric import fastest_ports
-from hvd_sparse.cluster.network import Network, Settings
+from hvd_sparse.cluster.network import Network
 from hvd_sparse.cluster.nodes import Node
 
 _GLOO_INTERFACE = "GLOO_SOCKET_IFNAME"
@@ -19,15 +19,21 @@ def choose(fabric: str, nodes: Sequence[Node], chosen: Mapping[str, str]) -> Net
     interfaces = [node.route_interface for node in nodes]
     if fabric == "tcp":
         description = "TCP"
-        nccl_settings: list[Settings] = [{"NCCL_IB_DISABLE": "1"}] * len(nodes)
+        nccl_settings = [
+            {"NCCL_IB_DISABLE": "1"} | network.providers_on_tcp(node) for node in nodes
+        ]
     elif obstacle:
         description = f"TCP, because {obstacle}"
         nccl_settings = network.nccl_alone(nodes)
     else:
         interfaces = _fabric_interfaces(nodes) or interfaces
         gloo_interface = chosen.get(_GLOO_INTERFACE) or interfaces[0] or "its default interface"
-        ports = network.describe_ports(fastest_ports(nodes[0].ports), nodes[0])
-        description = f"{ports} for NCCL, and TCP on {gloo_interface} for Gloo"
+        ports = fastest_ports(nodes[0].ports)
+        user = "NCCL's own provider" if ports[0].has_own_provider else "NCCL"
+        description = (
+            f"{network.describe_ports(ports, nodes[0])} for {user}, and TCP on {gloo_interface}"
+            " for Gloo"
+        )
         nccl_settings = [network.nccl_on_rdma(node, is_required=fabric == "ib") for node in nodes]
     settings = {}
     for node, nccl, interface in zip(nodes, nccl_settings, interfaces, strict=True):

@@ -18,6 +18,7 @@ if sys.argv[2:] == ["fail"]:
 facts = {
     "hosts": hosts,
     "arguments": sys.argv[2:],
+    "cpus": len(os.sched_getaffinity(0)),
     "folder": os.getcwd(),
     "environ": {
         name: value

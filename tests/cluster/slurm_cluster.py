@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import re
+import shlex
 import subprocess
 import tempfile
 import time
@@ -34,9 +35,10 @@ SlurmctldPidFile={folder}/controller.pid
 SlurmdSpoolDir={folder}/%n
 SlurmdPidFile={folder}/%n/pid
 TmpFS={folder}/%n
-NodeName={name}-[1-2] CPUs=4 Gres=gpu:2
+NodeName={name}-[1-2] CPUs={cpus} Gres=gpu:2
 PartitionName=usual Nodes=ALL Default=YES PriorityTier=1 GraceTime=300
 PartitionName=urgent Nodes=ALL PriorityTier=2
+{settings}
 """
 
 
@@ -48,7 +50,8 @@ def _hosts(function, *arguments):
 
 
 @contextlib.contextmanager
-def started():
+def started(settings="", cpus=4):
+    """`settings` are further lines of slurm.conf."""
     for program in ("slurmctld", "slurmd", "sbatch", "mpirun", "ip", "unshare"):
         launch.require(program)
     if os.geteuid() != 0 or launch.run(["unshare", "--net", "--mount", "true"]).returncode:
@@ -59,7 +62,7 @@ def started():
         cluster = Cluster(_hosts("hosts_new_name"), folder)
         stack.callback(_hosts, "hosts_remove", cluster.name)
         _hosts("hosts_create", cluster.name, 2, "none")
-        cluster.start(stack)
+        cluster.start(stack, settings, cpus)
         yield cluster
 
 
@@ -78,8 +81,9 @@ class Cluster:
             "OMPI_MCA_rtc_hwloc_vmhole": "none",
         }
 
-    def start(self, stack):
-        (self.folder / "slurm.conf").write_text(CONFIGURATION.format(**vars(self)))
+    def start(self, stack, settings, cpus):
+        configuration = CONFIGURATION.format(**vars(self), settings=settings, cpus=cpus)
+        (self.folder / "slurm.conf").write_text(configuration)
         (self.folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
         # Slurm only needs a device for each GPU that it counts.
         (self.folder / "gres.conf").write_text("Name=gpu File=/dev/zero\nName=gpu File=/dev/full\n")
@@ -113,6 +117,12 @@ class Cluster:
         )
         assert done.returncode == 0, done.stdout + done.stderr
         return done.stdout
+
+    def run_interactively(self, srun, *command, **options):
+        """As if typed, with `</dev/null`, in the shell of `srun --pty`. Only task 0 is that."""
+        shell = ["sh", "-c", '[ "$SLURM_PROCID" != 0 ] || "$@" </dev/null', "sh"]
+        typed = shlex.join([*srun.split(), "--pty", *shell, *map(str, command)])
+        return self.run("script", "--quiet", "--return", "--command", typed, os.devnull, **options)
 
     def log(self):
         return self._controller.output()[-2000:]

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from hvd_sparse.cluster import network, nodes, preferences
+from hvd_sparse.cluster import interfaces, network, nodes, preferences, torch_network
 
 ACTIVE, DOWN, INIT = "4: ACTIVE", "1: DOWN", "2: INIT"
 IB, ROCE = "InfiniBand", "Ethernet"
@@ -72,6 +72,33 @@ def test_the_fastest_active_ports_are_used(node, ports, kind, names):
 
 def test_an_adapter_of_another_kind_is_left_to_mpi(node):
     assert settings("auto", node({"efa_0:1": (ACTIVE, "Unknown", 100)}, node_type="7: x")) == {}
+
+
+@pytest.mark.parametrize(
+    ("device", "driver", "node_type", "layer", "kind"),
+    [
+        ("hfi1_0", None, "1: CA", IB, "Omni-Path"),
+        ("opap24s0", "hfi1", "1: CA", IB, "Omni-Path"),
+        ("rdmap16s27", "efa", "7: unspecified", "Unknown", "EFA"),
+    ],
+)
+def test_omni_path_and_efa_are_left_to_their_providers(
+    node, tmp_path, device, driver, node_type, layer, kind
+):
+    if driver:
+        (tmp_path / f"a/class/infiniband/{device}/device").mkdir(parents=True)
+        (tmp_path / f"a/class/infiniband/{device}/device/driver").symlink_to(f"../{driver}")
+    ports = {f"{device}:1": (ACTIVE, layer, 100), "mlx5_0:1": (ACTIVE, ROCE, 200)}
+    host = node(ports, node_type=node_type)
+    for choose in (network.choose, torch_network.choose):
+        for fabric in ("auto", "ib"):
+            chosen = choose(fabric, [host], {})
+            assert chosen.settings == {"a": {}}
+            assert chosen.description.startswith(f"{kind} ({device}:1 on a)")
+            assert "own provider" in chosen.description
+        assert choose("tcp", [host], {}).settings["a"]["NCCL_NET"] == "Socket"
+        with pytest.raises(ValueError, match=f"a's port is {kind} and b's port is InfiniBand"):
+            choose("ib", [host, node(HDR, name="b")], {})
 
 
 @pytest.mark.parametrize(
@@ -157,6 +184,22 @@ def test_private_networks_are_skipped(node, open_mpi):
     assert settings("auto", host, OMPI_MCA_btl_tcp_if_include="ib0") == nccl
     open_mpi["btl_tcp_if_include"] = "file (/etc/openmpi/openmpi-mca-params.conf:9)"
     assert settings("auto", host) == nccl
+
+
+def test_mpiruns_daemons_skip_them_too(node, open_mpi, monkeypatch):
+    host = node({}, ["eth0", "cni0", "docker0", "veth1"])
+    skipped = {"OMPI_MCA_oob_tcp_if_exclude": "lo,cni0,docker0,veth1"}
+    assert network.daemon_interface_filter(host, {}) == skipped
+
+    del open_mpi["oob_tcp_if_exclude"]  # Open MPI 5
+    prte = {"prte_if_include": "default", "prte_if_exclude": "default"}
+    monkeypatch.setattr(preferences, "prte_parameters", lambda: prte)
+    for addressed, name in [(["cni0", "docker0"], "docker0"), (["cni0"], "cni0")]:
+        monkeypatch.setattr(interfaces, "addresses", dict.fromkeys(addressed).copy)
+        assert network.daemon_interface_filter(host, {}) == {"PRTE_MCA_prte_if_exclude": name}
+    assert network.daemon_interface_filter(host, {"OMPI_MCA_prte_if_include": "eth0"}) == {}
+    prte["prte_if_include"] = "file"
+    assert network.daemon_interface_filter(host, {}) == {}
 
 
 def test_a_nodes_only_network_is_never_skipped(node):

@@ -60,6 +60,16 @@ def test_a_slurm_without_pmix_gets_mpirun(dry_run, tmp_path):
     assert (words[0], "--mpi=pmix" in words) == ("srun", False)
 
 
+def test_mpichs_mpirun_gets_its_own_options(dry_run, tmp_path):
+    (tmp_path / "mpirun").write_text("#!/bin/sh\necho 'HYDRA build details:'\n")
+    (tmp_path / "mpirun").chmod(0o755)
+    words = dry_run("--launcher=mpirun", "true", **ALLOCATION)[1]
+    assert f"SLURM_MPI_TYPE=none mpirun -np 7 -hosts {SLOTS} env" in " ".join(words)
+    (tmp_path / "hosts").write_text("a\nb")
+    words = dry_run(f"--hostfile={tmp_path / 'hosts'}", "true", CUDA_VISIBLE_DEVICES="1")[1]
+    assert words[:7] == ["mpirun", "-np", "2", "-hosts", "a:1,b:1", "-genvlist", "PATH"]
+
+
 def test_each_node_gets_its_own_settings():
     settings = {os.uname().nodename: {"A": "1", "B": "it's $x"}, "other": {"A": "1", "B": "2"}}
     words = Launch("srun", {"a": 1}, True, {}, {}).command(["printenv", "A", "B"], settings)

@@ -6,6 +6,7 @@ repeats the whole run without interruption, to compare.
 
 import json
 import os
+import re
 import sys
 import time
 from pathlib import Path
@@ -77,6 +78,8 @@ def main(folder, steps, interruptions=0):
         "losses": [first_loss, training.loss(0).item()],
         "digest": ranks.digest(training.model.parameters()),
     }
+    if library := re.search(r"/.*/libmpi\.so", Path("/proc/self/maps").read_text()):
+        report["mpi"] = library[0]
     if interruptions:
         steady = Training()
         while steady.step < training.step:
