@@ -7,8 +7,8 @@ from hvd_sparse.doctor.report import Finding, Report, Severity
 REBUILD = "Run `hvd-sparse install-horovod` in the environment that the job uses."
 _REINSTALL = "Reinstall hvd_sparse with this Python, on a node like this one."
 _START = (
-    "Start the ranks with `hvd-sparse run`, `srun --mpi=pmix`, or the mpirun of the MPI that"
-    " Horovod was built with."
+    "Start the ranks with `hvd-sparse run`, `srun --mpi=pmix` (pmi2 for MPICH), or the mpirun of"
+    " the MPI that Horovod was built with."
 )
 _REACH = (
     "Mend any other rank's fault first. Check that the nodes reach each other, and try"

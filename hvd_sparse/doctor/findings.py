@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import partial
 
+from hvd_sparse.cluster.fabric import fastest_ports
 from hvd_sparse.doctor import rows
 from hvd_sparse.doctor.failures import REBUILD, failed_probes
 from hvd_sparse.doctor.link import slow_link
@@ -103,8 +104,8 @@ def _world(reports: Sequence[Report]) -> Iterator[Finding]:
                 report,
                 f"{launcher['name']} started {launcher['tasks']} tasks, but Horovod's world is a"
                 " lone process. Each task would train a model of its own.",
-                "Use `hvd-sparse run`. Under mpirun or `srun --mpi=pmix`, Horovod must be built"
-                " with that MPI, and HOROVOD_CONTROLLER unset. Gloo needs `horovodrun --gloo`.",
+                "Use `hvd-sparse run`. Horovod must be built with mpirun's MPI, or speak srun's"
+                " --mpi plugin. Unset HOROVOD_CONTROLLER: Gloo needs `horovodrun --gloo`.",
             )
         if len(reports) > 1 and hosts < launcher["allocated_nodes"]:
             yield _warning(
@@ -152,11 +153,14 @@ def _fabric(reports: Sequence[Report]) -> Iterator[Finding]:
         if not network or not network["crosses_hosts"] or not rows.tcp_interfaces(network):
             continue
         if not report.is_torch_job:
+            remedy = "Launch with `hvd-sparse run --fabric ib`."
+            if (port := fastest_ports(ports[report.rank])[0]).has_own_provider:
+                remedy = f"Build Horovod with an MPI whose libfabric serves {port.link_layer}."
             yield _warning(
                 "transport",
                 report,
                 "Traffic between the nodes takes TCP, although an RDMA port is active.",
-                "Launch with `hvd-sparse run --fabric ib`. Gloo, and plain horovodrun, use TCP.",
+                f"{remedy} Gloo, and plain horovodrun, use TCP.",
             )
         elif not {port.interface for port in ports[report.rank]} & {*rows.tcp_interfaces(network)}:
             yield _warning(

@@ -21,6 +21,11 @@ from hvd_sparse.doctor.report import (
     spell_ranks,
 )
 
+_ONE_RANK = """One rank tests no transport. To check several:
+  hvd-sparse run -np 2 -- hvd-sparse doctor            # on this machine
+  hvd-sparse run --hostfile FILE -- hvd-sparse doctor  # on several; a Slurm job needs no file
+For DDP beside an installed Horovod, give `run` the option --launcher torchrun."""
+
 
 def show(reports: Sequence[Report], findings: Sequence[Finding]) -> None:
     console = plain_console()
@@ -33,6 +38,8 @@ def show(reports: Sequence[Report], findings: Sequence[Finding]) -> None:
     faults = sum(finding.severity == "fault" for finding in findings)
     warnings = len(findings) - faults
     console.print(f"{rows.counted(faults, 'fault')}, {rows.counted(warnings, 'warning')}.")
+    if len(reports) == 1 and reports[0].facts.get("launcher", {}).get("tasks") == 1:
+        console.print(_ONE_RANK, soft_wrap=True)  # so that a command can be copied
 
 
 def _table(reports: Sequence[Report], findings: Sequence[Finding]) -> Table:

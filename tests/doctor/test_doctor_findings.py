@@ -67,6 +67,22 @@ def test_a_healthy_cluster_has_no_finding(capsys):
     text = capsys.readouterr().out
     for words in ("MPI (ucx) over RDMA on mlx5_0:1", "mlx5_0:2 DOWN", "80,000 Mbit/s", "0 faults"):
         assert words in text
+    assert "One rank" not in text
+
+
+def test_a_lone_rank_says_how_to_check_several(capsys):
+    reports = cluster("launcher", tasks=1)
+    table.show(reports[-1:], [])
+    assert "hvd-sparse run -np 2 -- hvd-sparse doctor" in capsys.readouterr().out
+    table.show(reports[:1], [])  # a rank that could not reach its peers
+    assert "One rank" not in capsys.readouterr().out
+
+
+def test_tcp_beside_omni_path_is_not_blamed_on_the_launch():
+    reports = cluster("ports", ports=[{**ACTIVE, "link_layer": "Omni-Path"}])
+    reports[-1].facts["network"]["tcp_bytes"] = {"eth0": 2 * 10**8}
+    (finding,) = diagnose(reports)
+    assert "libfabric serves Omni-Path" in finding.remedy
 
 
 @pytest.mark.parametrize(
