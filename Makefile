@@ -1,4 +1,5 @@
-# make demo | test | test-gpu | test-rdma | lint | setup.  PYTHON=python3.12 chooses the interpreter for .venv.
+# make demo | test | test-gpu | test-rdma | test-mpis | lint | setup.
+# PYTHON=python3.12 chooses the interpreter for .venv.
 
 PYTHON ?= python3
 PYTEST_ARGS ?=
@@ -6,6 +7,8 @@ PYTEST_ARGS ?=
 WORKERS ?= 3
 # For test-gpu, where cpu makes it a rehearsal.
 DEVICE ?= cuda
+# For test-mpis.
+MPIS ?= openmpi=5 mpich
 TORCH_VERSION := 2.13.0
 # Those of torch 2.11 and 2.13, and the newest.
 TRITON_VERSIONS := 3.6.0 3.7.1 3.9.0
@@ -22,7 +25,7 @@ NATIVE_INPUTS := setup.py pyproject.toml $(wildcard csrc csrc/*/ csrc/*/*.cc csr
 CXX_FILES = $(shell find csrc tests -name '*.cc' -o -name '*.c' -o -name '*.h')
 SHELL_FILES = .ci/run hvd_sparse/cluster/slurm_ssh/ssh $(shell find * -path build -prune -o \( -name '*.sh' -o -name '*.sbatch' \) -print)
 
-.PHONY: torch tritons setup demo test test-extra test-gpu soak growth test-rdma lint always
+.PHONY: torch tritons setup demo test test-extra test-gpu soak growth test-rdma test-mpis lint always
 .NOTPARALLEL:
 
 setup: $(STAMPS)/package $(STAMPS)/horovod
@@ -50,6 +53,15 @@ test-gpu:
 # Minutes long, so not part of CI.
 test-rdma: setup
 	tests/rdma/run.sh .venv
+
+# It builds Horovod once for each of conda-forge's MPIS, so it is not part of CI either.
+test-mpis: setup
+	for package in $(MPIS); do \
+		folder=build/mpi/$${package%%=*}; \
+		tests/cluster/other_mpis/provide.sh .venv $$folder $$package && \
+		$$folder/venv/bin/python -m pytest -o 'pythonpath=tests tests/cluster' $(PYTEST_ARGS) \
+			tests/cluster/other_mpis/mpi_cases.py || exit; \
+	done
 
 # Long proofs, outside CI. docs/testing.md has their figures.
 soak growth: setup
