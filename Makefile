@@ -25,7 +25,7 @@ NATIVE_INPUTS := setup.py pyproject.toml $(wildcard csrc csrc/*/ csrc/*/*.cc csr
 CXX_FILES = $(shell find csrc tests -name '*.cc' -o -name '*.c' -o -name '*.h')
 SHELL_FILES = .ci/run hvd_sparse/cluster/slurm_ssh/ssh $(shell find * -path build -prune -o \( -name '*.sh' -o -name '*.sbatch' \) -print)
 
-.PHONY: torch tritons setup demo test test-extra test-gpu soak growth test-rdma test-mpis lint always
+.PHONY: torch tritons setup demo test test-extra test-gpu soak soak-elastic growth test-rdma test-mpis lint always
 .NOTPARALLEL:
 
 setup: $(STAMPS)/package $(STAMPS)/horovod
@@ -66,6 +66,9 @@ test-mpis: setup
 # Long proofs, outside CI. docs/testing.md has their figures.
 soak growth: setup
 	PYTHONPATH=tests $(BIN)/python tests/faults/$@.py
+
+soak-elastic: setup
+	HVD_SPARSE_TEST_ROUNDS=100 $(PYTEST) --dist load -m 'not extra' -k losing tests/torch/test_elastic.py
 
 lint: $(STAMPS)/lint
 	$(BIN)/ruff check .

@@ -26,14 +26,20 @@ class Recipe:
     warmup_steps: int = 0
     # For the warm-up and for small tensors, whose float32 would outweigh all that the method sends.
     mild_spec: Spec | None = None
+    outer_momentum: float = 0.0  # Nesterov's, on the mean changes of local steps
 
 
 # For staleness=1. A late gradient undoes a momentum's damping, unless the step uses the momentum as
 # it would be some steps ahead, as Nesterov's does. And the first steps bear no delay at all.
 STALE_STEPS_AHEAD = 2
 STALE_WARMUP_STEPS = 50
-# For local_steps, whatever the method. The outer rate needs this cap: see shared_weights.py.
-LOCAL_RECIPE = Recipe(momentum_cap=0.5)
+
+
+def local_recipe(local_steps: int) -> Recipe:
+    """Whatever the method. The outer rate needs a momentum that fades within a period."""
+    if local_steps < 8:
+        return Recipe(momentum_cap=0.5)
+    return Recipe(momentum_cap=0.7, outer_momentum=0.3)
 
 
 def recipe_for(spec: Spec, family: Family | None = None) -> Recipe:

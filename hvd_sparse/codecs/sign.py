@@ -22,7 +22,7 @@ def _mean_words(sums: Tensor, counts: Tensor) -> Tensor:
 
 def _neighbours(blocks: Tensor) -> Tensor:
     """Swaps each even value with the odd one after it."""
-    return blocks.unflatten(2, (-1, 2)).flip(3).flatten(2)
+    return torch.unflatten(blocks, 2, (-1, 2)).flip(3).flatten(2)
 
 
 def _is_in_half(words: Tensor) -> Tensor:

@@ -13,11 +13,11 @@ from torch import Tensor
 from hvd_sparse.codecs import ChunkSpec, Spec, Uncompressed
 from hvd_sparse.codecs.auto import FIRST_LEVEL, Auto
 from hvd_sparse.codecs.recipes import (
-    LOCAL_RECIPE,
     STALE_STEPS_AHEAD,
     STALE_WARMUP_STEPS,
     Family,
     Recipe,
+    local_recipe,
     recipe_for,
 )
 from hvd_sparse.collective.chunked import DTYPES
@@ -147,7 +147,9 @@ class Config:
     def recipe_for(self, spec: Spec) -> Recipe:
         if self.momentum == "keep":
             return Recipe()
-        return LOCAL_RECIPE if self.local_steps > 1 else recipe_for(spec, self.family)
+        if self.local_steps > 1:
+            return local_recipe(self.local_steps)
+        return recipe_for(spec, self.family)
 
     def with_decay(self, spec: Spec) -> Spec:
         decay = self.recipe_for(spec).decay if spec.decay is None else None

@@ -42,6 +42,7 @@ def _own_state(local: LocalSteps, buffers: Mapping[str, Tensor]) -> dict[str, An
     return {
         "shared": local.shared.weights,
         "decays": local.shared.decays,
+        "momenta": local.shared.momenta,
         "trained": dict.fromkeys(local.period.trained, True),
         "written": dict.fromkeys(local.period.written, True),
         "weights": {name: parameters[name].detach() for name in local.shared.weights},
@@ -76,7 +77,7 @@ def resume(local: LocalSteps, saved: Saved, buffers: Mapping[str, Tensor]) -> No
             }
             optimizer.load_state_dict({**optimizer.state_dict(), "state": state})
     local.go_to(
-        SharedWeights(shared, own["decays"], settings["agreement"]),
+        SharedWeights(shared, own["decays"], settings["agreement"], own["momenta"]),
         Period(settings["steps"], set(own["trained"]), set(own["written"])),
     )
 

@@ -71,6 +71,7 @@ class LocalSteps:
         self.gradients = gradients
         self.warmup_steps = config.warmup_steps
         self._length = config.local_steps
+        self._outer_momentum = config.recipe_for(Uncompressed()).outer_momentum
         own = dataclasses.replace(
             config, given_warmup_steps=0, exclude=(*config.exclude, TALLY), groups=None
         )
@@ -223,7 +224,7 @@ class LocalSteps:
         everything = [(weight, Uncompressed()) for weight in self.parameters.all().values()]
         for momentum in self._momenta:
             momentum.follow(self.engine.planner.config, everything)
-            momentum.outer_rate = self.shared.rate
+            momentum.outer_rate = self.shared.rate / (1 - self._outer_momentum)
 
     def _lengthened(self) -> set[str]:
         """The outer rate would ruin an optimizer whose momentum the recipe has not lowered."""
@@ -255,7 +256,9 @@ class LocalSteps:
             engine.planner.position.step += 1
             means = engine.tensors.values
             tally = means[TALLY].tolist()
-            self.shared.step(means, tally, self._lengthened(), len(self.nodes))
+            self.shared.step(
+                means, tally, self._lengthened(), len(self.nodes), self._outer_momentum
+            )
             self._repairs_in_a_row = (self._repairs_in_a_row + 1) * bool(tally[0])
             if tally[0]:
                 self._average_written()
@@ -300,6 +303,7 @@ class LocalSteps:
         ]
         for name, collective in zip(names, sums, strict=True):
             shared[name].copy_(waiter.result(collective, [name], "allreduce")).div_(world.size)
+            self.shared.momenta.pop(name, None)
         self.engine.discard_some(names)
         size = sum(shared[name].nbytes for name in names)
         self.engine.meter.add_traffic(ring_bytes(size, world.size), len(names) + 1)

@@ -3,8 +3,8 @@
 An optimizer like Adam divides by the noise of its own node's batch, so the mean of the nodes'
 changes is shorter than a dense step. The outer rate gives it back the length of one node's change.
 That rate is 1 where the nodes agree, and the root of their number where they hold only noise.
-SGD's mean change has the right length, so its own rate is divided by the outer one. The nodes then
-drift apart less, at the same pace.
+Long periods also get a Nesterov momentum, as in DiLoCo. SGD's mean change has the right length, so
+its own rate is divided by what the two add. The nodes then drift apart less, at the same pace.
 """
 
 import math
@@ -31,6 +31,7 @@ class SharedWeights:
     # or the outer rate would multiply it, and a codec would blur rows that have no gradient.
     decays: dict[str, float] = field(default_factory=dict)
     agreement: float = 1.0  # the mean change's squared length, over a node's
+    momenta: dict[str, Tensor] = field(default_factory=dict)  # of the outer step
 
     @property
     def rate(self) -> float:
@@ -44,6 +45,7 @@ class SharedWeights:
             wide = torch.promote_types(parameter.dtype, torch.float32)
             if held is None or held.shape != parameter.shape:
                 held = parameter.detach().clone(memory_format=torch.contiguous_format)
+                self.momenta.pop(name, None)
             self.weights[name] = held.to(parameter.device, wide)
 
     def templates(self) -> dict[str, Tensor]:
@@ -84,12 +86,21 @@ class SharedWeights:
         tally: list[float],
         lengthened: Collection[str],
         nodes: int,
+        momentum: float,
     ) -> None:
         """It overwrites the means. No `alpha=` here, which only some CPUs would fuse."""
         count = len(self.weights)
+        earlier, self.momenta = self.momenta, {}
         for name, decayed in zip(sorted(self.weights), tally[2 : 2 + count], strict=True):
             shared = self.weights[name].mul_(1 - decayed) if decayed else self.weights[name]
-            shared.add_(means[name].mul_(self.rate) if name in lengthened else means[name])
+            change = means[name].mul_(self.rate) if name in lengthened else means[name]
+            shared.add_(change)
+            if momentum and name in lengthened:
+                summed = (
+                    earlier[name].to(change).add_(change) if name in earlier else change.clone()
+                )
+                self.momenta[name] = summed.mul_(momentum)
+                shared.add_(summed)
         self.decays = {}
         if 0 < tally[1] < math.inf:
             found = math.fsum(sample * sample for sample in tally[2 + count :]) / tally[1]

@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Sequence
 from pathlib import Path
 
-import torch.distributed as dist
+from torch._C._distributed_c10d import FileStore
 
 from hvd_sparse.errors import ExchangeError
 from hvd_sparse.transport import c10d
@@ -32,7 +32,7 @@ def connect_node(waiter: Waiter, nodes: Sequence[Sequence[int]], *, has_nccl: bo
     if len(members) == 1:
         (node,) = make_local_worlds([world.host])
     else:
-        store = dist.FileStore(str(Path(folder, "store")), len(members))
+        store = FileStore(str(Path(folder, "store")), len(members))
         rank, ranks = members.index(world.rank), [world.ranks[member] for member in members]
         node = c10d.connect_through(
             store, rank, ranks, waiter.timeout_s, has_nccl=has_nccl, on_loopback=True

@@ -41,6 +41,13 @@ def leave_work_in_flight(users):
         users[1].begin()
 
 
+def order_signal(ending, size, delay_s):
+    if ending.startswith("SIG") and rank() == 0:
+        for peer in range(size):
+            rank_tools.await_note(peer, "ready")
+        rank_tools.order_strike(ending, range(size), delay_s)
+
+
 def end_by(ending):
     if ending == "exit3":
         sys.exit(3)
@@ -59,10 +66,7 @@ def ends(ending, shuts_down, work, delay_s=0.05):
         if work == "in_flight":
             leave_work_in_flight(users)
         note(ready=os.getpid())
-        if ending.startswith("SIG") and rank() == 0:
-            for peer in range(hvd.size()):
-                rank_tools.await_note(peer, "ready")
-            rank_tools.order_strike(ending, range(hvd.size()), delay_s)
+        order_signal(ending, hvd.size(), delay_s)
         if work == "looping":
             loop(users)
         end_by(ending)

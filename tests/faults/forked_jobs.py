@@ -1,7 +1,8 @@
 """Runs jobs of real ranks that are forked from one server, so that none pays for importing torch.
 
 Under MPI, mpirun starts placeholders whose environments the ranks take over. Under Gloo, each job
-has its own rendezvous. No launcher ends a rank, so each one's exit status is its own.
+has its own rendezvous, and under DDP a file. No launcher ends a rank, so each one's exit status is
+its own.
 """
 
 import contextlib
@@ -130,7 +131,9 @@ class ForkServer:
     def __init__(self):
         self._folder = tempfile.TemporaryDirectory(dir="/tmp")
         self._address = f"{self._folder.name}/socket"
-        self._process = launch.start_fork_server(self._address, "hvd_sparse.torch")
+        self._process = launch.start_fork_server(
+            self._address, "hvd_sparse.torch", "hvd_sparse.ddp"
+        )
 
     def __enter__(self):
         return self
@@ -146,7 +149,9 @@ class ForkServer:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
             cluster = stack.enter_context(_hosts(scenario.ranks)) if scenario.on_hosts else None
             job = Ended(scenario, [Rank(folder / str(rank)) for rank in range(scenario.ranks)])
-            launcher = _mpi_slots if scenario.launcher == "mpi" else _gloo_slots
+            launcher = {"mpi": _mpi_slots, "gloo": _gloo_slots, "ddp": _ddp_slots}[
+                scenario.launcher
+            ]
             with launcher(job, folder, cluster) as slots:
                 try:
                     for rank, slot in zip(job.ranks, slots, strict=True):
@@ -268,6 +273,12 @@ def _mpi_slots(job, folder, cluster):
         if cluster is None:
             mpirun.process.terminate()  # it removes the files of ranks that never ended MPI
             mpirun.wait(JOB_TIMEOUT_S)
+
+
+@contextlib.contextmanager
+def _ddp_slots(job, folder, cluster):
+    settings = {"WORLD_SIZE": str(len(job.ranks)), "GLOO_SOCKET_IFNAME": "lo"}
+    yield [({**os.environ, **settings}, []) for _ in job.ranks]
 
 
 @contextlib.contextmanager

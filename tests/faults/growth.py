@@ -3,20 +3,20 @@
 import argparse
 
 from forked_jobs import PATHS, ForkServer, Scenario
-from rank_tools import USERS
 
 # Tensors and values, before and after. Small tensors show the cost of their number best.
 SIZES = {
     "tensors": [(160, 800_000), (1_600, 8_000_000)],
     "values": [(60, 10_000_000), (60, 100_000_000)],
 }
+# Gloo, because MPI spins while it waits, which would count as work.
+USERS = {"op": "gloo", "optimizer": "gloo", "ddp": "ddp"}
 FIGURES = {"first_s": ("ms", 1e3), "later_s": ("ms", 1e3), "peak_bytes": ("MB", 1e-6)}
 
 
 def measure(server, user, path, tensors, values):
     options = {"user": user, "tensors": tensors, "values": values}
-    # Gloo, because MPI spins while it waits, which would count as work.
-    job = server.run(Scenario("growth_scripts", "reduces", "gloo", path, options, limit_s=900))
+    job = server.run(Scenario("growth_scripts", "reduces", USERS[user], path, options, limit_s=900))
     assert all(rank.status == 0 for rank in job.ranks), str(job)
     return {name: max(rank.notes[name] for rank in job.ranks) for name in FIGURES}
 

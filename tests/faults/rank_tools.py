@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 
 import torch
+import torch.distributed as dist
 
 import hvd_sparse
 import hvd_sparse.torch as hvd
@@ -24,6 +25,11 @@ def rank():
     """Also before an init, and after a shutdown."""
     names = ("RANK", "OMPI_COMM_WORLD_RANK", "HOROVOD_RANK")
     return next(int(os.environ[name]) for name in names if name in os.environ)
+
+
+def init_torch_distributed():
+    store = Path(sys.argv[1], "store").as_uri()
+    dist.init_process_group("gloo", store, rank=rank(), world_size=int(os.environ["WORLD_SIZE"]))
 
 
 def note(**facts):

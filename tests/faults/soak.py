@@ -12,23 +12,27 @@ from launch import LAUNCHERS
 
 MOST_GROWTH_BYTES = 2**20  # under 4 bytes for each exchange of the longest job
 JOBS_AT_ONCE = 4
+FRONT_ENDS = {"Horovod": ("exit_scripts", LAUNCHERS), "DDP": ("ddp_scripts", ["ddp"])}
 
 
 def long_jobs(count):
-    shapes = [("mpi", "native", 2, 1), ("gloo", "native", 3, 10), ("mpi", "portable", 3, 100)]
+    shapes = [
+        ("soak_scripts", "mpi", "native", 2, 1),
+        ("soak_scripts", "gloo", "native", 3, 10),
+        ("soak_scripts", "mpi", "portable", 3, 100),
+        ("ddp_scripts", "ddp", "native", 2, 20),
+    ]
     return [
-        Scenario(
-            "soak_scripts", "exchanges", how, path, {"count": count // cut}, ranks, False, 7200
-        )
-        for how, path, ranks, cut in shapes
+        Scenario(script, "exchanges", how, path, {"count": count // cut}, ranks, False, 7200)
+        for script, how, path, ranks, cut in shapes
         if count // cut
     ]
 
 
-def exits(count):
+def exits(count, script, launchers):
     """Signals find the ranks at a random point of a step."""
     delays = random.Random(0)
-    kinds = product([False, True], ["native", "portable"], STATUSES, LAUNCHERS)
+    kinds = product([False, True], ["native", "portable"], STATUSES, launchers)
     for shuts_down, path, ending, launcher in islice(cycle(kinds), count):
         options = {
             "ending": ending,
@@ -36,7 +40,7 @@ def exits(count):
             "work": "looping" if ending.startswith("SIG") else "in_flight",
             "delay_s": round(delays.uniform(0, 0.1), 3),
         }
-        yield Scenario("exit_scripts", "ends", launcher, path, options, limit_s=300)
+        yield Scenario(script, "ends", launcher, path, options, limit_s=300)
 
 
 def check_long_job(job):
@@ -71,13 +75,16 @@ def count_failures(server, scenarios, check):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--exchanges", type=int, default=300_000, help="in the longest job")
-    parser.add_argument("--exits", type=int, default=200, help="jobs of two ranks")
+    parser.add_argument("--exits", type=int, default=1000, help="of each front end")
+    parser.add_argument("--front-ends", nargs="+", choices=FRONT_ENDS, default=FRONT_ENDS)
     options = parser.parse_args()
     with ForkServer() as server:
         failed = count_failures(server, long_jobs(options.exchanges), check_long_job)
-        unclean = count_failures(server, exits(options.exits), check_exit)
-    print(f"{options.exits} exits, {unclean} unclean")
-    return bool(failed or unclean)
+        for name in options.front_ends:
+            unclean = count_failures(server, exits(options.exits, *FRONT_ENDS[name]), check_exit)
+            print(f"{name}: {options.exits} exits, {unclean} unclean", flush=True)
+            failed += unclean
+    return bool(failed)
 
 
 if __name__ == "__main__":

@@ -60,6 +60,15 @@ def test_after_shutdown_and_a_new_init(job):
     assert_clean(job, "exit3")
 
 
+@for_jobs(
+    Scenario("ddp_scripts", "ends", "ddp", options={**options, "ending": ending})
+    for ending in SIGNALS
+    for options in [{"shuts_down": False, "work": "looping"}]
+)
+def test_a_signal_under_ddp(job):
+    assert_clean(job, job.scenario.options["ending"])
+
+
 @for_jobs([exiting("restarts_ended_mpi", "mpi")])
 def test_an_init_that_mpi_would_abort_raises(job):
     assert_clean(job)

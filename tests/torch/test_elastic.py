@@ -21,8 +21,9 @@ def write_program(path, text):
     return path
 
 
+@pytest.mark.parametrize("round_", range(int(os.environ.get("HVD_SPARSE_TEST_ROUNDS", "1"))))
 @pytest.mark.parametrize("link", ["auto", pytest.param("40ms,100mbit", marks=pytest.mark.extra)])
-def test_losing_and_gaining_workers_during_the_warm_up_and_after_it(tmp_path, link):
+def test_losing_and_gaining_workers_during_the_warm_up_and_after_it(tmp_path, link, round_):
     elastic_worker.list_hosts(tmp_path, ["localhost", "127.0.0.2", "127.0.0.3"])
     discovery = write_program(tmp_path / "discover", f'#!/bin/sh\ncat "{tmp_path}/hosts"\n')
     write_program(tmp_path / "ssh", LOCAL_SSH)

@@ -17,7 +17,7 @@ from hvd_sparse.bench import methods, workload
 from hvd_sparse.bench.options import Variant
 from hvd_sparse.bench.quality.tasks import Task
 from hvd_sparse.bench.ranks import start_lone_group
-from hvd_sparse.codecs.recipes import LOCAL_RECIPE, Recipe, recipe_for
+from hvd_sparse.codecs.recipes import Recipe, local_recipe, recipe_for
 from hvd_sparse.engine.metrics import ring_bytes
 from hvd_sparse.torch.distributed import Distributed
 from hvd_sparse.training.momentum import family_of
@@ -172,7 +172,9 @@ def recipe_of(method: str, task: Task) -> Recipe:
     recipe = recipe_for(parse_spec(variant.name), family)
     if method == "control":
         return Recipe(recipe.momentum_cap)
-    return replace(LOCAL_RECIPE, mild_spec=recipe.mild_spec) if variant.local_steps > 1 else recipe
+    if variant.local_steps > 1:
+        return replace(local_recipe(variant.local_steps), mild_spec=recipe.mild_spec)
+    return recipe
 
 
 @contextlib.contextmanager
