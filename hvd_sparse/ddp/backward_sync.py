@@ -70,15 +70,16 @@ class BackwardSync(Replica):
                 optimizer.register_step_post_hook(after),
                 optimizer.register_load_state_dict_post_hook(lambda _: self.state_was_loaded()),
             ]
-            if self.local is not None and not getattr(optimizer, _SUPPORTS_SCALING, False):
-                vars(optimizer)[_SUPPORTS_SCALING] = _SkipWatch(self, index)
+            for stepped in (optimizer, parameters.wrappers[index]) if self.local else ():
+                if not getattr(stepped, _SUPPORTS_SCALING, False):
+                    vars(stepped)[_SUPPORTS_SCALING] = _SkipWatch(self, index)
 
     def detach(self) -> None:
         super().detach()
         self.engine.delayed.replace({})
         while self.handles:
             self.handles.pop().remove()
-        for optimizer in self.parameters.optimizers:
+        for optimizer in (*self.parameters.optimizers, *self.parameters.wrappers):
             watch = vars(optimizer).get(_SUPPORTS_SCALING)
             if isinstance(watch, _SkipWatch) and watch.sync is self:
                 del vars(optimizer)[_SUPPORTS_SCALING]

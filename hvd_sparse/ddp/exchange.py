@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from hvd_sparse.ddp import sharded
 from hvd_sparse.ddp.backward_sync import BackwardSync, WrapperlessSync
 from hvd_sparse.ddp.hook import DdpSync, check_wrapper
-from hvd_sparse.ddp.local_sync import LocalDdpSync
+from hvd_sparse.ddp.local_sync import LocalDdpSync, check_whole_replicas
 from hvd_sparse.engine.config import check_exclude
 from hvd_sparse.engine.metrics import Stats
 from hvd_sparse.engine.rules import matches, read_rules
@@ -138,7 +138,7 @@ def compress(
         timeout_s=resolve_timeout(timeout),
     )
     if config.local_steps > 1:
-        _check_whole_replicas(model, optimizers)
+        check_whole_replicas(model, optimizers)
 
     earlier = _syncs[module]() if module in _syncs else None
     if earlier is not None and earlier.local is not None:
@@ -190,15 +190,6 @@ def _check_optimizers(optimizer: Any) -> list[Optimizer]:
             " reduced twice. Pass the plain optimizer, and leave Horovod's wrapper out."
         )
     return optimizers
-
-
-def _check_whole_replicas(model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
-    kinds = {type(inner).__name__ for outer in optimizers for inner in optimizers_within(outer)}
-    if "ZeroRedundancyOptimizer" in kinds or sharded.is_sharded(model):
-        raise ValueError(
-            "local_steps needs the whole model and optimizer on every rank, and FSDP and ZeRO shard"
-            " them. Leave local_steps out, or use DistributedDataParallel with a plain optimizer."
-        )
 
 
 def _find_parameters(module: nn.Module, optimizers: Sequence[Optimizer]) -> Parameters:

@@ -1,16 +1,46 @@
-"""Keeps DDP's own collectives off the network while the nodes take local steps."""
+"""Local steps under DDP, whose own collectives must then stay off the network."""
 
+import inspect
 import weakref
+from collections.abc import Sequence
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
 
+from hvd_sparse.ddp import sharded
 from hvd_sparse.ddp.hook import DdpSync
 from hvd_sparse.engine.config import Config
 from hvd_sparse.training.local_steps import JOIN_REFUSAL, Phase
-from hvd_sparse.training.parameters import Parameters
+from hvd_sparse.training.parameters import Parameters, optimizers_within
 from hvd_sparse.training.replica import Folder
 from hvd_sparse.transport.base import World
+from hvd_sparse.transport.diagnose import list_names
+
+
+def check_whole_replicas(model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
+    inner = [inner for outer in optimizers for inner in optimizers_within(outer)]
+    if sharded.is_sharded(model) or any(map(_shares_its_work, inner)):
+        raise ValueError(
+            "local_steps needs the whole model and optimizer on every rank, and FSDP, ZeRO and some"
+            " Muons shard them. Leave local_steps out, or use DistributedDataParallel with a plain"
+            " optimizer, such as torch.optim.Muon."
+        )
+    if isinstance(model, DistributedDataParallel):
+        trained = {name for name, weight in model.module.named_parameters() if weight.requires_grad}
+        if ignored := sorted(trained.intersection(model.parameters_to_ignore)):
+            raise ValueError(
+                f"local_steps would average {list_names(ignored)}, which DDP was told to ignore."
+                " Move them out of the wrapped module, or leave local_steps out."
+            )
+
+
+def _shares_its_work(optimizer: Optimizer) -> bool:
+    """The first Muons update each matrix on one rank, and gather the results in `step()`."""
+    kind = type(optimizer)
+    code = getattr(inspect.unwrap(kind.step), "__code__", None)
+    gathers = code is not None and any(name.startswith("all_gather") for name in code.co_names)
+    return gathers or kind.__name__ == "ZeroRedundancyOptimizer"
 
 
 class LocalDdpSync(DdpSync):
@@ -56,8 +86,9 @@ class LocalDdpSync(DdpSync):
         if (wrapper := self._wrapper()) is None or self._local.phase is not Phase.APART:
             self._turn_on()
             return
-        are_ranks_alone = all(len(node) == 1 for node in self._local.nodes)
-        for name in ["broadcast_buffers"] + ["require_backward_grad_sync"] * are_ranks_alone:
+        # A static graph's first backward pass must reduce.
+        skips_hook = all(len(node) == 1 for node in self._local.nodes) and not wrapper.static_graph
+        for name in ["broadcast_buffers"] + ["require_backward_grad_sync"] * skips_hook:
             if name not in self._turned_off and getattr(wrapper, name):
                 setattr(wrapper, name, False)
                 self._turned_off.append(name)

@@ -16,6 +16,7 @@ from hvd_sparse.engine.planner import Position
 from hvd_sparse.training.local_steps import LocalSteps, Period, Phase
 from hvd_sparse.training.parameters import Parameters, parameters_of
 from hvd_sparse.training.shared_weights import SharedWeights
+from hvd_sparse.transport import c10d
 from hvd_sparse.transport.wait import shielded
 
 
@@ -25,6 +26,7 @@ def to_save(local: LocalSteps, buffers: Mapping[str, Tensor]) -> Local:
         "exchanges": local.engine.planner.position.step,
         "agreement": local.shared.agreement,
         "steps": local.period.steps,
+        "stepped": sorted(local.period.stepped),
     }
     step = max(local.gradients.planner.counted_steps(), local.warmup_steps)
     return Local(step, settings, lambda: _own_state(local, buffers))
@@ -71,14 +73,12 @@ def resume(local: LocalSteps, saved: Saved, buffers: Mapping[str, Tensor]) -> No
             if buffers[name].shape == own["buffers"][name].shape:
                 buffers[name].copy_(own["buffers"][name])
         for optimizer in local.parameters.optimizers:
-            places = _places(local.parameters, optimizer)
-            state = {
-                places[name]: held for name, held in own["optimizer"].items() if name in places
-            }
-            optimizer.load_state_dict({**optimizer.state_dict(), "state": state})
+            _load_states(optimizer, _places(local.parameters, optimizer), own["optimizer"])
     local.go_to(
         SharedWeights(shared, own["decays"], settings["agreement"], own["momenta"]),
-        Period(settings["steps"], set(own["trained"]), set(own["written"])),
+        Period(
+            settings["steps"], set(settings["stepped"]), set(own["trained"]), set(own["written"])
+        ),
     )
 
 
@@ -108,9 +108,21 @@ def copy_of(local: LocalSteps) -> tuple[SharedWeights, Period]:
 
 
 def roll_back(local: LocalSteps, commit: tuple[SharedWeights, Period]) -> None:
+    if local.phase is Phase.APART:
+        c10d.hang_up(local.gradients.world)  # a rank of this node may have missed the failure
     local.restart(local.engine.world)
     with torch.inference_mode(False):
         local.go_to(*copy.deepcopy(commit))
+
+
+def _load_states(optimizer: Optimizer, places: dict[str, int], states: dict[str, Any]) -> None:
+    """What belongs to no named parameter stays as the script has loaded it."""
+    loaded = optimizer.state_dict()
+    for name, place in places.items():
+        loaded["state"].pop(place, None)
+        if name in states:
+            loaded["state"][place] = states[name]
+    optimizer.load_state_dict(loaded)
 
 
 def _places(parameters: Parameters, optimizer: Optimizer) -> dict[str, int]:

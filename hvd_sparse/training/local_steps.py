@@ -21,6 +21,7 @@ from hvd_sparse.engine.link import Survey
 from hvd_sparse.engine.metrics import ring_bytes
 from hvd_sparse.engine.rules import read_rules
 from hvd_sparse.engine.tensors import Tensors
+from hvd_sparse.errors import StallError
 from hvd_sparse.training import snapshots
 from hvd_sparse.training.momentum import Momentum, family_of
 from hvd_sparse.training.parameters import Parameters
@@ -35,6 +36,10 @@ MOST_REPAIRS_IN_A_ROW = 3
 JOIN_REFUSAL = (
     "does not work with local_steps: a rank that has joined takes no steps, so it would miss the"
     " exchanges. Give every rank as many batches, as DistributedSampler does, and leave it out."
+)
+SKIPPING_ADVICE = (
+    "With local_steps, all nodes must call step() equally often. To skip a batch on one node, call"
+    " zero_grad() and then step()."
 )
 
 
@@ -51,6 +56,7 @@ class Period:
     """What has happened on this rank since the last exchange."""
 
     steps: int = 0  # skipped ones too, so that all nodes count alike
+    stepped: set[int] = field(default_factory=set)  # the optimizers that have had this step's turn
     trained: set[str] = field(default_factory=set)
     # By the script, as when it loads a checkpoint. Such a jump must not be compressed.
     written: set[str] = field(default_factory=set)
@@ -81,9 +87,7 @@ class LocalSteps:
         self.shared = SharedWeights()
         self.period = Period()
         self._warmup_left = 0
-        self._node: World | None = None
         self._versions: dict[str, int] = {}  # of the weights, as the last step left them
-        self._stepped: set[int] = set()  # the optimizers that have had their turn in this step
         self.after_exchange: Callable[[], None] = lambda: None
         self._is_exchanging = False  # still so after Ctrl-C or a timeout
         self._repairs_in_a_row = 0
@@ -119,19 +123,15 @@ class LocalSteps:
             self._part()
 
     def is_apart(self) -> bool:
-        """After a restart in mid-run, it needs every rank."""
-        if self.shared.weights:
-            self.meet()
+        """At first and after a restart, it needs every rank."""
+        self.meet()
         return self.phase is Phase.APART
 
     def restart(self, world: World | None) -> None:
         """Every rank must call it. The next meeting keeps the period if all have the same one."""
-        if world is not self.engine.world:
-            self._node = None
         self.engine.change_world(world)
         self.gradients.change_world(world)
         self.phase = Phase.UNMET
-        self._stepped = set()
         self._is_exchanging = False
 
     def go_to(self, shared: SharedWeights, period: Period) -> None:
@@ -148,7 +148,9 @@ class LocalSteps:
         self.notice_writes()
         with shielded():
             self.shared.take(active := self.parameters.active())
-        self.period.trained.update(active)
+        # A frozen parameter that keeps a gradient of zeros goes on moving by its momentum.
+        coasting = (name for name, weight in self._followed().items() if weight.grad is not None)
+        self.period.trained.update(active, coasting)
         self._follow_recipe()
         is_last = self.period.steps + 1 >= self._length and len(self.parameters.optimizers) == 1
         if is_last and not self.engine.is_pending:
@@ -170,8 +172,9 @@ class LocalSteps:
 
     def flush(self) -> bool:
         """Ends the period early, and tells whether it had any step."""
-        if not (self.is_apart() and self.period.steps):
+        if not (self.is_apart() and (self.period.steps or self.period.stepped)):
             return False
+        self.period.steps += bool(self.period.stepped)
         self.notice_writes()
         self._exchange()
         return True
@@ -189,25 +192,28 @@ class LocalSteps:
         return {n: p for n, p in self.parameters.all().items() if n in self.shared.weights}
 
     def _part(self) -> None:
-        if self._node is None:
-            plan, waiter = self.engine.planner.plan, self.engine.waiter()
-            assert plan is not None
-            has_nccl = waiter.world.has_nccl and plan.device.is_async
-            self._node = connect_node(waiter, self.nodes, has_nccl=has_nccl)
-            self._node.survey = Survey(None, None)
-        self.gradients.change_world(self._node)
+        plan, waiter = self.engine.planner.plan, self.engine.waiter()
+        assert plan is not None
+        has_nccl = waiter.world.has_nccl and plan.device.is_async
+        node = connect_node(waiter, self.nodes, has_nccl=has_nccl)
+        node.survey = Survey(None, None)
+        self.gradients.change_world(node)
         self.phase = Phase.APART
         self._note_versions()
 
     def _ends_step(self, optimizer_index: int) -> bool:
         """A step is over when each optimizer has had its turn, or when one has its next."""
-        is_next_turn = optimizer_index in self._stepped
-        self._stepped = {optimizer_index} | (set() if is_next_turn else self._stepped)
-        if have_all := len(self._stepped) == len(self.parameters.optimizers):
-            self._stepped = set()
+        stepped = self.period.stepped
+        if is_next_turn := optimizer_index in stepped:
+            stepped.clear()
+        stepped.add(optimizer_index)
+        if have_all := len(stepped) == len(self.parameters.optimizers):
+            stepped.clear()
         return have_all or is_next_turn
 
     def _note_decay(self, optimizer: torch.optim.Optimizer) -> None:
+        if getattr(optimizer, "found_inf", False):  # a fused optimizer skips within its step()
+            return
         factors = {}
         for group in optimizer.param_groups:
             is_decoupled = group.get("decoupled_weight_decay", family_of(optimizer) == "muon")
@@ -250,6 +256,8 @@ class LocalSteps:
                 self._is_exchanging = True
             try:
                 engine.reduce(steps=self.period.steps)
+            except StallError as error:
+                raise StallError(f"{error} {SKIPPING_ADVICE}") from None
             finally:
                 self._is_exchanging = engine.is_pending
             engine.commit()
@@ -281,7 +289,8 @@ class LocalSteps:
             change = self.shared.change_of(name, parameters[name], lossy_steps)
             tensors.put(name, change.zero_() if name in self.period.written else change)
             engine.meter.charge("encode")
-            engine.offer(name)
+            if engine.round is not None and engine.round.only_reads(name):  # the tally needs it yet
+                engine.offer(name)
             engine.poll()
         lengthened = {
             name: tensors.values[name] for name in self._lengthened() & tensors.values.keys()

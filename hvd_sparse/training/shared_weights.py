@@ -63,9 +63,9 @@ class SharedWeights:
             return change.copy_(parameter).sub_(shared.to(parameter.dtype))
         torch.sub(parameter, shared, alpha=decay, out=change)
         if decay != 1 and lossy_steps:
-            # Each step has rounded the decay. This rounds that away, so that zeros are exact.
-            coarseness = 4 << lossy_steps.bit_length()
-            change.add_(shared, alpha=coarseness).sub_(shared, alpha=coarseness)
+            # Each step has rounded the decay. A row that has changed by no more had no gradient.
+            rounding = (lossy_steps + 2) * torch.finfo(shared.dtype).eps
+            change.mul_(_row_lengths(change) > rounding * _row_lengths(shared))
         return change
 
     def fill_tally(
@@ -106,6 +106,11 @@ class SharedWeights:
             found = math.fsum(sample * sample for sample in tally[2 + count :]) / tally[1]
             smoothed = AGREEMENT_MEMORY * self.agreement + (1 - AGREEMENT_MEMORY) * found
             self.agreement = min(max(smoothed, 1 / nodes), 1.0)
+
+
+def _row_lengths(tensor: Tensor) -> Tensor:
+    lengths: Tensor = torch.linalg.vector_norm(tensor, dim=-1, keepdim=True)
+    return lengths
 
 
 def _sample(tensors: Mapping[str, Tensor], count: int, seed: int) -> Iterator[Tensor]:

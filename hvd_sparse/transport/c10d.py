@@ -318,6 +318,13 @@ def shared_world(group: Any, timeout_s: float) -> C10dWorld:
     return _shared_worlds[group]
 
 
+def hang_up(world: World | None) -> None:
+    """After a failure, closes a world's idle connections, so that its peers stop waiting."""
+    if isinstance(world, C10dWorld) and all(queue.has_finished() for queue in world._host_queues):
+        for queue in world._host_queues:
+            queue.backend = None
+
+
 def _remember(world: C10dWorld, queues: set[_Queue]) -> None:
     """Closing a Gloo connection discards what a peer has yet to read, so none closes with its
     world. It closes here, where the peers have just shown that they are past it."""

@@ -1,11 +1,17 @@
-"""Every release must open format-1/, which two ranks saved from `pieces_of`. Never rewrite it."""
+"""Every release must open the samples beside this file. Never rewrite one.
 
+Two ranks saved format-1/ from `pieces_of`, and format-2/ after six steps of `with_local_steps`.
+"""
+
+import io
 from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from trainee import Ledger, drain, on_ranks
 
+import hvd_sparse.torch as hvd
 from hvd_sparse.collective.feedback import Piece
 
 FOLDER = Path(__file__).parent / "format-1"
@@ -53,3 +59,39 @@ def test_its_unsent_sum_arrives(hosts):
     expected = {"fc.weight": weight.view(64, 64), "größe/0": torch.tensor([2.0, 4.0, 7.0])}
     for delivered in on_ranks(hosts, lambda world: drain(SHAPES, world, FOLDER)):
         torch.testing.assert_close(delivered, expected, rtol=0, atol=0)
+
+
+def with_local_steps(world):
+    weight = torch.nn.Parameter(torch.zeros(4, 8))
+    options = {"process_set": world, "local_steps": 4, "timeout": 60}
+    adamw = torch.optim.AdamW([weight], lr=0.1)
+    return weight, hvd.DistributedOptimizer(adamw, [("w", weight)], "balanced", **options)
+
+
+def test_each_rank_gets_its_local_steps_back():
+    folder = FOLDER.with_name("format-2")
+
+    def run(world):
+        tensors = load_file(next(folder.glob(f"*/rank-0000{world.rank}.safetensors")))
+        own = torch.load(io.BytesIO(tensors.pop("own").numpy().tobytes()))
+        weight, optimizer = with_local_steps(world)
+        optimizer.load_feedback(folder)
+        local = optimizer._sync.local
+        found = {
+            "weights": {"w": weight.detach()},
+            "optimizer": {"w": optimizer.state[weight]},
+            "shared": local.shared.weights,
+            "momenta": local.shared.momenta,
+            "decays": local.shared.decays,
+        }
+        torch.testing.assert_close(found, {part: own[part] for part in found}, rtol=0, atol=0)
+        assert (local.period.steps, optimizer.state[weight]["step"]) == (2, 6)
+        unsent = float(torch.cat(list(tensors.values())).norm())
+        assert optimizer.stats().residual_norm == pytest.approx(unsent) != 0
+        before = weight.tolist()
+        assert optimizer.flush()
+        return before, weight.tolist()
+
+    (first, first_flushed), (second, second_flushed) = on_ranks("ab", run)
+    assert first != second
+    assert first_flushed == second_flushed

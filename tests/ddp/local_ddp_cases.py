@@ -16,6 +16,19 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from hvd_sparse.ddp import compress
 
 
+class Wrapper(torch.optim.Optimizer):
+    """A scaler sees only this, and the hooks are on what it wraps."""
+
+    def __init__(self, inner):
+        self.inner, self.param_groups, self.state = inner, inner.param_groups, inner.state
+        self.zero_grad, self.step = inner.zero_grad, inner.step
+
+
+class GatheringMuon(torch.optim.SGD):
+    def step(self):
+        dist.all_gather([], torch.zeros(1))
+
+
 def with_batch_norm():
     return nn.Sequential(mlp(1), nn.BatchNorm1d(WIDTH), mlp(1))
 
@@ -50,7 +63,7 @@ def case_a_step_that_one_node_skips_counts_there_too():
     def fused(weights):
         return adam(weights, fused=True)
 
-    for make_optimizer in (adam, fused):
+    for make_optimizer in (adam, fused, lambda weights: Wrapper(adam(weights))):
         with on_hosts("aabc"):
             job = local(make_optimizer=make_optimizer)
         scaler = torch.amp.GradScaler("cpu", 1024.0)
@@ -83,6 +96,9 @@ def case_local_steps_with_accumulation_a_scheduler_and_two_optimizers():
         assert alike(weights) == ([0] * 4 if step % 2 else [0, 0, 2, 2])
     assert [optimizer.param_groups[0]["lr"] for optimizer in optimizers] == [0.01 / 16] * 2
     assert exchange.stats().steps == 2
+    optimizers[0].step()
+    assert exchange.flush()
+    assert alike(weights) == [0] * 4
 
 
 def case_local_steps_resume_with_each_ranks_own_buffers():
@@ -99,6 +115,14 @@ def case_local_steps_resume_with_each_ranks_own_buffers():
         assert_same(unbroken.train([step]), broken.train([step]))
 
 
+def case_local_steps_resume_with_a_static_graph():
+    folder = f"{os.environ['TEST_FOLDER']}/static"
+    unbroken, broken = (local(ddp={"static_graph": True}) for _ in range(2))
+    unbroken.train(range(4)).exchange.save_feedback(folder)
+    broken.exchange.load_feedback(folder)
+    assert_same(unbroken.train(range(4, 7)), broken.train(range(4, 7)))
+
+
 def case_a_second_compress_brings_the_nodes_together_and_gives_ddp_its_settings_back():
     job = local(with_batch_norm).train(range(2))
     with pytest.raises(ValueError, match="its state differs by node"):
@@ -110,7 +134,7 @@ def case_a_second_compress_brings_the_nodes_together_and_gives_ddp_its_settings_
     assert not hasattr(older, "_step_supports_amp_scaling")
 
 
-def case_local_steps_refuse_join_and_zero():
+def case_local_steps_refuse_join_and_what_is_not_alike_on_all_ranks():
     job = local()
     with (
         pytest.raises(RuntimeError, match="Join does not work with local_steps"),
@@ -118,5 +142,10 @@ def case_local_steps_refuse_join_and_zero():
     ):
         job.train()
     zero = ZeroRedundancyOptimizer(job.module.parameters(), torch.optim.Adam)
-    with pytest.raises(ValueError, match="whole model and optimizer on every rank"):
-        compress(job.model, zero, local_steps=4)
+    for sharding in (zero, GatheringMuon(job.module.parameters())):
+        with pytest.raises(ValueError, match="whole model and optimizer on every rank"):
+            compress(job.model, sharding, local_steps=4)
+    name, _ = next(job.module.named_parameters())
+    job.model.parameters_to_ignore.add(name)
+    with pytest.raises(ValueError, match=f"average {name}, which DDP was told to ignore"):
+        compress(job.model, job.optimizer, local_steps=4)

@@ -1,7 +1,9 @@
 """`local_steps` on in-process ranks. test_programs.py has its loops on real ones."""
 
 import copy
+import dataclasses
 import functools
+import time
 import warnings
 
 import pytest
@@ -10,7 +12,11 @@ import torch
 from threads import Rank, adam, bowl, make_model, noise, on_ranks, replicas, sgd, slope
 
 import hvd_sparse.torch as hvd
-from hvd_sparse import DisagreementError, LoadBalancingBatchSampler, cli
+from hvd_sparse import DisagreementError, ExchangeError, LoadBalancingBatchSampler, StallError, cli
+from hvd_sparse.codecs.recipes import Recipe
+from hvd_sparse.engine import config
+from hvd_sparse.training import local_state
+from hvd_sparse.transport.wait import advance_all
 
 adamw = functools.partial(torch.optim.AdamW, lr=0.01, weight_decay=0.5)
 
@@ -100,6 +106,25 @@ def same_slope(model, step, rank):
     return slope(model, step, 0)
 
 
+@pytest.fixture
+def no_outer_momentum(monkeypatch):
+    monkeypatch.setattr(config, "local_recipe", lambda _: Recipe(momentum_cap=0.5))
+
+
+def test_the_outer_step_is_nesterovs(monkeypatch):
+    monkeypatch.setattr(config, "local_recipe", lambda _: Recipe(0.5, outer_momentum=0.25))
+    plain = functools.partial(sgd, momentum=0)
+    rank = replicas(lambda world: local(world, plain, "none", loss=same_slope).train(12))
+    model = make_model()
+    outer = torch.optim.SGD(model.values(), lr=0.01 * 0.75, momentum=0.25, nesterov=True)
+    for begin in range(0, 12, 4):
+        outer.zero_grad()
+        sum(same_slope(model, step, 0) for step in range(begin, begin + 4)).backward()
+        outer.step()
+    torch.testing.assert_close(rank.model.state_dict(), model.state_dict())
+
+
+@pytest.mark.usefixtures("no_outer_momentum")
 @pytest.mark.parametrize("loss", [pure_noise, same_slope])
 def test_adams_steps_are_as_long_as_dense_ones_whether_nodes_agree_or_not(loss):
     def moved(rank):
@@ -114,6 +139,7 @@ def test_adams_steps_are_as_long_as_dense_ones_whether_nodes_agree_or_not(loss):
     assert found == pytest.approx(dense, rel=0.1)
 
 
+@pytest.mark.usefixtures("no_outer_momentum")
 def test_sgd_keeps_its_pace_and_the_scripts_settings():
     def work(world):
         rank = local(world, functools.partial(sgd, momentum=0), "none", loss=slope).train(24)
@@ -133,6 +159,94 @@ def test_a_row_with_no_gradient_only_decays(compression):
     trained = replicas(lambda world: local(world, adamw, compression, loss=loss).train(24))
     expected = make_model()["body"][::2] * (1 - 0.01 * 0.5) ** 24
     torch.testing.assert_close(trained.model["body"][::2], expected, rtol=2e-6, atol=0)
+
+
+def test_a_step_that_a_fused_optimizer_skips_decays_nothing():
+    def work(world):
+        rank, scaler = (
+            local(world, functools.partial(adamw, fused=True)),
+            torch.amp.GradScaler("cpu"),
+        )
+        for step in range(8):
+            rank.optimizer.zero_grad()
+            loss = (rank.model["body"][1::2] * noise((32, 80), 100 * step + world.rank)).sum()
+            scaler.scale(loss * (1 if step else torch.inf)).backward()
+            scaler.step(rank.optimizer)
+            scaler.update()
+        return rank
+
+    expected = make_model()["body"][::2] * (1 - 0.01 * 0.5) ** 7
+    torch.testing.assert_close(replicas(work).model["body"][::2], expected, rtol=2e-6, atol=0)
+
+
+def test_weight_decay_does_not_swallow_a_tiny_rate():
+    def moved(weight_decay):
+        tiny = functools.partial(adamw, lr=5e-7, weight_decay=weight_decay)
+        rank = replicas(lambda world: local(world, tiny, loss=same_slope).train(32))
+        return float((rank.model["body"] - make_model()["body"]).detach().abs().mean())
+
+    assert moved(0.01) == pytest.approx(moved(0), rel=0.05)
+
+
+def test_the_outer_rate_sees_changes_before_they_are_summed_in_place():
+    def work(world):
+        rank = local(world, compression="none", loss=pure_noise, dtype=torch.float64)
+        rank.optimizer._sync.local.engine.poll = lambda: time.sleep(0.01) or advance_all()
+        return rank.train(40).optimizer._sync.local.shared.rate
+
+    assert on_ranks(work, "aaaa")[0] > 1.5
+
+
+def test_a_frozen_layer_that_moves_on_by_its_momentum_stays_in_the_exchange():
+    def work(world):
+        rank = local(world).train(4)
+        rank.model["head"].requires_grad_(False)
+        for step in range(6):
+            rank.optimizer.zero_grad(set_to_none=False)
+            bowl(rank.model, step, world.rank).backward()
+            rank.optimizer.step()
+        return flushed(rank)
+
+    replicas(work)
+
+
+def test_a_newcomer_takes_part_in_a_flush():
+    veterans = on_ranks(lambda world: local(world).train(6), "ab")
+
+    def work(world):
+        rank = veterans[world.rank] if world.rank < 2 else local(world)
+        rank.optimizer._sync.local.restart(world)
+        return flushed(rank)
+
+    replicas(work, hosts="abc")
+
+
+def test_a_rank_that_rolls_back_does_not_leave_its_node_waiting():
+    ahead, behind, _ = on_ranks(lambda world: local(world).train(4), "aab")
+    steps = behind.optimizer._sync.local
+    local_state.roll_back(steps, local_state.copy_of(steps))
+    with pytest.raises(ExchangeError, match="has died"):
+        ahead.train(1)
+
+
+def test_a_node_skips_a_batch_by_stepping_without_it_and_is_told_so_otherwise():
+    def work(world):
+        rank = local(world).train(3)
+        rank.backward()
+        rank.optimizer.synchronize()
+        if world.rank == 1:
+            rank.optimizer.zero_grad()
+            rank.optimizer.step()
+        else:
+            with rank.optimizer.skip_synchronize():
+                rank.optimizer.step()
+        return rank
+
+    first = replicas(work)
+    planner = first.optimizer._sync.local.engine.planner
+    planner.config = dataclasses.replace(planner.config, timeout_s=0.1)
+    with pytest.raises(StallError, match=r"call zero_grad\(\) and then step"):
+        first.train(4)
 
 
 def test_weights_that_the_script_loads_are_not_taken_for_a_change():
@@ -199,6 +313,16 @@ def test_a_resume_is_exact(tmp_path, saved_at, dtype):
         return resumed(world, tmp_path, **options).train(18 - saved_at)
 
     assert digest(replicas(unbroken, hosts="aab")) == digest(replicas(broken, hosts="aab"))
+
+
+def test_a_load_keeps_optimizer_state_that_belongs_to_no_parameter(tmp_path):
+    def work(world):
+        optimizer = save(local(world).train(6), world, tmp_path).optimizer
+        optimizer.state["count"] = {"step": torch.tensor(6.0)}
+        optimizer.load_feedback(tmp_path)
+        return dict(optimizer.state["count"])
+
+    assert on_ranks(work) == [{"step": 6}] * 2
 
 
 @pytest.mark.parametrize("hosts", ["aab", "ab", "abab", "a"])
