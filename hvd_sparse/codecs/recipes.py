@@ -37,9 +37,7 @@ STALE_WARMUP_STEPS = 50
 
 def local_recipe(local_steps: int) -> Recipe:
     """Whatever the method. The outer rate needs a momentum that fades within a period."""
-    if local_steps < 8:
-        return Recipe(momentum_cap=0.5, outer_momentum=0.4)
-    return Recipe(momentum_cap=0.7, outer_momentum=0.3)
+    return Recipe(momentum_cap=0.5 if local_steps < 8 else 0.7, outer_momentum=0.3)
 
 
 def recipe_for(spec: Spec, family: Family | None = None) -> Recipe:

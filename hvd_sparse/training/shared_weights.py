@@ -3,7 +3,7 @@
 An optimizer like Adam divides by the noise of its own node's batch, so the mean of the nodes'
 changes is shorter than a dense step. The outer rate gives it back the length of one node's change.
 That rate is 1 where the nodes agree, and the root of their number where they hold only noise.
-Long periods also get a Nesterov momentum, as in DiLoCo. SGD's mean change has the right length, so
+The step also has a Nesterov momentum, as in DiLoCo. SGD's mean change has the right length, so
 its own rate is divided by what the two add. The nodes then drift apart less, at the same pace.
 """
 
