@@ -49,6 +49,8 @@ class Waits:
         ]
         if traces[0].has_sampler:  # which takes a while to settle
             alike = [steps[len(steps) // 2 :] for steps in alike]
+        if traces[0].local_steps > 1:
+            alike = [_whole_periods(steps) for steps in alike]
         self.by_rank = [mean_step(steps) for steps in alike]
         self.usual = mean_step(self.by_rank)
         by_number = [{step.number: step for step in steps} for steps in alike]
@@ -132,6 +134,12 @@ class Waits:
         if self._traces[0].has_short_link and half_s > _MOST_SHORT_LATENCY_S:
             return Diagnosis(Cause.BYTES, "The link is short, and its round trips take far less.")
         return Diagnosis(Cause.UNKNOWN, f"{size}, at a rate that this trace does not show.")
+
+
+def _whole_periods(steps: list[Step]) -> list[Step]:
+    """A period's last step bears its whole exchange, so a part of one would skew the means."""
+    ends = [index + 1 for index, step in enumerate(steps) if step.bytes_sent]
+    return steps[ends[0] : ends[-1]] if len(ends) > 1 else steps
 
 
 def _kind_of(step: Step) -> tuple[str, bool]:

@@ -94,6 +94,15 @@ def test_the_steps_before_the_sampler_has_settled_do_not_count():
     assert "wait" not in found["Try next"]
 
 
+def test_local_steps_are_judged_over_whole_periods():
+    trace = RankTrace(0, 0, "host", 0.0, compression="sign", local_steps=4)
+    for number in range(13):
+        exchanges = number % 4 == 3
+        method = "sign" if number >= 3 else "none"
+        trace.steps.append(Step(number, 0.1, 4e6 * exchanges, 400e6 * exchanges, 0.0, method))
+    assert "sent 1.00 MB a step in place of 100.00 MB" in verdict(Summary([trace]))["Saved"]
+
+
 def test_a_trace_that_ends_in_the_warmup_gets_no_advice_on_its_method():
     found = judge(bytes_per_s=1e7, method="sign", warmup=("quant:4", 50))
     assert found["Warm-up"] == (
