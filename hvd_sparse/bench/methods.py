@@ -15,13 +15,19 @@ from torch.optim import Optimizer
 
 from hvd_sparse import ddp
 from hvd_sparse.bench import torch_group
-from hvd_sparse.bench.options import BASELINE, DDP_PEERS, DDP_PREFIX, variant_of
+from hvd_sparse.bench.options import (
+    BASELINE,
+    DDP_PEERS,
+    DDP_PREFIX,
+    LOCAL_SGD,
+    LOCAL_SGD_PERIOD,
+    variant_of,
+)
 from hvd_sparse.bench.workload import count_parameters
 from hvd_sparse.optim import SparseAdamW, SparseSGD
 
 _POWERSGD_DENSE_STEPS = 2  # The fewest that the hook allows.
 _POWERSGD_DENSE_SHARE = 0.1  # Of a run, as the hook's documentation advises.
-_LOCAL_SGD_PERIOD = 4  # As in the example of PyTorch's documentation.
 STEPS_TO_SETTLE = _POWERSGD_DENSE_STEPS + 1
 
 
@@ -85,7 +91,7 @@ def _with_ddp(
     wrapped = DistributedDataParallel(model, gradient_as_bucket_view=True)
     if method == "ddp-fp16":
         wrapped.register_comm_hook(None, default_hooks.fp16_compress_hook)
-    if method == "ddp-localsgd":
+    if method == LOCAL_SGD:
         return _with_post_local_sgd(wrapped, optimizer, run_steps or 0)
     if method in DDP_PEERS:
         return Trainer(wrapped, optimizer)
@@ -111,7 +117,7 @@ def _with_post_local_sgd(
     )
     wrapped.register_comm_hook(state, post_local.post_localSGD_hook)
     # It averages after its steps 0, 4, 8 and so on. One step fewer lets a run end on an average.
-    averager = PeriodicModelAverager(_LOCAL_SGD_PERIOD, dense_steps + _LOCAL_SGD_PERIOD - 1)
+    averager = PeriodicModelAverager(LOCAL_SGD_PERIOD, dense_steps + LOCAL_SGD_PERIOD - 1)
     optimizer.register_step_post_hook(lambda *_: averager.average_parameters(wrapped.parameters()))
     return Trainer(wrapped, optimizer)
 

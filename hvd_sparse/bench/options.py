@@ -12,7 +12,9 @@ from hvd_sparse.bench.workload import HEAD_WIDTH
 from hvd_sparse.codecs.parse import PRESETS
 
 BASELINE = "no-exchange"
-DDP_PEERS = ("ddp", "ddp-fp16", "ddp-powersgd", "ddp-localsgd")
+LOCAL_SGD = "ddp-localsgd"
+LOCAL_SGD_PERIOD = 4  # As in the example of PyTorch's documentation.
+DDP_PEERS = ("ddp", "ddp-fp16", "ddp-powersgd", LOCAL_SGD)
 PEERS = ("horovod", "horovod-fp16", *DDP_PEERS, "torch-topk")
 DDP_PREFIX = "ddp:"  # before a spec, for the DDP front end in place of Horovod's
 QUALITY_BASELINES = ("dense", "control", "textbook-topk", "powersgd")
@@ -83,7 +85,8 @@ def method(text: str) -> str:
 
 
 def variant_of(method: str) -> Variant:
-    return Variant.of(method.removeprefix(DDP_PREFIX))
+    found = Variant.of(method.removeprefix(DDP_PREFIX))
+    return found._replace(local_steps=LOCAL_SGD_PERIOD) if method == LOCAL_SGD else found
 
 
 def without_horovod(methods: Iterable[str]) -> list[str]:

@@ -22,7 +22,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"what to compare with {options.BASELINE}: SPEC under Horovod,"
         f" {options.DDP_PREFIX}SPEC under DDP, or a peer ({', '.join(options.PEERS)}). After a"
         " spec, +stale means staleness=1, +local4 local_steps=4 and +sparse SparseAdamW."
-        f" Default: the peers that the job can run, {' and '.join(_DEFAULT_SPECS)}",
+        f" Default: the peers that the job can run but {options.LOCAL_SGD},"
+        f" {' and '.join(_DEFAULT_SPECS)}",
     )
     model = parser.add_mutually_exclusive_group()
     model.add_argument(
@@ -46,12 +47,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from hvd_sparse.bench import job, turns  # Late, so that --help loads less.
 
+    peers = options.DDP_PEERS if is_torch_distributed_job() else options.PEERS
+    every_step = [peer for peer in peers if peer != options.LOCAL_SGD]  # so any --steps will do
+    args.methods = args.methods or [*every_step, *_DEFAULT_SPECS]
     if is_torch_distributed_job():
-        args.methods = options.without_horovod(
-            args.methods or [*options.DDP_PEERS, *_DEFAULT_SPECS]
-        )
-    else:
-        args.methods = args.methods or [*options.PEERS, *_DEFAULT_SPECS]
+        args.methods = options.without_horovod(args.methods)
     return job.run(args, turns.measure, _show)
 
 

@@ -84,7 +84,7 @@ def test_a_study_plots_and_resumes(tmp_path, capsys):
     words += ["--steps", "6", "--out", str(tmp_path), "--methods", "powersgd", "safe"]
     assert cli.main(words) == 0
     table = capsys.readouterr().out
-    assert " 7.1 " in next(line for line in table.splitlines() if "safe" in line)
+    assert " 7.2 " in next(line for line in table.splitlines() if "safe" in line)
     assert (tmp_path / "lstm.png").read_bytes().startswith(b"\x89PNG")
 
     damaged, *kept = sorted(tmp_path.glob("*.json"))

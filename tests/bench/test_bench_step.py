@@ -27,7 +27,8 @@ def test_every_method_exchanges_gradients_between_hosts(tmp_path):
     require_hosts()
     results, output = bench([ON_HOSTS, "--rate", "none"], ["step", *SMALL], tmp_path)
     rows = results["methods"]
-    assert list(rows) == [options.BASELINE, *options.PEERS, "quant:4", "topk:0.01"]
+    peers = [peer for peer in options.PEERS if peer != options.LOCAL_SGD]
+    assert list(rows) == [options.BASELINE, *peers, "quant:4", "topk:0.01"]
     assert (results["ranks"], results["hosts"]) == (2, 2)
     for name, row in rows.items():
         assert row["replicas_agree"] == (name != options.BASELINE), name
@@ -48,6 +49,18 @@ def test_every_method_exchanges_gradients_between_hosts(tmp_path):
         ("topk:0.01", 0.005, 0.07),
     ]:
         assert least < rows[name]["wire_bytes"]["mean"] / dense_bytes < most, name
+
+
+@pytest.mark.extra
+def test_local_steps_are_timed_over_whole_periods(tmp_path):
+    require_hosts()
+    shares = {options.LOCAL_SGD: 1 / 4, "ddp:safe+local4": 1 / 4 / 7.5}
+    arguments = ["step", *SMALL, "--steps", "4", "--methods", *shares]
+    results, _ = bench([ON_HOSTS, "--launcher", "torchrun", "--rate", "none"], arguments, tmp_path)
+    for name, share in shares.items():
+        row = results["methods"][name]
+        assert row["replicas_agree"], name
+        assert share < row["wire_bytes"]["mean"] / (4 * results["parameters"]) < 1.3 * share, name
 
 
 @pytest.mark.extra

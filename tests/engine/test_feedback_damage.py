@@ -211,7 +211,7 @@ def test_a_crafted_tensor(scene, key, values, cause):
 @pytest.mark.parametrize(
     ("metadata", "cause"),
     [
-        ({"version": "2"}, "version 2, from a newer release; this one reads version 1. Upgrade"),
+        ({"version": "3"}, "version 3, from a newer release; this one reads up to 2. Upgrade"),
         ({"version": "0"}, "damaged"),
         ({"version": "one"}, "damaged"),
         ({"format": "pt"}, "is foreign"),

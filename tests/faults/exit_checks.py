@@ -13,6 +13,7 @@ STATUSES = {
 LAST_LINES = {"exception": "ZeroDivisionError: the script's own", "SIGINT": "KeyboardInterrupt"}
 # Horovod's log, when a signal has ended its Gloo peer first.
 LOST_PEER = re.compile(r"\[.*operations\.cc:\d+\] .*background loop uncaught exception.*gloo.*\n")
+RANK_PREFIX = re.compile(r"^\[rank\d+\]: ", re.M)  # torch.distributed puts it before a traceback
 FRAMES = r"( .*\n|\n)+"  # Python leaves a blank line where Ctrl-C strikes at a function's entry
 TRACEBACK = rf"(Traceback \(most recent call last\):\n{FRAMES}\S.*\n(\nDuring handling .*\n\n)?)+"
 
@@ -22,6 +23,7 @@ def assert_clean(job, ending="normal"):
     for rank in job.ranks:
         assert rank.status == STATUSES[ending], str(job)
         output = LOST_PEER.sub("", rank.output) if ending == "SIGTERM" else rank.output
+        output = RANK_PREFIX.sub("", output)
         if ending in LAST_LINES:
             assert re.fullmatch(TRACEBACK, output), str(job)
             assert output.splitlines()[-1] == LAST_LINES[ending], str(job)
