@@ -43,6 +43,8 @@ KERNELS = [
 FORBIDDEN = re.compile(
     r"\b(fma\.|mad\.[a-z.]*f(32|64)|atom\.(?![a-z.]*add\.u64)|red\.|div\.(approx|full))|\.ftz\b"
 )
+# The longest has about 16,000. A tile whose layout idles most threads takes over 40,000.
+MOST_LINES = 25_000
 
 
 def launch_a_step(target):
@@ -84,6 +86,7 @@ def main(capability):
     for constants, kernel in kernels:
         assert f".target sm_{capability}" in kernel.asm["ptx"]
         assert kernel.asm["cubin"]
+        assert kernel.asm["ptx"].count("\n") < MOST_LINES, constants
         found = FORBIDDEN.search(kernel.asm["ptx"])
         assert not found, (constants, found)
         # Without an explicit rounding, the assembler may still fuse.

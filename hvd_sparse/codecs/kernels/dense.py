@@ -12,6 +12,7 @@ from hvd_sparse.codecs.kernels.words import (
     positions,
     round_to_bfloat16,
     store_codes,
+    store_shifted,
     store_words,
 )
 
@@ -93,29 +94,38 @@ def _mean_words(sums: tl.tensor, counts: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _column(pairs: tl.tensor, column: tl.constexpr) -> tl.tensor:
+    """Without the reshapes, the tile takes this small tensor's layout: 1,024 values a thread."""
+    kept = tl.where(tl.arange(0, 2)[None, :] == column, pairs, 0.0)
+    return tl.reshape(tl.sum(tl.reshape(kept, (32, 2, 1)), 1), (32,))
+
+
+@triton.jit
 def encode_sign(sums: tl.tensor, payload: tl.tensor, count: tl.tensor) -> tl.tensor:
     # A sum of two has only one order.
     halves = as_float(magnitude(sums))
     for level in tl.static_range(6):
         halves = tl.sum(tl.reshape(halves, (32, 2, 64 >> level)), 1)
+    even_sums = _column(halves, 0)
+    odd_sums = _column(halves, 1)
     blocks = tl.arange(0, 32)
     lengths = tl.minimum(count - 128 * blocks, 128)
-    words = _mean_words(tl.sum(halves, 1), lengths)
+    words = _mean_words(even_sums + odd_sums, lengths)
     nonzero = (magnitude(sums) != 0).to(tl.int32)
     is_halved = (words != 0) & (tl.sum(nonzero, 1) < lengths)
 
-    larger = tl.max(as_word(halves), 1)
-    odd = (larger > tl.sum(as_word(halves) * (1 - tl.arange(0, 2))[None, :], 1)).to(tl.int32)
+    odd = (as_word(odd_sums) > as_word(even_sums)).to(tl.int32)
     sent = nonzero & (positions() ^ odd[:, None] ^ 1)
-    means = _mean_words(as_float(larger), tl.sum(sent, 1))
+    means = _mean_words(tl.where(odd != 0, odd_sums, even_sums), tl.sum(sent, 1))
     words = tl.where(is_halved, (means & 0x7FFE) | 0x8000 | odd, words)
-    pairs = tl.sum(tl.reshape(sent, (32, 64, 2)), 2)[:, :, None]
-    in_pair = tl.reshape(tl.broadcast_to(pairs, (32, 64, 2)), (32, 128))
     negative = (as_word(sums) >> 31) & 1
-    bits = tl.where(is_halved[:, None], (negative & sent) | (in_pair - sent), negative)
+    place = positions() & 7
+    # A value that is sent also sets the other bit of its pair.
+    halved = ((negative & sent) << place) | (sent << (place ^ 1))
+    shifted = tl.where(is_halved[:, None], halved, negative << place)
 
     store_words(payload + 2 * blocks, words, 128 * blocks < count, 2)
-    store_codes(payload + 2 * ((count + 127) >> 7), bits, count + (count & 1), 1)
+    store_shifted(payload + 2 * ((count + 127) >> 7), shifted, count, 1)
     return sums - _sign_value(words[:, None], positions(), negative, sent)
 
 
