@@ -1,8 +1,9 @@
 """Runs Triton's kernels on a bucket: a phase is one launch, which also sees to its headers.
 
-Only a bucket that mixes methods or types takes one for each. A table on the device tells each
-program where its chunk lies. The tables depend only on the frames, so each is built once, and only
-the tensors' addresses travel to the device in every step.
+Small tensors ride along, as float32 or in four bits. Only a bucket that mixes further methods or
+types takes a launch for each. A table on the device tells each program where its chunk lies. The
+tables depend only on the frames, so each is built once, and only the tensors' addresses travel to
+the device in every step.
 """
 
 import functools
@@ -34,7 +35,7 @@ _compiled: dict[tuple[object, ...], bool] = {}
 
 
 class Kind(NamedTuple):
-    """What the lossy chunks of one launch have in common."""
+    """What the chunks of one launch have in common, apart from its riders."""
 
     dtype: str  # of their tensors
     method: str = "none"
@@ -97,16 +98,33 @@ def eliminate_on(device: Device, systems: Tensor) -> None:
         eliminate(systems)
 
 
-def constants_for(kind: Kind, reads: str, writes: str) -> dict[str, Any]:
+def constants_for(kind: Kind, reads: str, writes: str, rider: Kind | None = None) -> dict[str, Any]:
     """Each side is a "tensor", a "dense" frame, or a "payload"."""
+    rider = rider or Kind(kind.dtype)
     return {
         "dtype": kind.dtype,
         "reads": reads.replace("payload", kind.method),
         "writes": writes.replace("payload", kind.method),
         "bits": kind.bits,
-        "plain_reads": reads.replace("payload", "none"),
-        "plain_writes": writes.replace("payload", "none"),
+        "rider_reads": reads.replace("payload", rider.method),
+        "rider_writes": writes.replace("payload", rider.method),
+        "rider_bits": rider.bits,
     }
+
+
+def _seat_riders(rows: dict[Kind, list[Rows]]) -> dict[Kind, Kind]:
+    """Moves small tensors' rows into other kinds' tables. Returns each such kind's rider."""
+    riders: dict[Kind, Kind] = {}
+    for dtype in {kind.dtype for kind in rows}:
+        for rider in (Kind(dtype, "quant", 4), Kind(dtype)):
+            free = (kind for kind in rows if kind.dtype == dtype and kind not in riders)
+            kind = next((kind for kind in free if kind not in (rider, Kind(dtype))), None)
+            if kind is not None and rider in rows:
+                table = np.concatenate(rows.pop(rider))
+                table[:, -1] = 1
+                rows[kind].append(table)
+                riders[kind] = rider
+    return riders
 
 
 def _side(frame: Frame | None) -> str:
@@ -188,10 +206,7 @@ class TritonCoder:
         self, reads: Frame | None, writes: Frame | None, tensors: Sequence[Tensor]
     ) -> list[_Launch]:
         rows = {} if reads is writes else self._rows(reads, writes, tensors)
-        for kind in [kind for kind in rows if kind.method == "none"]:
-            lossy = (other for other in rows if other.dtype == kind.dtype and other != kind)
-            if (other := next(lossy, None)) is not None:
-                rows[other] += rows.pop(kind)
+        riders = _seat_riders(rows)
         sides = _side(reads), _side(writes)
         if not rows:  # one empty chunk, for the headers' sake
             rows = {Kind("float32"): [np.zeros((1, 9), np.int64)]}
@@ -204,7 +219,7 @@ class TritonCoder:
         ]
         return [
             _Launch(
-                constants_for(kind, *sides),
+                constants_for(kind, *sides, riders.get(kind)),
                 float(kind.decay),
                 *map(self._upload, (np.concatenate(table), headers or [(0,)], [0])),
             )
@@ -227,7 +242,7 @@ class TritonCoder:
             source, stride = sources[:, own] if reads else (0, 0)
             target = targets[0, own] if writes else 0
             places = held + starts - starts[0], source, stride, target
-            columns = np.broadcast_arrays(index, starts, counts, keeps, *places, spec.lossless)
+            columns = np.broadcast_arrays(index, starts, counts, keeps, *places, 0)
             dtype = str(tensors[index].dtype).removeprefix("torch.") if tensors else "float32"
             kind = Kind(dtype)
             if not spec.lossless and "payload" in (_side(reads), _side(writes)):

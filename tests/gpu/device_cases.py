@@ -238,10 +238,11 @@ def case_a_kernel_that_fails_gives_way_to_torch_code_with_one_warning(device):
 
 
 def case_a_phase_is_one_kernel(device):
-    job = Job(device, [(spec, (200,), torch.float32) for spec in ("none", "sign", "none")], "a")
-    with watching_launches(device) as launched:
-        job.step(job.inputs())
-    assert len(launched) == len(job.sent) + 1 == 5
+    for rider in ("none", "quant:4"):
+        job = Job(device, [(spec, (200,), torch.float32) for spec in (rider, "sign", rider)], "a")
+        with watching_launches(device) as launched:
+            job.step(job.inputs())
+        assert len(launched) == len(job.sent) + 1 == 5
 
 
 def case_a_bad_header_is_named_at_the_end_and_reaches_every_rank(device):

@@ -6,8 +6,8 @@
 
 `addresses` holds that of each segment's tensor. A chunk's row of `table` holds its segment, its
 start there, its length, how many values `topk` keeps, its start in the residual, its offset in the
-source, the distance to its next copy there, its offset in the target, and whether it travels as
-plain float32 among the launch's lossy chunks.
+source, the distance to its next copy there, its offset in the target, and whether it is a
+rider, which has the launch's second method and no decay.
 """
 
 import triton
@@ -196,14 +196,15 @@ def sum_chunks(
     reads: tl.constexpr,
     writes: tl.constexpr,
     bits: tl.constexpr,
-    plain_reads: tl.constexpr,
-    plain_writes: tl.constexpr,
+    rider_reads: tl.constexpr,
+    rider_writes: tl.constexpr,
+    rider_bits: tl.constexpr,
 ) -> None:
     row = table + 9 * tl.program_id(0).to(tl.int64)
     if tl.load(row + 8) != 0:
         overflows = _sum_chunk(
-            row, addresses, source, target, residuals, copies, decay, scale,
-            dtype, plain_reads, plain_writes, 0,
+            row, addresses, source, target, residuals, copies, 1.0, scale,
+            dtype, rider_reads, rider_writes, rider_bits,
         )  # fmt: skip
     else:
         overflows = _sum_chunk(
