@@ -36,7 +36,8 @@ def measure(args: argparse.Namespace) -> job.Results:
         _train(trainers[name], islice(batches, _STEPS_FOR_AUTO))
     first_batches = list(islice(batches, methods.STEPS_TO_SETTLE))
     for name in names:
-        _train(trainers[name], first_batches)
+        rest_of_period = -len(first_batches) % variant_of(name).local_steps
+        _train(trainers[name], first_batches + first_batches[:1] * rest_of_period)
 
     turns: dict[str, list[tuple[float, float, float]]] = {name: [] for name in names}
     lengths = run_lengths(args.steps, args.run_steps)

@@ -33,7 +33,7 @@ class DdpUser:
     def __init__(self, **options):
         logging.getLogger("hvd_sparse").setLevel(logging.WARNING)
         self.steps, self.model = 0, DistributedDataParallel(torch.nn.Linear(64, 128))
-        self.optimizer = torch.optim.SGD(self.model.parameters(), lr=0.01)
+        self.optimizer = torch.optim.SGD(self.model.parameters(), lr=1.0)
         self.exchange = hvd_sparse.ddp.compress(self.model, self.optimizer, **options)
 
     def step(self):
