@@ -26,7 +26,9 @@ class Recipe:
     warmup_steps: int = 0
     # For the warm-up and for small tensors, whose float32 would outweigh all that the method sends.
     mild_spec: Spec | None = None
-    outer_momentum: float = 0.0  # Nesterov's, on the mean changes of local steps
+    outer_momentum: float = 0.0  # on the mean changes of local steps
+    # In place of `momentum_cap`. Muon lifts faint directions, so its momentum must hide the noise.
+    muon_cap: float | None = None
 
 
 # For staleness=1. A late gradient undoes a momentum's damping, unless the step uses the momentum as
@@ -37,7 +39,7 @@ STALE_WARMUP_STEPS = 50
 
 def local_recipe(local_steps: int) -> Recipe:
     """Whatever the method. The outer rate needs a momentum that fades within a period."""
-    return Recipe(momentum_cap=0.5 if local_steps < 8 else 0.7, outer_momentum=0.3)
+    return Recipe(momentum_cap=0.5 if local_steps < 8 else 0.7, outer_momentum=0.3, muon_cap=0.8)
 
 
 def recipe_for(spec: Spec, family: Family | None = None) -> Recipe:
@@ -46,9 +48,10 @@ def recipe_for(spec: Spec, family: Family | None = None) -> Recipe:
         return Recipe()
     mild = None if spec.nesterov else Quant(4)
     if isinstance(spec, LowRank):  # a decay would cost it the faint directions, which wait long
-        return Recipe(momentum_cap=0.5, warmup_steps=50, mild_spec=mild if spec.bits else None)
+        mild = mild if spec.bits else None
+        return Recipe(momentum_cap=0.5, warmup_steps=50, mild_spec=mild, muon_cap=0.95)
     if isinstance(spec, Sign):
-        return Recipe(momentum_cap=0.5, decay=0.9, warmup_steps=50, mild_spec=mild)
+        return Recipe(momentum_cap=0.5, decay=0.9, warmup_steps=50, mild_spec=mild, muon_cap=0.95)
     if not isinstance(spec, Sparse) or family not in ("sgd", "adam"):
         return Recipe(momentum_cap=0.5, decay=0.9)
     if family == "sgd":  # with no momentum at all, its rate would rise until it diverged

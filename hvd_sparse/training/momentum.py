@@ -18,7 +18,7 @@ from torch.utils.hooks import RemovableHandle
 from hvd_sparse.codecs import Spec
 from hvd_sparse.codecs.recipes import Family
 from hvd_sparse.engine.config import Config, carried_momentum
-from hvd_sparse.training.parameters import local_part, parameters_of
+from hvd_sparse.training.parameters import local_part
 
 Group = dict[str, Any]
 _ADAMS = (optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam)
@@ -95,15 +95,18 @@ class Momentum:
             self._hooks.pop().remove()
 
     def follow(self, config: Config, compressed: Iterable[tuple[Tensor, Spec]]) -> None:
-        own = set(map(id, parameters_of(self._optimizer)))
+        groups = {id(p): group for group in self._optimizer.param_groups for p in group["params"]}
         self._caps = {}
         self._carried = set()
         self._memories = {}
         self._steps_ahead = config.steps_ahead
         for parameter, spec in compressed if config.momentum == "auto" else ():
-            if id(parameter) not in own:
+            if id(parameter) not in groups:
                 continue
-            if (cap := config.recipe_for(spec).momentum_cap) is not None:
+            recipe = config.recipe_for(spec)
+            is_muons = self._family == "muon" and not _has_betas(groups[id(parameter)])
+            cap = recipe.muon_cap if is_muons and recipe.muon_cap else recipe.momentum_cap
+            if cap is not None:
                 self._caps[id(parameter)] = cap
             if carried_momentum(spec):
                 self._carried.add(id(parameter))

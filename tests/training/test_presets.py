@@ -77,7 +77,7 @@ class MuonWithAdam(torch.optim.Optimizer):
     """Like the Muons from before torch's, it has groups of two kinds. It only records them."""
 
     def __init__(self, weights):
-        groups = [{"params": weights[:1], "momentum": 0.95}, {"params": weights[1:]}]
+        groups = [{"params": weights[:1], "momentum": 0.99}, {"params": weights[1:]}]
         groups[1]["betas"] = (0.9, 0.95)
         super().__init__(groups, {"lr": 0.01})
 
@@ -85,10 +85,19 @@ class MuonWithAdam(torch.optim.Optimizer):
         self.seen = self.param_groups[0]["momentum"], self.param_groups[1]["betas"]
 
 
-def test_any_muon_has_its_momentum_capped_during_the_step():
-    optimizer = train(1, MuonWithAdam, compression="balanced").optimizer
-    assert optimizer.seen == (0.5, (0.5, 0.95))
-    assert optimizer.param_groups[0]["momentum"] == 0.95
+@pytest.mark.parametrize(
+    ("options", "momentum"),
+    [
+        ({"compression": "balanced"}, 0.95),
+        ({"compression": "extreme"}, 0.95),
+        ({"compression": "balanced", "local_steps": 4}, 0.8),
+        ({"compression": "topk:0.1"}, 0.5),
+    ],
+)
+def test_any_muon_has_its_own_cap_during_the_step_and_its_adam_groups_theirs(options, momentum):
+    optimizer = train(1, MuonWithAdam, **options).optimizer
+    assert optimizer.seen == (momentum, (0.5, 0.95))
+    assert optimizer.param_groups[0]["momentum"] == 0.99
 
 
 @pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="this torch has no Muon")
