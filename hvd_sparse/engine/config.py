@@ -151,6 +151,11 @@ class Config:
             return local_recipe(self.local_steps)
         return recipe_for(spec, self.family)
 
+    def lags(self, name: str) -> bool:
+        """Whether its method is so strong that much of a value arrives only in later steps."""
+        spec = self.rules.spec_for(name)
+        return spec is not None and self._at_level(spec).needs_feedback
+
     def with_decay(self, spec: Spec) -> Spec:
         decay = self.recipe_for(spec).decay if spec.decay is None else None
         return spec if decay is None else dataclasses.replace(spec, decay=decay)

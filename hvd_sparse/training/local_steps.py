@@ -264,8 +264,9 @@ class LocalSteps:
             engine.planner.position.step += 1
             means = engine.tensors.values
             tally = means[TALLY].tolist()
+            lagging = set(filter(engine.planner.config.lags, self.shared.weights))
             self.shared.step(
-                means, tally, self._lengthened(), len(self.nodes), self._outer_momentum
+                means, tally, self._lengthened(), lagging, len(self.nodes), self._outer_momentum
             )
             self._repairs_in_a_row = (self._repairs_in_a_row + 1) * bool(tally[0])
             if tally[0]:

@@ -5,6 +5,10 @@ changes is shorter than a dense step. The outer rate gives it back the length of
 That rate is 1 where the nodes agree, and the root of their number where they hold only noise.
 The step also has a Nesterov momentum, as in DiLoCo. SGD's mean change has the right length, so
 its own rate is divided by what the two add. The nodes then drift apart less, at the same pace.
+
+So long a step overshoots in the directions in which the nodes agree, and swings back at the next
+exchange. A strong method's residual lags, which damps that. A mild method's changes are smoothed
+instead: their momentum is a moving average, with the same pace as Nesterov's.
 """
 
 import math
@@ -20,6 +24,7 @@ TALLY = "hvd_sparse.tally"
 VALUES_PER_SAMPLE = 4096
 FEWEST_SAMPLES, MOST_SAMPLES = 64, 1024
 AGREEMENT_MEMORY = 0.75
+SMOOTHING = 0.5
 
 
 @dataclass
@@ -85,6 +90,7 @@ class SharedWeights:
         means: Mapping[str, Tensor],
         tally: list[float],
         lengthened: Collection[str],
+        lagging: Collection[str],
         nodes: int,
         momentum: float,
     ) -> None:
@@ -94,18 +100,24 @@ class SharedWeights:
         for name, decayed in zip(sorted(self.weights), tally[2 : 2 + count], strict=True):
             shared = self.weights[name].mul_(1 - decayed) if decayed else self.weights[name]
             change = means[name].mul_(self.rate) if name in lengthened else means[name]
-            shared.add_(change)
-            if momentum and name in lengthened:
-                summed = (
-                    earlier[name].to(change).add_(change) if name in earlier else change.clone()
-                )
-                self.momenta[name] = summed.mul_(momentum)
-                shared.add_(summed)
+            if not momentum or name not in lengthened:
+                shared.add_(change)
+            elif name in lagging:
+                self.momenta[name] = _summed(earlier.get(name), change).mul_(momentum)
+                shared.add_(change).add_(self.momenta[name])
+            else:
+                average = _summed(earlier.get(name), change.mul_((1 - SMOOTHING) / (1 - momentum)))
+                shared.add_(average)
+                self.momenta[name] = average.mul_(SMOOTHING)
         self.decays = {}
         if 0 < tally[1] < math.inf:
             found = math.fsum(sample * sample for sample in tally[2 + count :]) / tally[1]
             smoothed = AGREEMENT_MEMORY * self.agreement + (1 - AGREEMENT_MEMORY) * found
             self.agreement = min(max(smoothed, 1 / nodes), 1.0)
+
+
+def _summed(momentum: Tensor | None, change: Tensor) -> Tensor:
+    return change.clone() if momentum is None else momentum.to(change).add_(change)
 
 
 def _row_lengths(tensor: Tensor) -> Tensor:

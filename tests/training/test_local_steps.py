@@ -111,12 +111,21 @@ def no_outer_momentum(monkeypatch):
     monkeypatch.setattr(config, "local_recipe", lambda _: Recipe(momentum_cap=0.5))
 
 
-def test_the_outer_step_is_nesterovs(monkeypatch):
+@pytest.mark.parametrize(
+    ("compression", "outer_options"),
+    [
+        ("topk:1", {"lr": 0.01 * 0.75, "momentum": 0.25, "nesterov": True}),
+        ("none", {"lr": 0.01 * 0.5, "momentum": 0.5}),
+    ],
+)
+def test_the_outer_step_is_nesterovs_under_a_strong_method_and_else_a_moving_average(
+    monkeypatch, compression, outer_options
+):
     monkeypatch.setattr(config, "local_recipe", lambda _: Recipe(0.5, outer_momentum=0.25))
     plain = functools.partial(sgd, momentum=0)
-    rank = replicas(lambda world: local(world, plain, "none", loss=same_slope).train(12))
+    rank = replicas(lambda world: local(world, plain, compression, loss=same_slope).train(12))
     model = make_model()
-    outer = torch.optim.SGD(model.values(), lr=0.01 * 0.75, momentum=0.25, nesterov=True)
+    outer = torch.optim.SGD(model.values(), **outer_options)
     for begin in range(0, 12, 4):
         outer.zero_grad()
         sum(same_slope(model, step, 0) for step in range(begin, begin + 4)).backward()
