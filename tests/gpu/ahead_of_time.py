@@ -1,6 +1,5 @@
 """Compiles the kernels for GPUs that are not here, and reads the instructions. See its test."""
 
-import itertools
 import re
 import sys
 import warnings
@@ -33,6 +32,7 @@ METHODS = [
 # A recoding reads and writes its method. `launch_a_step` adds the other phases of quant:4.
 PHASES = [
     *((Kind("float32", *method), "payload", "payload") for method in METHODS),
+    (Kind("float32", "sign"), "tensor", "payload", Kind("float32", "quant", 4)),
     (Kind("float32", "sign"), "payload", "payload", Kind("float32", "quant", 4)),
     *((Kind(dtype), "tensor", "payload") for dtype in ("float16", "bfloat16", "float64")),
     *((Kind(dtype), "payload", "tensor") for dtype in ("float16", "bfloat16", "float64")),
@@ -78,25 +78,24 @@ def launch_a_step(target):
     return kernels
 
 
-def main(capabilities):
-    """The kernels take them in turn."""
-    targets = [GPUTarget("cuda", capability, 32) for capability in capabilities]
-    kernels = [(targets[0], *found) for found in launch_a_step(targets[0]).items()]
-    for target, (function, arguments, constants) in zip(itertools.cycle(targets), KERNELS):
+def main(capability):
+    target = GPUTarget("cuda", capability, 32)
+    kernels = list(launch_a_step(target).items())
+    for function, arguments, constants in KERNELS:
         signature = {**arguments, **dict.fromkeys(constants, "constexpr")}
         source = ASTSource(function, signature, constants)
-        kernels.append((target, constants, triton.compile(source, target, KERNEL_OPTIONS)))
-    for target, constants, kernel in kernels:
-        assert f".target sm_{target.arch}" in kernel.asm["ptx"]
+        kernels.append((constants, triton.compile(source, target, KERNEL_OPTIONS)))
+    for constants, kernel in kernels:
+        assert f".target sm_{capability}" in kernel.asm["ptx"]
         assert kernel.asm["cubin"]
         assert kernel.asm["ptx"].count("\n") < MOST_LINES, constants
         found = FORBIDDEN.search(kernel.asm["ptx"])
         assert not found, (constants, found)
         # Without an explicit rounding, the assembler may still fuse.
         assert not re.search(r"\b(add|sub|mul)\.f(32|64)", kernel.asm["ptx"]), constants
-    print(f"Triton {triton.__version__} compiled {len(kernels)}")
+    print(f"Triton {triton.__version__} compiled {len(kernels)} for sm_{capability}")
 
 
 if __name__ == "__main__":
     warnings.simplefilter("error", UserWarning)  # as of a fallback
-    main(map(int, sys.argv[1:]))
+    main(int(sys.argv[1]))

@@ -12,7 +12,6 @@ from hvd_sparse.codecs.kernels.words import (
     positions,
     round_to_bfloat16,
     store_codes,
-    store_shifted,
     store_words,
 )
 
@@ -94,39 +93,38 @@ def _mean_words(sums: tl.tensor, counts: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _column(pairs: tl.tensor, column: tl.constexpr) -> tl.tensor:
-    """Without the reshapes, the tile takes this small tensor's layout: 1,024 values a thread."""
-    kept = tl.where(tl.arange(0, 2)[None, :] == column, pairs, 0.0)
-    return tl.reshape(tl.sum(tl.reshape(kept, (32, 2, 1)), 1), (32,))
-
-
-@triton.jit
 def encode_sign(sums: tl.tensor, payload: tl.tensor, count: tl.tensor) -> tl.tensor:
-    # A sum of two has only one order.
+    """The tile is reduced first, and only then do blocks choose their form. If it were reduced
+    after such a choice, Triton would lay it out like the blocks' sums: 2,048 values a thread.
+    """
     halves = as_float(magnitude(sums))
-    for level in tl.static_range(6):
+    for level in tl.static_range(6):  # a sum of two has only one order
         halves = tl.sum(tl.reshape(halves, (32, 2, 64 >> level)), 1)
-    even_sums = _column(halves, 0)
-    odd_sums = _column(halves, 1)
+    even_sums, odd_sums = tl.split(halves)
+    negative = (as_word(sums) >> 31) & 1
+    nonzero = (magnitude(sums) != 0).to(tl.int32)
+    # Each of these two holds one byte above another.
+    counts = tl.sum(nonzero << (8 * (positions() & 1)), 1)
+    flags = tl.where(positions() < count, (negative | (nonzero << 8)) << (positions() & 7), 0)
+    flags = tl.sum(tl.reshape(flags, (32, 16, 8)), 2)
+
     blocks = tl.arange(0, 32)
     lengths = tl.minimum(count - 128 * blocks, 128)
     words = _mean_words(even_sums + odd_sums, lengths)
-    nonzero = (magnitude(sums) != 0).to(tl.int32)
-    is_halved = (words != 0) & (tl.sum(nonzero, 1) < lengths)
-
+    is_halved = (words != 0) & ((counts & 0xFF) + (counts >> 8) < lengths)
     odd = (as_word(odd_sums) > as_word(even_sums)).to(tl.int32)
-    sent = nonzero & (positions() ^ odd[:, None] ^ 1)
-    means = _mean_words(tl.where(odd != 0, odd_sums, even_sums), tl.sum(sent, 1))
+    means = _mean_words(tl.where(odd != 0, odd_sums, even_sums), (counts >> (8 * odd)) & 0xFF)
     words = tl.where(is_halved, (means & 0x7FFE) | 0x8000 | odd, words)
-    negative = (as_word(sums) >> 31) & 1
-    place = positions() & 7
-    # A value that is sent also sets the other bit of its pair.
-    halved = ((negative & sent) << place) | (sent << (place ^ 1))
-    shifted = tl.where(is_halved[:, None], halved, negative << place)
-
     store_words(payload + 2 * blocks, words, 128 * blocks < count, 2)
-    store_shifted(payload + 2 * ((count + 127) >> 7), shifted, count, 1)
-    return sums - _sign_value(words[:, None], positions(), negative, sent)
+
+    # A value that is sent also sets the other bit of its pair.
+    parity = words[:, None] & 1
+    sent = (flags >> (8 + parity)) & 0x55
+    halved = (flags & (sent << parity)) | (sent << (1 - parity))
+    packed = tl.where(words[:, None] < 0x8000, flags, halved).to(tl.uint8)
+    places = 16 * blocks[:, None] + tl.arange(0, 16)[None, :]
+    tl.store(payload + 2 * ((count + 127) >> 7) + places, packed, 8 * places < count)
+    return sums - _sign_value(words[:, None], positions(), negative, nonzero)
 
 
 @triton.jit

@@ -61,15 +61,7 @@ def load_codes(
 
 @triton.jit
 def store_codes(payload: tl.tensor, codes: tl.tensor, count: tl.tensor, bits: tl.constexpr) -> None:
-    store_shifted(payload, codes << ((positions() * bits) & 7), count, bits)
-
-
-@triton.jit
-def store_shifted(
-    payload: tl.tensor, shifted: tl.tensor, count: tl.tensor, bits: tl.constexpr
-) -> None:
-    """Each position gives the bits that it sets in its byte."""
-    shifted = tl.where(positions() < count, shifted, 0)
+    shifted = tl.where(positions() < count, codes << ((positions() * bits) & 7), 0)
     packed = tl.sum(tl.reshape(shifted, (512 * bits, 8 // bits)), 1)
     places = tl.arange(0, 512 * bits)
     tl.store(payload + places, packed.to(tl.uint8), places * 8 < count * bits)
