@@ -20,12 +20,15 @@ FAULTS = {
 }
 
 
-def meet_a_fault(fault):
+def meet_a_fault(fault, store):
     job = Job("safe").train()
     # Only now, since a busy machine may take longer to start.
     planner = job.exchange._sync.engine.planner
     planner.config = dataclasses.replace(planner.config, timeout_s=TIMEOUT_S)
+    store.set(f"trained {dist.get_rank()}", "")
     if dist.get_rank() == dist.get_world_size() - 1:
+        if fault != "exited":  # a signal would take along what this step has yet to send
+            store.wait([f"trained {rank}" for rank in range(dist.get_world_size())])
         FAULTS[fault]()
     began = time.monotonic()
     try:
@@ -46,6 +49,9 @@ def leave_work_in_flight(ending):
 
 
 if __name__ == "__main__":
-    store, rank, size, ending = sys.argv[1:]
-    dist.init_process_group("gloo", f"file://{store}", rank=int(rank), world_size=int(size))
-    (meet_a_fault if ending in FAULTS else leave_work_in_flight)(ending)
+    path, rank, size, ending = sys.argv[1:]
+    dist.init_process_group("gloo", f"file://{path}", rank=int(rank), world_size=int(size))
+    if ending in FAULTS:
+        meet_a_fault(ending, dist.FileStore(f"{path}.progress"))
+    else:
+        leave_work_in_flight(ending)
