@@ -40,9 +40,13 @@ def optimizer(gradients):
     return step
 
 
-class Parameters(torch.nn.ParameterList):
+class Parameters(torch.nn.Module):
+    def __init__(self, tensors):
+        super().__init__()
+        self.tensors = torch.nn.ParameterList(tensors)
+
     def forward(self):
-        return [parameter.view_as(parameter) for parameter in self]
+        return [tensor.view_as(tensor) for tensor in self.tensors]
 
 
 def ddp(gradients):
