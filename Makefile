@@ -25,7 +25,8 @@ NATIVE_INPUTS := setup.py pyproject.toml $(wildcard csrc csrc/*/ csrc/*/*.cc csr
 CXX_FILES = $(shell find csrc tests -name '*.cc' -o -name '*.c' -o -name '*.h')
 SHELL_FILES = .ci/run hvd_sparse/cluster/slurm_ssh/ssh $(shell find * -path build -prune -o \( -name '*.sh' -o -name '*.sbatch' \) -print)
 
-.PHONY: torch tritons setup demo test test-extra test-gpu soak soak-elastic growth test-rdma test-mpis lint always
+.PHONY: torch tritons setup demo test test-extra test-gpu test-kernels soak soak-elastic growth \
+	test-rdma test-mpis lint always
 .NOTPARALLEL:
 
 setup: $(STAMPS)/package $(STAMPS)/horovod
@@ -49,6 +50,10 @@ GPU_PYTHON = $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
 test-gpu:
 	$(GPU_PYTHON) setup.py --quiet build_ext --inplace
 	PYTHONPATH="$$PWD$${PYTHONPATH:+:$$PYTHONPATH}" $(GPU_PYTHON) tests/gpu/prove.py $(DEVICE) $(PARTS)
+
+# Every Triton for every GPU. CI compiles half of these pairs.
+test-kernels: setup tritons
+	HVD_SPARSE_TEST_ALL_PAIRS=1 $(PYTEST) --dist load tests/gpu/test_compiling.py $(PYTEST_ARGS)
 
 # Minutes long, so not part of CI.
 test-rdma: setup
