@@ -37,6 +37,11 @@ def count_threads():
     return len(os.listdir("/proc/self/task"))
 
 
+def rebuild_autograd_engine():
+    """After a fork, torch does so with no lock, and the ranks' threads would both free the old."""
+    torch.zeros((), requires_grad=True).backward()
+
+
 def was_killed_at(folder, moment, lasting_threads):
     """Saves in a child, which gets SIGKILL before its n-th operation on a file of the folder."""
     # A joined thread still runs its destructors, and the child would inherit any lock they hold.
@@ -46,6 +51,7 @@ def was_killed_at(folder, moment, lasting_threads):
         code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
         assert code in (0, -signal.SIGKILL), code
         return code != 0
+    rebuild_autograd_engine()
     moments = itertools.count()
 
     def watch(event, arguments):
@@ -108,4 +114,5 @@ def fill(folder):
 
 
 if __name__ == "__main__":
+    rebuild_autograd_engine()
     {"kill": kill, "fill": fill}[sys.argv[1]](Path(sys.argv[2]))
