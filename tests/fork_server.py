@@ -95,6 +95,12 @@ def take_over(request, streams):
     # Ranks that drew the same numbers would agree without any exchange.
     torch.default_generator.seed()
     np.random.seed()
+    rebuild_autograd_engine()
+
+
+def rebuild_autograd_engine():
+    """After a fork, torch does so with no lock, and two ranks' threads would both free the old."""
+    torch.zeros((), requires_grad=True).backward()
 
 
 def run(first, *rest):

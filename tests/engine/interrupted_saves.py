@@ -13,6 +13,7 @@ import traceback
 from pathlib import Path
 
 import torch
+from fork_server import rebuild_autograd_engine
 from trainee import Ledger, drain, files_in, on_ranks
 
 from hvd_sparse import FeedbackError
@@ -35,11 +36,6 @@ def loaded(folder):
 
 def count_threads():
     return len(os.listdir("/proc/self/task"))
-
-
-def rebuild_autograd_engine():
-    """After a fork, torch does so with no lock, and the ranks' threads would both free the old."""
-    torch.zeros((), requires_grad=True).backward()
 
 
 def was_killed_at(folder, moment, lasting_threads):
@@ -114,5 +110,4 @@ def fill(folder):
 
 
 if __name__ == "__main__":
-    rebuild_autograd_engine()
     {"kill": kill, "fill": fill}[sys.argv[1]](Path(sys.argv[2]))
