@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import torch
 import triton
-from device_cases import Job
+from device_job import Job
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 

@@ -13,138 +13,19 @@ from unittest import mock
 
 import numpy as np
 import torch
+from device_job import CPU, KINDS, Job, assert_same, bits, draw, forbidding_waits, watching_launches
 
-if "TRITON_FOLDER" in os.environ:
-    sys.path.insert(0, os.environ["TRITON_FOLDER"])
-
-from hvd_sparse import DisagreementError, parse_spec
+from hvd_sparse import DisagreementError
 from hvd_sparse.bench.simulated_gpu import SimulatedGpu
 from hvd_sparse.codecs.basis import eliminate
 from hvd_sparse.collective import triton_coder
-from hvd_sparse.collective.feedback import add_up
-from hvd_sparse.collective.lowrank import make_exchange
-from hvd_sparse.collective.route import as_equals, group_into_nodes
-from hvd_sparse.collective.splits import Entry
 from hvd_sparse.devices import device_of
-from hvd_sparse.transport.local import make_local_worlds
 from hvd_sparse.transport.wait import Waiter, advance_all
 
-CPU = torch.device("cpu")
 KERNEL_SPECS = ["none", "fp16", "bf16", "quant:2", "quant:4", "quant:8", "sign", "topk:0.01"]
 NARROW_TOPK_SPECS = [f"topk:0.05,bits={bits}" for bits in (1, 2, 4, 8, 16)]
 TORCH_SPECS = ["dither:4", "blocktopk:0.1,bits=4", "randomk:0.1", "dgc:0.01", "sign,nesterov=0.9"]
 PHASES = ("collect", "scatter", "gather", "share")
-KINDS = [
-    lambda x: x,
-    lambda x: x * (2 * x.roll(1)).exp(),
-    lambda x: (2 * x).round(),  # ties
-    lambda x: x * (x.abs() > 2.9),  # mostly zeros, of both signs
-    lambda x: x * 1e-40,
-    lambda x: x * 2.0**-92,
-    lambda x: x * 1e-6,  # subnormal as halves
-    lambda x: x * 1e5,  # beyond them
-]
-
-
-def draw(shape, seed, kind=0):
-    return KINDS[kind](torch.randn(shape, generator=torch.Generator().manual_seed(seed)))
-
-
-def bits(tensor):
-    """Any NaN stands for all."""
-    return tensor.cpu().double().nan_to_num(7.0, np.inf, -np.inf).numpy().tobytes()
-
-
-class Job:
-    """Ranks in this process, each with one exchange, and a record of all that they send."""
-
-    def __init__(self, device, tensors, hosts, worlds=None, *, triton=True, rehearses=True):
-        """`tensors` holds a spec, a shape and a dtype for each."""
-        self.device, self.tensors, self.sent, self.steps = device, tensors, {}, 0
-        self.worlds = worlds or make_local_worlds(hosts, native=not triton)
-        for world in self.worlds:
-            world.link = None  # so that what the compiled kernels send passes by here
-            world.rehearses = rehearses and len(hosts) == 1
-        shapes = [torch.Size(shape) for _, shape, _ in tensors]
-        entries = [
-            Entry(f"t{index}", shapes[index].numel(), parse_spec(spec))
-            for index, (spec, _, _) in enumerate(tensors)
-        ]
-        nodes = group_into_nodes(hosts) if len(hosts) > 1 else as_equals(1)
-        with mock.patch.dict(os.environ, HVD_SPARSE_TRITON=str(int(triton))):
-            self.exchanges = [
-                make_exchange(world, "x", entries, shapes, nodes, device) for world in self.worlds
-            ]
-        for world in self.worlds:
-            world.alltoall, world.allgather = (
-                self._recording(world, collective)
-                for collective in (world.alltoall, world.allgather)
-            )
-
-    def _recording(self, world, collective):
-        def record(name, sent, *splits, **options):
-            self.sent[name, world.rank] = sent.clone()
-            return collective(name, sent, *splits, **options)
-
-        return record
-
-    def inputs(self, kind=0):
-        return [
-            [
-                draw(shape, 1000 * self.steps + 50 * world.rank + index, kind).to(
-                    self.device, dtype
-                )
-                for index, (_, shape, dtype) in enumerate(self.tensors)
-            ]
-            for world in self.worlds
-        ]
-
-    def start(self, inputs):
-        for exchange, own in zip(self.exchanges, inputs, strict=True):
-            exchange.start(own, self.steps)
-            exchange.drive()
-
-    def finish(self):
-        """Each rank's verdict and outputs, then what it has not sent."""
-        found = []
-        for world, exchange in zip(self.worlds, self.exchanges, strict=True):
-            exchange.wait(Waiter(world, 120, self.steps))
-            outputs = [torch.empty(s, dtype=t, device=self.device) for _, s, t in self.tensors]
-            if not world.rehearses and world.size == 1:  # its payloads meet no collective
-                self.sent["own", 0] = exchange._splits[0].bucket._result.clone()
-            is_finite = exchange.write(outputs, 1 / 3)()
-            unsent = [
-                add_up(exchange.feedback().get(f"t{index}", ()), output.numel(), CPU)
-                for index, output in enumerate(outputs)
-            ]
-            found.append((is_finite, outputs, unsent))
-        self.steps += 1
-        return found
-
-    def step(self, inputs):
-        self.start(inputs)
-        return self.finish()
-
-
-def assert_same(found, expected, tensors):
-    for (is_finite, *ours), (should_be, *theirs) in zip(found, expected, strict=True):
-        assert is_finite == should_be
-        for one, other in zip(ours, theirs, strict=True):
-            for tensor, got, wanted in zip(tensors, one, other, strict=True):
-                assert bits(got) == bits(wanted), tensor
-
-
-@contextlib.contextmanager
-def watching_launches(device):
-    """Gives each launch's count of programs. A mock would keep its buffers from being freed."""
-    device, launches = device_of(device), []
-
-    def launch(kernel, programs, *arguments, real=device.launch, **constants):
-        launches.extend([programs] * bool(programs))
-        real(kernel, programs, *arguments, **constants)
-
-    with mock.patch.object(device, "launch", launch):
-        yield launches
 
 
 def compare(device, tensors, hosts, kinds=(0, 0), spoil=None, launches=True, **options):
@@ -294,17 +175,6 @@ def case_lowrank_is_alike_on_all_ranks_and_loses_nothing(device):
         assert len({bits(outputs[0]) for _, outputs, _ in found}) == 1
         balance += (sum(own[0] for own in inputs) - 3 * found[0][1][0]).cpu().view(-1)
     assert (balance - sum(unsent[0] for _, _, unsent in found)).abs().max() < 1e-4
-
-
-@contextlib.contextmanager
-def forbidding_waits(device):
-    if device.type == "cuda":
-        torch.cuda.set_sync_debug_mode("error")
-    try:
-        yield
-    finally:
-        if device.type == "cuda":
-            torch.cuda.set_sync_debug_mode("default")
 
 
 def case_nothing_waits_for_the_device(device):

@@ -15,7 +15,7 @@ from unittest import mock
 import numpy as np
 import torch
 import torch.distributed as dist
-from device_cases import CPU, bits, draw, forbidding_waits, watching_launches
+from device_job import CPU, bits, draw, forbidding_waits, watching_launches
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 

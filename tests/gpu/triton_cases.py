@@ -3,7 +3,7 @@
 import contextlib
 from unittest import mock
 
-import device_cases
+import device_job
 import pytest
 import ranks
 import torch
@@ -22,12 +22,12 @@ def on_the_device_path(on_ranks=(0, 1, 2)):
 
 def case_kernels_share_a_job_with_the_native_op():
     for spec in ("quant:4", "sign", "topk:0.01"):
-        inputs = [device_cases.draw((9000,), 10 * step + hvd.rank()) for step in range(2)]
+        inputs = [device_job.draw((9000,), 10 * step + hvd.rank()) for step in range(2)]
         native, mixed = (CompressedAllreduce(spec, name) for name in ("native", "mixed"))
         expected = list(map(native, inputs))
         with (
             on_the_device_path((0, 2)),
-            device_cases.watching_launches(device_cases.CPU) as launched,
+            device_job.watching_launches(device_job.CPU) as launched,
         ):
             assert ranks.digest(map(mixed, inputs)) == ranks.digest(expected)
         assert bool(launched) == (hvd.rank() != 1)
@@ -53,7 +53,7 @@ def make(spec, **options):
     def backward():
         optimizer.zero_grad()
         loss = sum(
-            (weight * device_cases.draw((64, 80), hvd.rank())).sum() for weight in weights.values()
+            (weight * device_job.draw((64, 80), hvd.rank())).sum() for weight in weights.values()
         )
         with NoLooks():
             loss.backward()
@@ -92,7 +92,7 @@ def case_a_bad_header_raises_in_synchronize_on_every_rank():
 @contextlib.contextmanager
 def as_gpus_with_nccl(host="here"):
     world = world_of(hvd.global_process_set)
-    with SimulatedGpu(device_cases.CPU), mock.patch.multiple(world, has_nccl=True, host=host):
+    with SimulatedGpu(device_job.CPU), mock.patch.multiple(world, has_nccl=True, host=host):
         yield world
 
 
@@ -105,7 +105,7 @@ def train(spec, steps, **options):
 
 
 def case_dense_steps_are_summed_in_place_and_deliver_what_a_lossy_method_left():
-    mean = sum(device_cases.draw((64, 80), rank) for rank in range(3)) / 3
+    mean = sum(device_job.draw((64, 80), rank) for rank in range(3)) / 3
     with as_gpus_with_nccl() as world:
         weights, optimizer, backward = train("sign", 3, momentum="keep")
         assert (weights[0] - (1 - 0.3 * mean)).abs().max() > 0.01
