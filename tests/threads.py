@@ -19,6 +19,7 @@ WHOLE = "topk:1"  # counts as compressed and loses nothing, so plain torch is th
 
 sgd = functools.partial(torch.optim.SGD, lr=0.01, momentum=0.9)
 adam = functools.partial(torch.optim.Adam, lr=0.01)
+adamw = functools.partial(torch.optim.AdamW, lr=0.01, weight_decay=0.5)
 
 
 def recipe(**figures):
@@ -83,6 +84,14 @@ class Rank:
         return self
 
 
+def local(world, make_optimizer=adam, compression="balanced", local_steps=4, **options):
+    return Rank(world, make_optimizer, compression=compression, local_steps=local_steps, **options)
+
+
+def digest(rank):
+    return ranks.digest(rank.model.values())
+
+
 def on_ranks(work, hosts="a" * RANKS, native=True):
     """Returns what `work(world)` gives on each rank."""
     with ThreadPoolExecutor(len(hosts)) as pool:
@@ -92,7 +101,7 @@ def on_ranks(work, hosts="a" * RANKS, native=True):
 def replicas(work, **where):
     """`work` returns a `Rank`. All must hold the same bits, and the first is returned."""
     trained = on_ranks(work, **where)
-    assert len({ranks.digest(replica.model.values()) for replica in trained}) == 1
+    assert len({digest(replica) for replica in trained}) == 1
     return trained[0]
 
 

@@ -7,9 +7,21 @@ import time
 import warnings
 
 import pytest
-import ranks
 import torch
-from threads import Rank, adam, bowl, make_model, noise, on_ranks, replicas, sgd, slope
+from threads import (
+    Rank,
+    adam,
+    adamw,
+    bowl,
+    digest,
+    local,
+    make_model,
+    noise,
+    on_ranks,
+    replicas,
+    sgd,
+    slope,
+)
 
 import hvd_sparse.torch as hvd
 from hvd_sparse import DisagreementError, ExchangeError, LoadBalancingBatchSampler, StallError, cli
@@ -17,16 +29,6 @@ from hvd_sparse.codecs.recipes import Recipe
 from hvd_sparse.engine import config
 from hvd_sparse.training import local_state
 from hvd_sparse.transport.wait import advance_all
-
-adamw = functools.partial(torch.optim.AdamW, lr=0.01, weight_decay=0.5)
-
-
-def local(world, make_optimizer=adam, compression="balanced", local_steps=4, **options):
-    return Rank(world, make_optimizer, compression=compression, local_steps=local_steps, **options)
-
-
-def digest(rank):
-    return ranks.digest(rank.model.values())
 
 
 def flushed(rank):
@@ -289,78 +291,6 @@ def test_ranks_that_start_apart_are_brought_together():
         return rank.train(5)
 
     replicas(work)
-
-
-def resumed(world, folder, **options):
-    """As a script does it: rank 0's checkpoint, and then the feedback."""
-    rank = local(world, **options)
-    state = torch.load(folder / "state.pt")
-    rank.model.load_state_dict(state["model"])
-    rank.optimizer.load_state_dict(state["optimizer"])
-    rank.optimizer.load_feedback(folder)
-    rank.steps = state["steps"]
-    return rank
-
-
-def save(rank, world, folder):
-    if world.rank == 0:
-        state = {"model": rank.model.state_dict(), "optimizer": rank.optimizer.state_dict()}
-        torch.save({**state, "steps": rank.steps}, folder / "state.pt")
-    rank.optimizer.save_feedback(folder)
-    return rank
-
-
-@pytest.mark.parametrize("saved_at", [1, 7, 10])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_a_resume_is_exact(tmp_path, saved_at, dtype):
-    options = {"make_optimizer": adamw, "warmup_steps": 2, "dtype": dtype}
-
-    def unbroken(world):
-        return save(local(world, **options).train(saved_at), world, tmp_path).train(18 - saved_at)
-
-    def broken(world):
-        return resumed(world, tmp_path, **options).train(18 - saved_at)
-
-    assert digest(replicas(unbroken, hosts="aab")) == digest(replicas(broken, hosts="aab"))
-
-
-def test_a_load_keeps_optimizer_state_that_belongs_to_no_parameter(tmp_path):
-    def work(world):
-        optimizer = save(local(world).train(6), world, tmp_path).optimizer
-        optimizer.state["count"] = {"step": torch.tensor(6.0)}
-        optimizer.load_feedback(tmp_path)
-        return dict(optimizer.state["count"])
-
-    assert on_ranks(work) == [{"step": 6}] * 2
-
-
-@pytest.mark.parametrize("hosts", ["aab", "ab", "abab", "a"])
-def test_other_nodes_go_on_from_the_scripts_checkpoint(tmp_path, hosts):
-    saved = on_ranks(lambda world: save(local(world).train(6), world, tmp_path), "abc")[0]
-
-    def work(world):
-        rank = resumed(world, tmp_path)
-        assert digest(rank) == digest(saved)
-        return rank.train(4)
-
-    replicas(work, hosts=hosts)
-
-
-def test_a_job_without_local_steps_takes_only_the_count_of_steps(tmp_path):
-    on_ranks(lambda world: save(local(world).train(6), world, tmp_path))
-    with pytest.warns(UserWarning, match="saved with local_steps"):
-        rank = replicas(lambda world: resumed(world, tmp_path, local_steps=1))
-    assert rank.optimizer.stats().residual_norm == 0
-    assert rank.optimizer._sync.engine.planner.position.step == 6
-
-
-def test_gradients_that_a_job_without_local_steps_left_unsent_arrive(tmp_path):
-    options = {"make_optimizer": functools.partial(sgd, momentum=0), "momentum": "keep"}
-    options |= {"loss": slope, "warmup_steps": 0}
-    on_ranks(lambda world: save(local(world, local_steps=1, **options).train(3), world, tmp_path))
-    rank = replicas(lambda world: resumed(world, tmp_path, compression="none", **options).train(4))
-    expected = Rank(None, options["make_optimizer"], slope).train(7)
-    torch.testing.assert_close(rank.model.state_dict(), expected.model.state_dict())
 
 
 def test_an_optimizer_with_no_recipe_gets_plain_averages_and_a_warning():
