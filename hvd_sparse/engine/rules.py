@@ -46,7 +46,10 @@ class Rules:
 def read_rules(compression: Any, names: Sequence[str]) -> Rules:
     if isinstance(compression, Mapping):
         return _read_globs(compression, names)
-    if all(callable(getattr(compression, verb, None)) for verb in ("compress", "decompress")):
+    verbs = (getattr(compression, verb, None) for verb in ("compress", "decompress"))
+    # A user's Codec has the same two methods as one of Horovod's compressors.
+    kind = compression if isinstance(compression, type) else type(compression)
+    if all(map(callable, verbs)) and not issubclass(kind, Spec):
         return Rules(compressor=compression)
     if compression is None:
         return Rules((("*", _default_spec()),), typed=read_variable(SPEC_VARIABLE))
