@@ -3,7 +3,8 @@
 A residual's ratio to the present gradient says little. A healthy 1% top-k residual may hold 50
 gradients, and a diverging one only 3, since the gradient then grows with it. So the guard compares
 with the size at which the gradient had settled, and waits to see the growth go on, which it does
-not after one spike or one change of the loss.
+not after one spike or one change of the loss. A healthy gradient may grow too, as an adapter's does
+from zero. But that growth levels off, or leaves the residual a small part of the gradient.
 """
 
 import dataclasses
@@ -28,6 +29,8 @@ SETTLING = 1.03  # the most that the settled size rises from one look to the nex
 SURGE = 10  # times the settled size, in the gradient and the residuals together
 GROWTH = 2.5  # a runaway grows by this factor
 STRIKES = 3  # this many times
+PATIENCE = 4  # looks without a strike, after which the gradient has settled at a new size
+LEAST_SHARE = 0.5  # of the gradient; a smaller residual is not what drives it
 ASSUMED_DELAY_STEPS = 100.0  # of a method whose payloads we cannot size
 FEWEST_DISCARDS = 3
 SMALLEST_DISCARDED_SHARE = 0.4  # a GAN discards every other reduction
@@ -57,8 +60,6 @@ def milder_than(spec: Spec) -> str:
 
 
 def _norms(tensors: list[Tensor]) -> tuple[Tensor, ...]:
-    if not tensors:
-        return ()
     wide = functools.reduce(torch.promote_types, (t.dtype for t in tensors), torch.float32)
     return torch._foreach_norm([tensor.detach() for tensor in tensors], 2, dtype=wide)
 
@@ -79,6 +80,7 @@ class Guard:
         self._settled = 0.0  # the gradient's usual size
         self._record = 0.0  # the size at the last strike
         self._strikes = 0
+        self._calm_looks = 0  # since the last strike
         self._overflows = 0  # in a row
         self._step = self._judged_step = -1
         self._suspect = ""  # has the largest residual, where they outweigh the gradient
@@ -112,7 +114,7 @@ class Guard:
             if piece.is_unsent and name in self._specs
         ]
         labels = [(name, self._ranks if p.role == OWNER else self._neighbours) for name, p in held]
-        norms = torch.stack([*_norms([piece.values for _, piece in held]), *_norms(gradients)])
+        norms = torch.stack(_norms([*(piece.values for _, piece in held), *gradients]))
         self._measured.append((labels, device_of(exchange.device).read(norms)))
 
     def judge(self) -> None:
@@ -143,11 +145,15 @@ class Guard:
         excesses = ((size / self._limits[name], name) for name, size in sizes)
         excess, name = max(excesses, default=(0.0, ""))
         residual = math.hypot(*(size for _, size in sizes))
+        self._calm_looks += 1
+        if residual < LEAST_SHARE * gradient or (self._strikes and self._calm_looks > PATIENCE):
+            self._settled = max(self._settled, gradient)
         if not self._settled or max(excess, min(gradient, residual) / SURGE) <= self._settled:
             self._strikes = 0
             self._record = 0.0
         elif max(gradient, excess) > GROWTH * self._record:
-            self._strikes = self._strikes + 1
+            self._strikes += 1
+            self._calm_looks = 0
             self._record = max(gradient, excess)
         self._settled = max(self._settled, min(gradient, SETTLING * self._settled)) or gradient
         self._suspect = name if residual > self._settled else ""

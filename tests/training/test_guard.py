@@ -75,14 +75,20 @@ SCALES = {
     "a spike": lambda step: 1e6 if step == 32 else 1,
     "a new loss": lambda step: 1e4 if step > 20 else 1,
     "overflows": lambda step: math.inf if step in (16, 48, 80) else 1,
+    "a gradient that rises from zero in stages": lambda step: (1e-3, 1, 3, 10)[(step + 79) // 80],
     "a vanishing gradient": lambda step: 0.8**step,
 }
 
 
 @pytest.mark.parametrize("scale", SCALES)
 def test_it_is_silent_on(scale):
-    _, messages = watched(lambda model, s, r: slope(model, s, r) * SCALES[scale](s))
+    steps = 200 if "stages" in scale else STEPS
+    _, messages = watched(lambda model, s, r: slope(model, s, r) * SCALES[scale](s), steps=steps)
     assert not messages
+
+
+def test_it_is_silent_while_a_mild_methods_residual_grows_only_with_the_gradient():
+    assert not watched(lambda model, s, r: slope(model, s, r) * 1.1**s, compression="quant:4")[1]
 
 
 def test_it_is_silent_on_a_layer_that_starts_from_zero():
