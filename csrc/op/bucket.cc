@@ -111,9 +111,7 @@ bool Bucket::write(const std::vector<TensorView>& outputs, float scale,
     }
     return all;
   });
-  if (finite && collected_finite_) return true;
-  coder_.poison(outputs);
-  return false;
+  return finite && collected_finite_;
 }
 
 // ---- The phases, each called when the one before is done

@@ -46,8 +46,8 @@ class Bucket : public std::enable_shared_from_this<Bucket> {
   // Takes the result after State::kComplete, and tells whether all that went into it was finite.
   // It is readable until the next start(), or with `makes_room` until the next collect().
   bool collect(bool makes_room);
-  // Writes the collected sum times `scale`. If the reduction held inf or NaN, it fills the lossy
-  // outputs with NaN and returns false.
+  // Writes the collected sum times `scale`. If the reduction held inf or NaN, it returns false, and
+  // the lossy chunks that held them are in the residuals and not in the sum.
   [[nodiscard]] bool write(const std::vector<TensorView>& outputs, float scale,
                            const Threads& threads) const;
 

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <limits>
 #include <utility>
 
 namespace hvd_sparse {
@@ -52,9 +51,15 @@ void Coder::finish_chunk(std::int64_t index, bool finite, float* sums, Span<Byte
                          Upcoming upcoming) const {
   const Chunk& chunk = layout_.chunk(index);
   const CodecKernels& codec = layout_.kernels(chunk);
-  if (!finite && !codec.lossless) std::fill_n(sums, chunk.count, 0.0F);
-  codec.encode(layout_.segment(chunk).codec.parameter, sums, chunk.count,
-               locate(payload, index, Form::kEncoded), upcoming);
+  const auto parameter = layout_.segment(chunk).codec.parameter;
+  Byte* target = locate(payload, index, Form::kEncoded);
+  if (finite || codec.lossless) {
+    codec.encode(parameter, sums, chunk.count, target, upcoming);
+    return;
+  }
+  // No lossy codec can carry inf or NaN, so zeros travel and the whole chunk stays in the residual.
+  Scratch zeros{};
+  codec.encode(parameter, zeros.data(), chunk.count, target, upcoming);
 }
 
 bool Coder::widen(ChunkRange chunks, const std::vector<TensorView>& inputs,
@@ -143,18 +148,6 @@ bool Coder::decode(ChunkRange chunks, Span<const Byte> source, int copies,
     finite &= elements.write(sums.data(), chunk.count, scale, values_of(chunk, output, elements));
   }
   return finite;
-}
-
-void Coder::poison(const std::vector<TensorView>& outputs) const {
-  Scratch nans;
-  nans.fill(std::numeric_limits<float>::quiet_NaN());
-  for (std::int64_t index = 0; index < layout_.chunk_count(); ++index) {
-    const Chunk& chunk = layout_.chunk(index);
-    if (layout_.kernels(chunk).lossless) continue;
-    const TensorView& output = outputs[chunk.segment];
-    const ElementKernels elements = kernels_for(output.type, isa_);
-    elements.write(nans.data(), chunk.count, 1, values_of(chunk, output, elements));
-  }
 }
 
 }  // namespace hvd_sparse

@@ -49,8 +49,6 @@ class Coder {
   [[nodiscard]] bool decode(ChunkRange chunks, Span<const Byte> source, int copies,
                             std::int64_t stride_bytes, float scale,
                             const std::vector<TensorView>& outputs) const;
-  // Fills the outputs of lossy segments with NaN.
-  void poison(const std::vector<TensorView>& outputs) const;
 
  private:
   template <typename T>

@@ -6,6 +6,7 @@ a power of two. Vectors are rows, and every tensor is a batch of matrices.
 """
 
 import functools
+import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
@@ -25,9 +26,15 @@ _DOUBLE_BITS = 52
 _WEIGHT_BITS = 27
 
 
+def peaks(values: Tensor, dim: int) -> Tensor:
+    """The largest magnitudes along `dim`, which stays as a dimension of one."""
+    found: Tensor = torch.linalg.vector_norm(values, math.inf, dim, keepdim=True)
+    return found
+
+
 def _unit(values: Tensor, dim: int, bits: int, smallest_peak: float) -> Tensor:
     """The power of two of which the values along `dim` are less than 2^bits times."""
-    peak = values.abs().amax(dim, keepdim=True).float().clamp_(min=smallest_peak)
+    peak = peaks(values, dim).float().clamp_(min=smallest_peak)
     return (peak.view(torch.int32) & _EXPONENT_MASK).view(torch.float32).mul_(2.0 ** (1 - bits))
 
 

@@ -48,7 +48,7 @@ class Bucket(Protocol):
         """In place of `collect`, keeps the result beyond the next `start`."""
 
     def write(self, outputs: Sequence[Tensor], scale: float) -> Verdict:
-        """If the result is not finite, the lossy outputs hold NaN once the verdict is read."""
+        """Writes the sum times `scale`. The verdict tells whether any chunk was held back."""
 
     def residuals(self) -> tuple[Tensor, Tensor]:
         """Views of the sender's and the owner's residual."""
@@ -58,8 +58,8 @@ class Coder(Protocol):
     """The arithmetic of the portable schedule, in compiled code, torch code or Triton's kernels.
 
     Each method checks its source's headers and writes its target's, and none waits for the device.
-    Inf or NaN sets `overflow`, and zeroes a lossy chunk. A residual begins with the target's first
-    chunk.
+    Inf or NaN sets `overflow`. A lossy chunk that holds one travels as zeros, and stays whole in
+    the residual. A residual begins with the target's first chunk.
     """
 
     def encode(

@@ -35,7 +35,8 @@ from hvd_sparse.transport.wait import Waiter, drive
 DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 OUT_OF_STEP_ADVICE = "Every rank must reduce the same tensors, and take or skip the same steps."
 Transit = tuple[float, float]  # from leaving until arriving, on the clock of time.monotonic()
-# Waits for the device, and tells whether a result is finite. It raises if a header was bad.
+# Waits for the device, and tells whether all was finite. If not, the result lacks what the
+# residuals hold, inf and NaN included. It raises if a header was bad.
 Check = Callable[[], bool]
 
 
@@ -88,11 +89,17 @@ class ExchangeBase:
     is_in_place = False  # it overwrites its inputs, and checks nothing
 
     def __init__(
-        self, world: World, entries: Sequence[Entry], device: torch.device, kind: type[Spec]
+        self,
+        world: World,
+        name: str,
+        entries: Sequence[Entry],
+        device: torch.device,
+        kind: type[Spec],
     ) -> None:
         """It keeps the momenta of the entries whose spec is of this `kind`."""
         for entry in entries:
             check_limits(entry.name, entry.values, world.size)
+        self.label = name  # starts the names of its collectives
         self.names = [entry.name for entry in entries]
         self.entries = entries
         self.device = device
@@ -140,7 +147,7 @@ class Exchange(ExchangeBase):
         in_place: InPlace | None = None,
         skips_owners: bool = False,
     ) -> None:
-        super().__init__(world, entries, device, ChunkSpec)
+        super().__init__(world, name, entries, device, ChunkSpec)
         self.is_in_place = in_place is not None
         self._skips_owners = skips_owners
         self._in_place = in_place
@@ -278,17 +285,10 @@ class Exchange(ExchangeBase):
     def _decode(self, outputs: Sequence[Tensor], scale: float) -> Check:
         targets = [out if out.is_contiguous() else out.new_empty(out.shape) for out in outputs]
         verdicts = [split.bucket.write(split.cut(targets), scale) for split in self._splits]
-        copies = [pair for pair in zip(outputs, targets, strict=True) if pair[0] is not pair[1]]
-        for output, target in copies:
-            output.copy_(target)
-
-        def check() -> bool:
-            if not (is_finite := self._judge(verdicts)):
-                for output, target in copies:  # which the verdict has filled with NaN
-                    output.copy_(target)
-            return is_finite
-
-        return check
+        for output, target in zip(outputs, targets, strict=True):
+            if output is not target:
+                output.copy_(target)
+        return lambda: self._judge(verdicts)
 
     def _judge(self, verdicts: Sequence[Verdict]) -> bool:
         found = [verdict() for verdict in reversed(verdicts)]

@@ -135,7 +135,7 @@ class Iteration:
         self.projecting.wait(waiter)
 
     def write(self, outputs: Sequence[Tensor], scale: float) -> Check:
-        """After inf or NaN it goes on, and leaves nonsense that its owner must clear."""
+        """After inf or NaN, its check leaves zeros in the outputs and all else in the residuals."""
         self._streams.take(self._tensors())
         sums = [batch.new(batch.probes_shape) for batch in self._batches]
         check_factors = self.projecting.write(_unbound(sums), scale)
@@ -150,9 +150,14 @@ class Iteration:
             batch.set_probes(probes)
         check_sketch, check_outputs = self._check_sketch, _fit_their_types(outputs)
 
+        @functools.cache
         def check() -> bool:
             is_finite = all_finite([check_factors, check_outputs])
             check_sketch()  # for its headers; inf and NaN show again in the coefficients
+            if not is_finite:
+                torch._foreach_zero_(list(outputs))
+                for batch in self._batches:
+                    batch.take_back()
             return is_finite
 
         return check
@@ -209,7 +214,7 @@ class LowRankExchange(ExchangeBase):
         device: torch.device,
         skips_owners: bool,
     ) -> None:
-        super().__init__(world, entries, device, LowRank)
+        super().__init__(world, name, entries, device, LowRank)
         alike: dict[tuple[LowRank, tuple[int, int]], list[int]] = defaultdict(list)
         others: dict[int, Entry] = {}
         for index, (entry, shape) in enumerate(zip(entries, shapes, strict=True)):
@@ -276,15 +281,7 @@ class LowRankExchange(ExchangeBase):
             part.write([outputs[index] for index in indices], scale)
             for part, indices in self._parts
         ]
-
-        def check() -> bool:
-            is_finite = all_finite(checks)
-            for entry, output in zip(self.entries, outputs, strict=True):
-                if not (is_finite or entry.spec.lossless):
-                    output.fill_(math.nan)
-            return is_finite
-
-        return check
+        return functools.partial(all_finite, checks)
 
     def set_aside(self, scale: float) -> Decoded:
         """Decodes at once, since the next `start` needs what that leaves in the residuals."""

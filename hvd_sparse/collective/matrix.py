@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
 from hvd_sparse import _native
-from hvd_sparse.codecs.basis import expand, rough_fourth_root, round_coefficients
+from hvd_sparse.codecs.basis import expand, peaks, rough_fourth_root, round_coefficients
 from hvd_sparse.codecs.lowrank import LowRank
 from hvd_sparse.collective.feedback import BASIS, SENDER, Feedback, Piece
 from hvd_sparse.collective.native import threads
@@ -63,7 +63,7 @@ class Matrices:
         self._probes = self.new(self.probes_shape)  # weighted, like the coefficients that travel
         self.lack_probes = set(range(len(names)))
         self._basis = self._coefficients = self._scales = self.new((0,))
-        self._reached: Tensor | None = None
+        self._reached: Tensor
 
     def entries(self, factor_shape: Sequence[int]) -> list[Entry]:
         return [Entry(name, math.prod(factor_shape), self._factor_spec) for name in self.names]
@@ -98,15 +98,17 @@ class Matrices:
         return torch.bmm(probes, self._wide(self._residuals).mT, out=sketches)
 
     def note_reach(self, sketches: Tensor) -> None:
-        """Before the noise that completes a basis, which must not move a row that has no gradient.
+        """Finds the rows that have a gradient, since the noise in a basis must move no other.
 
-        A tall tensor's rows have coefficients, and so stay zero by themselves.
+        Columns have coefficients, and so stay zero by themselves.
         """
-        self._reached = None if self._is_tall else sketches.any(1, keepdim=True)
+        if self._factor_spec.lossless:  # which lets inf and NaN through
+            sketches.nan_to_num_(0.0, 0.0, 0.0)
+        self._reached = sketches.any(1, keepdim=True)
 
     def project(self, basis: Tensor) -> Tensor:
         dual = basis / basis.square().sum(2, keepdim=True).clamp_(min=0.25)
-        self._basis = basis if self._reached is None else basis.where(self._reached, 0.0)
+        self._basis = basis.where(self._reached, 0.0)
         self._coefficients = self.new(self.probes_shape)
         if self._is_native:
             self._combine_natively(dual, self._coefficients)
@@ -123,7 +125,8 @@ class Matrices:
         turns a part of `result` into this rank's part of the sum.
         """
         rounded, sizes = self._settle(result, unsent, share)
-        self._subtract(self._coefficients)
+        # Inf or NaN must not spread through the residual, from which `take_back` may start.
+        self._subtract(self._coefficients.nan_to_num_(0.0, 0.0, 0.0))
         for write, output in zip(self._writers(rounded), outputs, strict=True):
             if output.dtype == torch.float32 and output.is_contiguous():
                 write(output.view(self._shape))
@@ -135,6 +138,10 @@ class Matrices:
         sizes.mul_(sizes).add_(_LEAST_ENERGY).mul_(1 - _ENERGY_MEMORY)
         self._energies.mul_(_ENERGY_MEMORY).add_(sizes)
         return result.div_(rough_fourth_root(self._energies))
+
+    def take_back(self) -> None:
+        """Undoes what `deliver` took out of the residuals."""
+        self._subtract(self._coefficients.neg_())
 
     def feedback(self) -> Feedback:
         feedback = {}
@@ -192,7 +199,7 @@ class Matrices:
         rounded = round_coefficients(result.mul_(self._scales))
         self._coefficients.addcmul_(unsent, self._scales, value=-1)
         self._coefficients.sub_(result - rounded, alpha=share)
-        return rounded, rounded.abs().amax(1, keepdim=True)
+        return rounded, peaks(rounded, 1)
 
     def _subtract(self, coefficients: Tensor) -> None:
         if self._is_native:

@@ -4,24 +4,25 @@ It sends the same bytes under the same names, so native and portable ranks can s
 waits for the device, so after a bad header it goes on, and the verdict tells of it afterwards.
 """
 
+import contextlib
 import functools
-import math
 import time
 from collections import Counter
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from hvd_sparse._native import Introduction, State
+from hvd_sparse.codecs.custom import Codec
 from hvd_sparse.collective.bucket import Coder, Outcome
 from hvd_sparse.collective.layout import Layout
 from hvd_sparse.collective.native import NativeCoder, native_serves
 from hvd_sparse.collective.route import Route
 from hvd_sparse.collective.torch_coder import TorchCoder
 from hvd_sparse.collective.triton_coder import TritonCoder, triton_serves
-from hvd_sparse.collective.wire import Frame, Message, Status, Verdict
+from hvd_sparse.collective.wire import Frame, Message, Messages, Status, Verdict
 from hvd_sparse.devices import Device, Mark, StreamOrder, device_of
 from hvd_sparse.errors import TransportError
 from hvd_sparse.transport.base import Collective, World
@@ -166,21 +167,26 @@ class PortableBucket:
         self, inputs: Sequence[Tensor], step: int, introduction: Introduction | None
     ) -> Outcome:
         self._streams.take(self._state)
+        status = self._status = Status(step, self._device)
+        frame = self._frames.slices if self._route.is_hierarchical else self._frames.encoded
+        sent = frame.blank()
+        with self._rejecting_on_error((frame, sent)):
+            self._coder.encode(inputs, self._sender_residual, (frame, sent), status)
+        # Only now, so that a lack of memory above leaves no turn for which later ops would wait.
         if introduction is not None and self._world.size > 1:
             handshake = [f"{self._name}.count", f"{self._name}.introduce"]
             self._world.reserve(handshake, torch.device("cpu"))
         self._world.reserve(self.collective_names, self._device.where)
-        status = self._status = Status(step, self._device)
-        frame = self._frames.slices if self._route.is_hierarchical else self._frames.encoded
-        sent = frame.blank()
-        self._coder.encode(inputs, self._sender_residual, (frame, sent), status)
         run = self._run = Run(self._device, self._schedule(sent, introduction))
         with self._streams.aside([*self._state, sent, status.flags]):
             run.advance()
         return run
 
     def advance(self) -> bool:
-        return self._run.advance_aside(self._streams)
+        is_over = self._run.advance_aside(self._streams)
+        if self._run.state is State.failed:  # later ops must not wait for its remaining phases
+            self._world.cancel(f"{self._name}.")
+        return is_over
 
     def collect(self) -> None:
         result, self._result = self._result, None
@@ -200,16 +206,7 @@ class PortableBucket:
         result, status = self._collected
         del self._collected
         self._coder.decode((self._result_frame, result), outputs, scale, status)
-        read = status.verdict()
-
-        def verdict() -> tuple[bool, str]:
-            is_finite, fault = read()
-            for segment, output in zip(self._layout.segments, outputs, strict=True):
-                if not (is_finite or segment.spec.lossless):
-                    output.fill_(math.nan)
-            return is_finite, fault
-
-        return verdict
+        return status.verdict()
 
     def _schedule(self, buffer: Tensor, introduction: Introduction | None) -> Schedule:
         """One variable holds each phase's bytes in turn, so that the earlier ones are freed."""
@@ -226,7 +223,8 @@ class PortableBucket:
             messages = source, self._accept(source, received, status)
             recoded = target.blank()
             if route.senders:
-                self._coder.recode(messages, residual, (target, recoded), status)
+                with self._rejecting_on_error((target, recoded)):
+                    self._coder.recode(messages, residual, (target, recoded), status)
             return recoded
 
         if route.is_hierarchical:
@@ -250,10 +248,26 @@ class PortableBucket:
             buffer = yield "gather", self._carry(buffer, gather)
         self._result = self._accept(self._result_frame, buffer, status)
 
-        if self._device.is_host:  # where a bad header can be known at once
+        if self._device.is_host and not status.error:  # there a bad header can be known at once
             self._result_frame.check(self._result, status)
             _, run.detail = status.verdict()()
         return State.rejected if run.detail else State.complete
+
+    @contextlib.contextmanager
+    def _rejecting_on_error(self, target: Messages) -> Iterator[None]:
+        """If a user's codec raises, the phases go on with messages that tell the peers so.
+
+        All ranks then stay in step for later collectives. The verdict raises the codec's error.
+        """
+        try:
+            yield
+        except Exception as error:
+            if not any(isinstance(segment.spec, Codec) for segment in self._layout.segments):
+                raise
+            self._status.error = self._status.error or error
+            self._status.rejected.fill_(1)
+            frame, buffer = target
+            frame.stamp(buffer.zero_(), self._status)
 
     def _handshake(self, run: Run, introduction: Introduction) -> Schedule:
         """Counts the ranks, and has new ones compare their terms, as in csrc/op/preflight.cc."""

@@ -1,7 +1,7 @@
 """The owner of a rank's feedback."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 import torch
 from torch import Tensor
@@ -17,6 +17,8 @@ from hvd_sparse.collective.feedback import (
     without_basis,
 )
 from hvd_sparse.collective.lowrank import AnyExchange
+from hvd_sparse.collective.triton_coder import scaler_on
+from hvd_sparse.devices import device_of
 
 
 class Residuals:
@@ -29,6 +31,7 @@ class Residuals:
     def __init__(self) -> None:
         self.exchanges: list[AnyExchange] = []
         self._stored: Feedback = {}
+        self._scalers: dict[object, dict[torch.device, Callable[[Tensor], None]]] = {}
 
     def pieces(self) -> Feedback:
         """Views, which an exchange in flight may be writing to."""
@@ -38,6 +41,7 @@ class Residuals:
         """Lets go of the exchanges, which may be in flight. The next ones take `feedback` over."""
         self.exchanges = []
         self._stored = feedback
+        self._scalers = {}
 
     def move_into(self, build: Callable[[], list[AnyExchange]]) -> None:
         """Carries everything over to new exchanges. If they cannot be built, nothing is lost.
@@ -57,6 +61,8 @@ class Residuals:
             name: [Piece(CARRIED_OVER, 0, tensor.to(torch.float32, copy=True).reshape(-1))]
             for name, tensor in values.items()
         }
+        if feedback:
+            self._scalers = {}
         if not self.exchanges:
             self._stored = merged(self._stored, feedback)
         for exchange in self.exchanges:
@@ -68,14 +74,29 @@ class Residuals:
         for exchange in self.exchanges:
             exchange.clear()
 
-    def scale(self, factor: float | Tensor, names: Collection[str] | None = None) -> None:
-        """Multiplies all that is made of gradients, which a basis is not."""
-        by_device = defaultdict(list)
-        for name, pieces in without_basis(self.pieces()).items():
-            for piece in pieces if names is None or name in names else ():
-                by_device[piece.values.device].append(piece.values)
-        for device, tensors in by_device.items():
-            torch._foreach_mul_(tensors, factor.to(device) if torch.is_tensor(factor) else factor)
+    def scale(self, factors: Mapping[str, float]) -> None:
+        """Multiplies, tensor by tensor, all that is made of gradients, which a basis is not."""
+        if changed := {name: factor for name, factor in factors.items() if factor != 1}:
+            for name, pieces in without_basis(self.pieces()).items():
+                for piece in pieces if name in changed else ():
+                    piece.values.mul_(changed[name])
+
+    def scale_on_device(self, factors: Tensor, names: tuple[str, ...] | None) -> None:
+        """Does the same with no wait for a GPU's factors: one for each name, or one for all."""
+        if (scalers := self._scalers.get(names)) is None:
+            held = without_basis(self.pieces())
+            places = (
+                dict.fromkeys(held, 0) if names is None else {n: i for i, n in enumerate(names)}
+            )
+            by_device = defaultdict(list)
+            for name in held.keys() & places:
+                for piece in held[name]:
+                    by_device[piece.values.device].append((piece.values, places[name]))
+            scalers = {where: scaler_on(device_of(where), own) for where, own in by_device.items()}
+            if self.exchanges and not with_roles(held, CARRIED_OVER):  # the others stay in place
+                self._scalers[names] = scalers
+        for where, scale in scalers.items():
+            scale(factors.to(where))
 
     def add_unsent_to(self, names: Iterable[str], target: Callable[[str], Tensor]) -> None:
         unsent = with_roles(self.pieces(), *UNSENT_ROLES)

@@ -68,9 +68,12 @@ class _Sums:
             momenta = _as_chunks(self._momenta.get(stretch.segment, sums[:0]))
             for spec, rows, place in self._rows(stretch, sums, sender):
                 overflows = self._note_overflow(rows)
-                if not spec.lossless:
-                    rows.masked_fill_(overflows, 0.0)
-                encoded = spec.encode(rows, place)
+                if spec.lossless:
+                    encoded = spec.encode(rows, place)
+                else:
+                    left = rows.masked_fill(overflows, 0.0)
+                    encoded = spec.encode(left, place)
+                    torch.where(overflows, rows, left, out=rows)
                 if momenta:
                     spec.clear_sent(encoded, momenta.pop(0))
                 payload[: encoded.numel()].copy_(encoded.reshape(-1))

@@ -11,7 +11,7 @@ import importlib.util
 import os
 import warnings
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,6 +30,7 @@ from hvd_sparse.environment import is_enabled
 
 _METHODS = ("none", "fp16", "bf16", "quant", "sign", "topk")
 _MOST_ELIMINATED_ROWS = 64  # more would not fit in a program's registers
+_SCALING_PARTS = 16
 Rows = NDArray[np.int64]  # of a table: see hvd_sparse/codecs/kernels/chunks.py
 _compiled: dict[tuple[object, ...], bool] = {}
 
@@ -96,6 +97,22 @@ def eliminate_on(device: Device, systems: Tensor) -> None:
         device.launch(kernel, len(systems), *arguments, most=most)
     else:
         eliminate(systems)
+
+
+def scaler_on(device: Device, residuals: Sequence[tuple[Tensor, int]]) -> Callable[[Tensor], None]:
+    """Returns what multiplies each residual by the factor at its place, with no wait."""
+    rows = [(values.data_ptr(), len(values), place) for values, place in residuals]
+    table = device.upload(torch.tensor(rows, dtype=torch.int64, device="cpu"))
+    kernel, parts = "scaling.scale", _SCALING_PARTS
+
+    def scale(factors: Tensor) -> None:
+        if triton_serves(device) and _compiles(device, kernel, (table, factors), parts=parts):
+            device.launch(kernel, parts * len(residuals), table, factors, parts=parts)
+        else:
+            for values, place in residuals:
+                values.mul_(factors[place])
+
+    return scale
 
 
 def constants_for(kind: Kind, reads: str, writes: str, rider: Kind | None = None) -> dict[str, Any]:

@@ -52,7 +52,7 @@ def find_fault(start: bytes, available_bytes: int, expected: Header) -> str:
     if header.version != expected.version:
         return f"uses wire format {header.version}, not {expected.version}"
     if header.flags & REJECTED:
-        return "rejected another rank's message"
+        return "failed in its codec, or rejected another rank's message"
     if header.step != expected.step:
         return f"is at step {header.step}, not {expected.step}"
     if header.fingerprint != expected.fingerprint:
@@ -96,6 +96,7 @@ class Status:
         self.overflow, self.rejected = self.flags.split(1)
         # To explain a fault: each frame, the headers that arrived in it, and its length.
         self.evidence: list[tuple[Frame, Tensor, int]] = []
+        self.error: Exception | None = None  # of a user's codec on this rank
 
     @property
     def signed_step(self) -> int:
@@ -106,6 +107,8 @@ class Status:
         reading = self._device.read(self.flags)
 
         def verdict() -> tuple[bool, str]:
+            if self.error is not None:
+                raise self.error
             overflow, rejected = reading.value().tolist()
             faults = (frame.diagnose(seen, size, self.step) for frame, seen, size in self.evidence)
             return not overflow, next(filter(None, faults)) if rejected else ""

@@ -11,15 +11,12 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.amp.grad_scaler import GradScaler
 
-from hvd_sparse.devices import device_of
 from hvd_sparse.engine.config import Config
 from hvd_sparse.engine.engine import StepState
-from hvd_sparse.training.momentum import replace_closure
-from hvd_sparse.training.parameters import Gradients, Parameters
-from hvd_sparse.training.replica import Folder, Replica, calling_scaler
+from hvd_sparse.training.loss_scale import calling_scaler
+from hvd_sparse.training.parameters import Gradients, Parameters, replace_closure
+from hvd_sparse.training.replica import Folder, Replica
 from hvd_sparse.training.snapshots import Snapshot, has_values
 from hvd_sparse.transport.base import World
 
@@ -53,8 +50,6 @@ class BackwardSync(Replica):
     def __init__(self, parameters: Parameters, world: World, config: Config) -> None:
         super().__init__(parameters, world, config)
         self.lock = threading.RLock()  # autograd has a thread for each device
-        self.scaler: GradScaler | None = None
-        self._feedback_scale: float | Tensor | None = None  # the loss scale at which it is held
         self._discards_in_a_row = 0
         self._undecided: set[int] = set()  # the optimizers that have not used the latest result
         self._zero_results: dict[str, Snapshot] = {}  # whose values cannot show a zero_grad()
@@ -94,10 +89,11 @@ class BackwardSync(Replica):
         """For a rank that only served the others' step, which is theirs to use or not."""
         self._undecided = set()
         self.engine.commit()
+        self.rewrites.note_step(())
         self._count_step()
 
-    def note_zero_results(self) -> None:
-        """Once `.grad` holds the results."""
+    def note_results(self, *, is_exposed: bool = True) -> None:
+        super().note_results(is_exposed=is_exposed)
         parameters = self.parameters.all()
         self._zero_results = {
             name: Snapshot.of(gradient, probes=False)
@@ -121,25 +117,17 @@ class BackwardSync(Replica):
                 self.engine.commit()
                 if dropped:
                     self.engine.discard_some({name for names in dropped for name in names})
-            self._follow_loss_scale()
 
     def flush(self, gradients: Gradients) -> bool:
-        if self.has_delayed_gradient:
-            self._follow_loss_scale()
         if not super().flush(gradients):
             return False
         self._undecided = set(range(len(self.parameters.optimizers)))
-        self.note_zero_results()
+        self.note_results()
         return True
-
-    def save_feedback(self, directory: Folder) -> None:
-        self._follow_loss_scale()
-        super().save_feedback(directory)
 
     def load_feedback(self, directory: Folder) -> None:
         super().load_feedback(directory)
         self._undecided = set()
-        self._feedback_scale = None
 
     def _discard(self) -> None:
         self.engine.discard()
@@ -164,29 +152,12 @@ class BackwardSync(Replica):
                 return True
         return False
 
-    def _follow_loss_scale(self) -> None:
-        if self.scaler is not None:
-            before, now = self._feedback_scale, self._loss_scale(self.scaler)
-            self._feedback_scale = now
-            if before is not None and (isinstance(now, Tensor) or before != now):
-                self.engine.rescale(now / before)
-
-    def _loss_scale(self, scaler: GradScaler) -> float | Tensor:
-        """On a GPU it stays there, since a pass over the residuals costs less than a wait.
-
-        With staleness, a pass in every step would mean waiting for the delayed gradient.
-        """
-        scale = scaler._scale
-        if scale is None or self.engine.planner.config.staleness:
-            return scaler.get_scale()
-        return scale.clone() if device_of(scale.device).is_async else scaler.get_scale()
-
     def _before_step(self, index: int, _: object, args: Any, kwargs: Any) -> Any:
         def evaluate(closure: Callable[[], Any]) -> Any:
             self.end_update()
             loss = closure()
             self._use_result(index)
-            self.lower_momentum()
+            self.prepare_update(index)
             return loss
 
         replaced = replace_closure(args[1:], kwargs, lambda own: functools.partial(evaluate, own))
@@ -198,17 +169,15 @@ class BackwardSync(Replica):
     def _use_result(self, index: int) -> None:
         self.engine.meter.charge("script" if self.engine.state is StepState.REDUCED else "forward")
         self._undecided.discard(index)
-        self.begin_update()
+        self.begin_update(index)
         self.before_local_update()
         self._updating.add(index)
         self._discards_in_a_row = 0
         self._is_reviewed = False
-        self.scaler = self.scaler or calling_scaler()
-        if self.scaler is not None and self._feedback_scale is None:
-            self._feedback_scale = self._loss_scale(self.scaler)
 
     def _after_update(self, index: int, *_: object) -> None:
         self.end_update()
+        self.note_weights()
         if index in self._updating:  # a subclass's step() may run the hooks twice
             self._updating.remove(index)
             self.after_local_update(index)
@@ -225,10 +194,10 @@ class WrapperlessSync(BackwardSync):
 
     def _use_result(self, index: int) -> None:
         if not self._undecided:
+            self.begin(self.parameters.gradients())
             # The feedback is at the loss scale, but only a fused optimizer's gradients still are.
             is_scaled = getattr(self.parameters.optimizers[index], "grad_scale", None) is not None
             if (scaler := calling_scaler()) and not is_scaled:
-                self.engine.rescale(1 / scaler.get_scale())
-            self.begin(self.parameters.gradients())
+                self.engine.rescale(torch.tensor(1 / scaler.get_scale(), device="cpu"))
             self.reduce()
         super()._use_result(index)

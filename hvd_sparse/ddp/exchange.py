@@ -51,7 +51,7 @@ class GradientExchange:
         sync = self._sync
         if sync.local is not None:
             return sync.local.flush() and step
-        if step and sync.scaler is not None and sync.has_delayed_gradient:
+        if step and sync.loss_scale.scaler is not None and sync.has_delayed_gradient:
             raise RuntimeError(
                 "The gradient that flush() would apply is still scaled. Call flush(step=False) in"
                 " place of backward(), and if it returns True, scaler.step() and scaler.update()."
@@ -96,8 +96,8 @@ def compress(
 ) -> GradientExchange:
     """Makes `model` reduce its gradients compressed. Every rank must call it, and it waits for all.
 
-    A second call for the same model, as for a new optimizer or wrapper, starts afresh with no
-    feedback. `set_compression` keeps it.
+    A second call for the same model, as for a new optimizer or wrapper, replaces the settings
+    and keeps the feedback.
 
     Args:
         model: a `DistributedDataParallel`, or a model that `fully_shard` has sharded. In a job of
@@ -161,7 +161,7 @@ def compress(
     else:
         sync = WrapperlessSync(parameters, make_local_worlds(["here"])[0], config)
     if earlier is not None:
-        earlier.detach()
+        sync.take_over(earlier)
     _syncs[module] = weakref.ref(sync)
     return GradientExchange(sync, optimizers)
 

@@ -127,6 +127,8 @@ class DdpSync(BackwardSync):
         self.engine.give_back({name: value for name, value in held.items() if value is not None})
         for name in held:
             gradients.templates[name].grad = None
+        if held:
+            self.note_results()
         return True
 
     def _on_gradient(self, name: str) -> None:
@@ -153,7 +155,7 @@ class DdpSync(BackwardSync):
         self.review_last_result()
         self._views = _BucketViews(self._views.templates, {})
         self._views.order = self._arrived
-        self.begin(self._views)
+        self.begin(self._views, is_present=self._is_present)
         if self._is_present and not self.engine.is_alone:
             self.engine.open()
 
@@ -172,13 +174,18 @@ class DdpSync(BackwardSync):
         idle = views.templates.keys() - arrived.keys() if finds_unused else set()
         if not idle:
             self._unused = set()
-        if idle or self.engine.empty:
-            before = {name: _snapshot(views.templates[name]) for name in idle}
-            # DDP queues the copies to `.grad` after this hook, and so between these two callbacks.
-            after_backward(lambda: after_backward(lambda: self._after_copies(before)))
+        before = {name: _snapshot(views.templates[name]) for name in idle}
+
+        def after_copies() -> None:
+            if idle or self.engine.empty:
+                self._return_unused(before)
+            self.note_results()
+
+        # DDP queues the copies to `.grad` after this hook, and so between these two callbacks.
+        after_backward(lambda: after_backward(after_copies))
 
     @torch.no_grad()
-    def _after_copies(self, idle: Mapping[str, Snapshot | None]) -> None:
+    def _return_unused(self, idle: Mapping[str, Snapshot | None]) -> None:
         """DDP drops the result of a parameter that no rank used, so its feedback takes it back."""
         engine, views = self.engine, self._views
         unused = set()
@@ -206,7 +213,6 @@ class DdpSync(BackwardSync):
         used = views.templates.keys() - unused
         held = [self.parameters.names_in(wrapper) for wrapper in self.parameters.wrappers]
         self._undecided = {index for index in self._undecided if not used.isdisjoint(held[index])}
-        self.note_zero_results()
 
 
 def _register(model: DistributedDataParallel, sync: DdpSync) -> None:

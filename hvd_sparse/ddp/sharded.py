@@ -161,4 +161,4 @@ class ShardedSync(BackwardSync):
             if self.engine.is_pending:  # which it is not after set_requires_gradient_sync(False)
                 self.engine.meter.charge("backward")
                 self.reduce()
-                self.note_zero_results()
+                self.note_results()

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
 
@@ -12,6 +12,8 @@ from torch import Tensor
 
 from hvd_sparse.codecs import ChunkSpec, Spec, Uncompressed
 from hvd_sparse.codecs.auto import FIRST_LEVEL, Auto
+from hvd_sparse.codecs.lowrank import LowRank
+from hvd_sparse.codecs.quant import Quant
 from hvd_sparse.codecs.recipes import (
     STALE_STEPS_AHEAD,
     STALE_WARMUP_STEPS,
@@ -20,11 +22,13 @@ from hvd_sparse.codecs.recipes import (
     local_recipe,
     recipe_for,
 )
+from hvd_sparse.codecs.sign import Sign
 from hvd_sparse.collective.chunked import DTYPES
 from hvd_sparse.engine.link import read_pin
 from hvd_sparse.engine.rules import Rules, matches, warn_of_idle_glob
 
 SMALLEST_COMPRESSED = 4096
+SMALLEST_ADAPTER = 256  # takes its place where small tensors are most of the model
 SMALLEST_QUANTIZED = 16  # of small tensors; a shorter one would save next to nothing
 Groups = int | list[list[Tensor]] | None
 
@@ -48,7 +52,10 @@ class Config:
     predivide: float = 1.0
     groups: Groups = None
     sparse_as_dense: bool = False
+    # The ranks settle these when they agree on a plan.
     level: int = 0  # of every `auto`
+    masked: frozenset[str] = frozenset()  # tensors whose single zeros must stay zero
+    compresses_small: bool = False  # because small tensors are most of the model
 
     def __post_init__(self) -> None:
         steps = self.given_warmup_steps
@@ -168,13 +175,24 @@ class Config:
         is_excluded = any(matches(name, glob) for glob in self.exclude)
         is_wide = template.dtype == torch.float64
         if not (spec.lossless or is_excluded):
-            if is_compressible(template):
-                return self._at_level(spec)
-            mild = recipe_for(self._at_level(spec), self.family).mild_spec
+            spec = self._at_level(spec)
+            smallest = SMALLEST_ADAPTER if self.compresses_small else SMALLEST_COMPRESSED
+            if is_compressible(template, smallest):
+                return Sign() if name in self.masked and isinstance(spec, LowRank) else spec
+            mild = recipe_for(spec, self.family).mild_spec
+            if self.compresses_small:
+                mild = Quant(4) if spec.needs_feedback or carried_momentum(spec) else spec
             if mild and not is_wide and template.numel() >= SMALLEST_QUANTIZED:
                 return mild
         # Buckets hold float32, and what is not compressed should lose nothing.
         return None if is_wide else Uncompressed()
+
+    def may_fill_zeros(self, name: str, template: Tensor) -> bool:
+        """Whether this tensor's method, at any level, is `lowrank`."""
+        spec = self.rules.spec_for(name)
+        strongest = spec.ceiling if isinstance(spec, Auto) else spec
+        is_matrix = template.dtype in DTYPES and is_compressible(template, SMALLEST_ADAPTER)
+        return isinstance(strongest, LowRank) and is_matrix
 
     def lossy_specs(self, templates: Mapping[str, Tensor]) -> dict[str, Spec]:
         specs = {name: self.spec_for(name, template) for name, template in templates.items()}
@@ -205,8 +223,14 @@ class Config:
         return spec.at_level(self.level) if isinstance(spec, Auto) else spec
 
 
-def is_compressible(tensor: Tensor) -> bool:
-    return tensor.dim() >= 2 and tensor.numel() >= SMALLEST_COMPRESSED
+def is_compressible(tensor: Tensor, smallest: int = SMALLEST_COMPRESSED) -> bool:
+    return tensor.dim() >= 2 and tensor.numel() >= smallest
+
+
+def are_mostly_small(templates: Collection[Tensor]) -> bool:
+    """Whether most values lie in tensors that are usually left whole, as with thin adapters."""
+    small = sum(tensor.numel() for tensor in templates if not is_compressible(tensor))
+    return small >= SMALLEST_COMPRESSED and 2 * small > sum(t.numel() for t in templates)
 
 
 def carried_momentum(spec: Spec) -> float:

@@ -11,6 +11,7 @@ from hvd_sparse.collective.feedback import STALE, Feedback, Piece, with_roles
 from hvd_sparse.collective.lowrank import AnyExchange, Decoded, Result
 from hvd_sparse.engine.background import Background
 from hvd_sparse.engine.metrics import Meter
+from hvd_sparse.engine.overflow import Overflow
 from hvd_sparse.engine.tensors import Tensors
 from hvd_sparse.transport.wait import Waiter
 
@@ -33,6 +34,7 @@ class DelayedGradient:
         self.in_flight: Background | None = None
         self._scale = 1.0
         self._results: list[Result] = []
+        self._overflow: Overflow | None = None
         # The length and device of each tensor as it left, for it may change meanwhile.
         self._sizes: dict[str, tuple[int, torch.device]] = {}
 
@@ -61,7 +63,7 @@ class DelayedGradient:
         for exchange in self.in_flight.exchanges if self.in_flight else ():
             exchange.drive()
 
-    def wait(self) -> bool:
+    def wait(self, *, skips_overflows: bool) -> bool:
         """Tells whether all is finite. After Ctrl-C, another call goes on waiting."""
         self.drive()
         work = self.in_flight
@@ -71,7 +73,14 @@ class DelayedGradient:
                 with self._meter.stage("decode", exchange):
                     self._results.append(exchange.set_aside(self._scale))
             self._meter.wait_for_devices(work.exchanges, work.waiter)
+            pairs = zip(work.exchanges, self._results, strict=False)
+            if overflowed := [exchange for exchange, result in pairs if not result.check()]:
+                self._overflow = Overflow(overflowed, will_be_skipped=skips_overflows)
             work.exchanges = []
+            if self._overflow is not None:
+                sums = {result.names[0]: result.sums[0] for result in self._decoded()}
+                self._overflow.complete(work.waiter, self._meter, sums.__getitem__, self._scale)
+                self._overflow = None
         self.in_flight = None
         if self.state is DelayState.IN_FLIGHT:
             self.state = DelayState.ARRIVED
@@ -97,7 +106,7 @@ class DelayedGradient:
         self.drive()
         sums = {name: pieces[0].values for name, pieces in with_roles(feedback, STALE).items()}
         self.state = DelayState.ARRIVED if sums else DelayState.EMPTY
-        self.in_flight = None
+        self.in_flight = self._overflow = None
         self._sizes = _sizes_of(sums)
         self._results = [
             Decoded([name], [values], _known(bool(values.isfinite().all())))
@@ -136,7 +145,7 @@ class DelayedGradient:
                 sizes = (self._sizes[name] for name in result.names)
                 sums = [torch.empty(n, dtype=torch.float32, device=device) for n, device in sizes]
                 check = result.write(sums)
-            finite = _known(check())  # which may fill them with NaN
+            finite = _known(check())  # which may change them
             pairs = zip(result.names, sums, strict=True)
             decoded += [Decoded([name], [values], finite) for name, values in pairs]
         self._results = list(decoded)

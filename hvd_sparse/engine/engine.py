@@ -28,13 +28,13 @@ from hvd_sparse.collective.feedback import (
 )
 from hvd_sparse.collective.lowrank import Result
 from hvd_sparse.collective.residuals import Residuals
-from hvd_sparse.devices import HOST, device_of
+from hvd_sparse.devices import HOST, Reading, device_of
 from hvd_sparse.engine.config import Config
 from hvd_sparse.engine.delayed import DelayedGradient, DelayState
 from hvd_sparse.engine.guard import DiscardWatch
 from hvd_sparse.engine.metrics import Meter, ring_bytes
 from hvd_sparse.engine.plan import Plan
-from hvd_sparse.engine.planner import LEVEL, Planner, PlanState, Position
+from hvd_sparse.engine.planner import LEVEL, MASKS, Planner, PlanState, Position
 from hvd_sparse.engine.round import Round
 from hvd_sparse.engine.tensors import Tensors
 from hvd_sparse.errors import StallError
@@ -71,7 +71,10 @@ class Engine:
         self.planner = Planner(config, self.residuals, self.meter, count_steps)
         self.tensors = Tensors({}, {})
         self.round: Round | None = None
+        self.skips_overflows = False  # as a GradScaler does, for which inf is no more use than NaN
+        self._rescalings: list[tuple[Reading, tuple[str, ...] | None]] = []  # wait for `settle`
         # Of the latest result.
+        self.is_lossy = False  # whether it left residuals
         self.is_compressed = False
         self.is_finite = True  # as far as anything has looked
         self._is_checked = True
@@ -151,7 +154,7 @@ class Engine:
                 self.state = StepState.SENDING
                 self._send(current, divides_by_present=divides_by_present)
                 self.state = StepState.WAITING
-            current.finish()
+            current.finish(skips_overflows=self.skips_overflows)
             if (tuner := self.planner.autotuner) is not None:
                 with self.meter.charging("wait", "choice of method"):
                     tuner.hear(current.waiter)
@@ -188,22 +191,33 @@ class Engine:
         """After a commit, takes it back for these tensors. It waits."""
         self.settle()
         with shielded():
-            self.residuals.scale(0, names)
-            held = self.delayed.feedback()
-            self.delayed.replace({name: held[name] for name in held if name not in names})
+            self._follow(dict.fromkeys(names, 0.0))
+
+    def go_back(self) -> None:
+        """Drops all that is left of steps that the script has undone, and has the peers do so."""
+        with shielded():
+            self._void()
+        self.planner.went_back = True
+        self.planner.outdate()
 
     def give_back(self, means: Mapping[str, Tensor]) -> None:
         """Returns averages that nobody could use to the feedback. Every rank must pass the same."""
         with shielded():
             self.residuals.add(means)
 
-    def rescale(self, factor: float | Tensor) -> None:
-        """Waits. Multiplies all that is undelivered, for inputs that will be so much larger."""
-        self.settle()
+    def rescale(self, factors: Tensor, names: tuple[str, ...] | None = None) -> None:
+        """Multiplies the residuals, as the script did the result, by a factor for each name.
+
+        With no names, one factor tells how much larger all inputs will be from now on.
+        """
+        device = device_of(factors.device)
         with shielded():
-            self.residuals.scale(factor)
-            for (piece,) in self.delayed.feedback().values():
-                piece.values.mul_(factor)
+            if device.is_async and self.delayed.state is DelayState.EMPTY:
+                self.residuals.scale_on_device(factors, names)
+                return
+            self._rescalings.append((device.read(factors), names))
+            if self.delayed.in_flight is None:
+                self._apply_rescalings()
 
     def end_step(self) -> None:
         self.meter.stepped(self.planner.position.step)
@@ -213,8 +227,10 @@ class Engine:
         """Waits for a delayed gradient that is in flight."""
         if self.delayed.in_flight is not None:
             with self._resumably():
-                if not self.delayed.wait():
+                is_finite = self.delayed.wait(skips_overflows=self.skips_overflows)
+                if self.skips_overflows and not is_finite:
                     self.residuals.clear()
+                self._apply_rescalings()
                 if self.delayed.state is DelayState.VOID:
                     self._void()
 
@@ -235,9 +251,9 @@ class Engine:
             self.tensors = tensors
             present = [name for name in tensors.templates if tensors.get(name) is not None]
             self.is_finite = self._deliver(results, present)
-            if not self.is_finite:
+            if self.skips_overflows and not self.is_finite:
                 self._void()
-        self.is_compressed = True
+        self.is_compressed = self.is_lossy = True
         self.state = StepState.REDUCED
         return True
 
@@ -262,7 +278,15 @@ class Engine:
         with shielded():
             self.residuals.replace(with_roles(feedback, *METHOD_ROLES))
             self.delayed.replace(feedback)
+            self._rescalings = []
         self.planner.restore(position, order)
+
+    def take_over(self, earlier: "Engine") -> None:
+        """Waits. Inherits the feedback of an engine that this one replaces."""
+        order, feedback = earlier.saved_state()
+        masks = earlier.planner.position.settings.get(MASKS)
+        self.restore(Position(settings={MASKS: masks} if masks else {}), order, feedback)
+        self.planner.signature = earlier.planner.signature
 
     def drop_step(self) -> None:
         """Ends a step that was begun, with no result. The peers must drop theirs too."""
@@ -319,6 +343,8 @@ class Engine:
         if are_all_present and planner.autotuner is not None:
             planner.autotuner.ask(current.waiter)
         self.is_compressed = are_all_present and planner.config.compresses(current.waiter.step)
+        entries = (entry for exchange in current.exchanges for entry in exchange.entries)
+        self.is_lossy = not all(entry.spec.lossless for entry in entries)
 
     def _agree(self, current: Round) -> None:
         planner, tensors = self.planner, self.tensors
@@ -327,11 +353,13 @@ class Engine:
                 planner.sparse[name] = tensor.sparse_dim()
         checksum = shared_checksum(merged(self.residuals.pieces(), self.delayed.feedback()))
         try:
-            plan = planner.agree(current.waiter, tensors.templates, list(tensors.order), checksum)
+            plan = planner.agree(current.waiter, tensors, checksum)
         except BaseException:
             self._abandon()
             raise
         current.waiter = dataclasses.replace(current.waiter, step=plan.step)
+        if plan.went_back:
+            self._void()
         if plan.shared_state_differs:
             self.delayed.replace({})
         # The transport's own allreduce keeps no feedback, so it takes at once what a bucket left.
@@ -356,7 +384,7 @@ class Engine:
                 holds_back = not (waiter.world.is_ordered or planner.plan.is_direct)
                 self.delayed.hold(sent, templates, waiter, current.scale, holds_back=holds_back)
             self.is_finite &= self._deliver(results, [n for bucket in sent for n in bucket.names])
-        if not self.is_finite:
+        if self.skips_overflows and not self.is_finite:
             self._void()
         if current.found_sparse:
             planner.sparse.update(current.found_sparse)
@@ -394,8 +422,30 @@ class Engine:
         self.residuals.add_unsent_to(self.tensors.templates, self.tensors.dense)
         self.residuals.replace(with_roles(self.residuals.pieces(), MOMENTUM, BASIS))
         self._deliver(self.delayed.take(self.tensors.templates), ())
-        self.is_compressed = False
+        self.is_compressed = self.is_lossy = False
         self.state = StepState.REDUCED
+
+    def _apply_rescalings(self) -> None:
+        rescalings, self._rescalings = self._rescalings, []
+        for reading, names in rescalings:
+            factors = reading.value().tolist()
+            if names is not None:
+                self._follow(dict(zip(names, factors, strict=True)))
+            elif factors != 1:
+                self.residuals.scale(dict.fromkeys(self.residuals.pieces(), factors))
+                for (piece,) in self.delayed.feedback().values():
+                    piece.values.mul_(factors)
+
+    def _follow(self, factors: Mapping[str, float]) -> None:
+        """Follows the script's change of a result.
+
+        A delayed gradient must stay alike on all ranks, and only a factor of zero is sure to be. It
+        meets any other change itself, when the script sees it.
+        """
+        self.residuals.scale(factors)
+        if 0 in factors.values():
+            held = self.delayed.feedback()
+            self.delayed.replace({name: held[name] for name in held if factors.get(name) != 0})
 
     def _void(self) -> None:
         """Clears the residuals and the delayed gradient, as soon as nothing is writing to them."""
@@ -422,6 +472,7 @@ class Engine:
         is_delayed = self.delayed.in_flight is not None
         if is_delayed:
             self.delayed.replace({})
+            self._rescalings = []
         if is_delayed or (self.round is not None and self.round.in_flight):
             self.residuals.replace({})
         if self.round is not None:

@@ -1,5 +1,6 @@
 """`CompressedAllreduce`: the op alone, for any tensor."""
 
+import math
 import weakref
 from dataclasses import dataclass
 from typing import Any
@@ -18,7 +19,7 @@ from hvd_sparse.collective.route import Nodes, as_equals, group_into_nodes
 from hvd_sparse.collective.splits import Entry, check_limits
 from hvd_sparse.devices import device_of
 from hvd_sparse.environment import Default, resolve_timeout
-from hvd_sparse.errors import DisagreementError, ExchangeError, StallError
+from hvd_sparse.errors import StallError
 from hvd_sparse.transport import handshake, wait
 from hvd_sparse.transport.base import World
 from hvd_sparse.transport.lookup import world_of
@@ -65,7 +66,7 @@ class Handle:
                     self._result = self._op._finish(self._pending)
                 except StallError:
                     raise
-                except (ExchangeError, DisagreementError) as error:
+                except Exception as error:
                     self._result = error
         if isinstance(self._result, Exception):
             raise self._result
@@ -229,7 +230,7 @@ class CompressedAllreduce:
         except StallError:
             pending.has_stalled = True
             raise
-        except (ExchangeError, DisagreementError):
+        except Exception:  # a user's codec may raise any kind
             world.cancel(f"{self._label}.")
             if self._release(pending):
                 self._residuals.replace({})
@@ -238,6 +239,8 @@ class CompressedAllreduce:
         if self._release(pending):
             if not is_finite:
                 self._residuals.clear()
+                if not self._spec.lossless:
+                    result.fill_(math.nan)
             if self._step == 0:
                 self._meet(world, exchange.introduced_facts())
             self._step += 1

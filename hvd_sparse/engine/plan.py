@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -11,6 +11,7 @@ from hvd_sparse.collective.route import Nodes, group_into_nodes
 from hvd_sparse.devices import HOST, Device, device_of
 from hvd_sparse.engine.config import Config
 from hvd_sparse.engine.link import VARIABLE, Link, from_saved, read_pin, survey
+from hvd_sparse.engine.masks import Pattern, is_masked
 from hvd_sparse.transport import diagnose, handshake
 from hvd_sparse.transport.base import World
 from hvd_sparse.transport.direct import DirectWorld
@@ -37,6 +38,9 @@ class Proposal(NamedTuple):
     link: object  # that the route has followed so far; rank 0's counts
     sparse: dict[str, int]  # the sparse dimensions of tensors that are sparse on any rank
     shared_checksum: int
+    went_back: bool  # the script has loaded earlier weights; any rank's counts
+    masks: dict[str, bool]  # of matrices that were looked at before; rank 0's count
+    patterns: dict[str, Pattern | None]  # of the others; the first two ranks' count
 
 
 @dataclass(frozen=True)
@@ -58,6 +62,8 @@ class Plan:
     buckets: list[list[str]]
     uncompressed: list[list[str]]  # groups for the transport's own allreduce
     shared_state_differs: bool  # as when a rank is new
+    went_back: bool
+    masks: dict[str, bool]  # whether each matrix that `lowrank` may get has one
 
 
 def agree_on_plan(
@@ -71,6 +77,7 @@ def agree_on_plan(
     device = next((device for device in devices if device.is_async), HOST)
     offer = {
         **proposal._replace(order=[] if world.rank else order)._asdict(),
+        "masks": {} if world.rank else proposal.masks,
         "channel": world.next_channel,
         "host": world.host_for(has_gpu_tensors=device.is_async),
         "nvlink": device.nvlink_peers() if world.has_nccl and world.size > 1 else [],
@@ -113,7 +120,17 @@ def agree_on_plan(
         buckets=buckets,
         uncompressed=uncompressed,
         shared_state_differs=len(set(offered["shared_checksum"])) > 1,
+        went_back=any(offered["went_back"]),
+        masks=offered["masks"][0] | _find_masks(offered["patterns"][:2]),
     )
+
+
+def _find_masks(patterns_by_rank: Sequence[Mapping[str, Any]]) -> dict[str, bool]:
+    def patterns_of(name: str) -> list[Pattern | None]:
+        offered = (theirs.get(name) for theirs in patterns_by_rank)
+        return [Pattern(*fields) if fields else None for fields in offered]
+
+    return {name: is_masked(patterns_of(name)) for name in patterns_by_rank[0]}
 
 
 def _are_all_linked(peers_by_rank: Sequence[Sequence[str]]) -> bool:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import enum
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,16 +18,19 @@ from hvd_sparse.collective.route import Nodes
 from hvd_sparse.collective.splits import Entry
 from hvd_sparse.engine import buckets as fitting
 from hvd_sparse.engine.autotune import Autotuner
-from hvd_sparse.engine.config import Config, carried_momentum
+from hvd_sparse.engine.config import Config, are_mostly_small, carried_momentum
 from hvd_sparse.engine.guard import INTERVAL_STEPS, Guard
 from hvd_sparse.engine.link import LINK, to_saved
+from hvd_sparse.engine.masks import Pattern, pattern_of
 from hvd_sparse.engine.metrics import Meter
 from hvd_sparse.engine.plan import Plan, Proposal, agree_on_plan
 from hvd_sparse.engine.rules import Rules
+from hvd_sparse.engine.tensors import Tensors
 from hvd_sparse.transport.direct import DirectWorld
 from hvd_sparse.transport.wait import Waiter
 
 LEVEL = "auto_rung"  # its key in saved feedback
+MASKS = "masks"  # in saved feedback: whether each tensor of the order has one, or null
 # A rate that falls further at once has reached zero, as a cosine's does, but for rounding.
 LARGEST_RESCALE = 1e4
 RATES = "rescale_rates"  # in saved feedback: each tensor's learning rate at its last exchange
@@ -137,10 +140,11 @@ class Planner:
         self.inputs = Inputs()
         self.autotuner: Autotuner | None = None
         self.sparse: dict[str, int] = {}  # the sparse dimensions, of tensors known to have some
+        self.went_back = False  # since the last agreement, as far as this rank has seen
+        self.signature: dict[str, tuple[object, ...]] = {}  # of the tensors that it was for
         self._residuals = residuals
         self._meter = meter
         self._count_steps = count_steps
-        self._signature: dict[str, tuple[object, ...]] = {}
         self._built: list[AnyExchange] | None = None
         self._built_specs: list[Spec] = []
 
@@ -166,7 +170,8 @@ class Planner:
     def restore(self, position: Position, order: list[str]) -> None:
         self.go_to(position)
         self.order = order
-        self._signature = {}
+        self.went_back = False
+        self.signature = {}
 
     def go_to(self, position: Position) -> None:
         self.position = position
@@ -177,14 +182,19 @@ class Planner:
         counted = self._count_steps() if position.counter is Counter.CALLER else None
         return position.step if counted is None else max(counted - position.dummy_steps, 0)
 
-    def next_config(self) -> Config:
+    def next_config(self, templates: Mapping[str, Tensor]) -> Config:
         """The settings that an agreement would put in force now."""
-        return self.config.resumed_at(self.position.step, self.position.settings.get(LEVEL))
+        masked = frozenset(name for name, has_mask in self._masks().items() if has_mask)
+        return dataclasses.replace(
+            self.config.resumed_at(self.position.step, self.position.settings.get(LEVEL)),
+            masked=masked,
+            compresses_small=are_mostly_small(templates.values()),
+        )
 
     def check(self, templates: Mapping[str, Tensor]) -> None:
         world = self.plan and self.plan.world
         has_joined = isinstance(world, DirectWorld) and world.is_paused(world.rank)
-        if has_joined or self._signature != _signature_of(templates):
+        if has_joined or self.signature != _signature_of(templates):
             self.outdate()
 
     def uncompressed_groups(self, templates: Mapping[str, Tensor]) -> list[list[str]]:
@@ -197,22 +207,30 @@ class Planner:
             for group in groups
         ]
 
-    def agree(
-        self, waiter: Waiter, templates: Mapping[str, Tensor], order: Sequence[str], checksum: int
-    ) -> Plan:
+    def agree(self, waiter: Waiter, tensors: Tensors, checksum: int) -> Plan:
         """Needs every rank, and waits. It cannot be resumed."""
+        templates, known_masks = tensors.templates, self._masks()
         proposal = Proposal(
-            order=[*self.order, *order],  # the old stays, so that residuals keep their owners
+            order=[
+                *self.order,
+                *tensors.order,
+            ],  # the old stays, so that residuals keep their owners
             step=self.counted_steps(),
             level=self.position.settings.get(LEVEL),
             # A save says nothing of a short link.
             link=self.position.settings.get(LINK, to_saved(None, self.position.saved_ranks)),
             sparse=self.sparse,
             shared_checksum=checksum,
+            went_back=self.went_back,
+            masks=known_masks,
+            patterns=self._patterns(tensors, known_masks) if waiter.world.rank < 2 else {},
         )
         plan = self.plan = agree_on_plan(waiter, self.config, templates, proposal)
         self.state = PlanState.CURRENT
+        self.went_back = False
         self.order = plan.order
+        if plan.masks:
+            self.position.settings[MASKS] = [plan.masks.get(name) for name in plan.order]
         self.sparse = dict(plan.sparse)
         self.position.step = plan.step
         self.position.counter = Counter.ENGINE
@@ -220,7 +238,7 @@ class Planner:
             self.position.settings[LINK] = to_saved(plan.link, waiter.world.size)
 
         # A tensor with a new shape, as after pruning, starts afresh.
-        old, self._signature = self._signature, _signature_of(templates)
+        old, self.signature = self.signature, _signature_of(templates)
         feedback = {
             name: pieces
             for name, pieces in self._residuals.pieces().items()
@@ -231,7 +249,7 @@ class Planner:
         level = plan.level
         if self.config.autos and not tunes:
             level = self.position.settings[LEVEL] = 0
-        self._use(self.config.resumed_at(plan.step, level), plan, templates)
+        self._use(self.next_config(templates).resumed_at(plan.step, level), plan, templates)
         self.autotuner = Autotuner(self.config, plan, templates) if tunes else None
         return plan
 
@@ -268,6 +286,21 @@ class Planner:
         if not world.is_node:
             self._meter.describe(self._built, config, waiter.world.size, plan.link)
         return self._built
+
+    def _masks(self) -> dict[str, bool]:
+        """Whether each matrix has a mask, for those that the ranks have looked at."""
+        pairs = zip(self.order, self.position.settings.get(MASKS, ()), strict=False)
+        return {name: has_mask for name, has_mask in pairs if has_mask is not None}
+
+    def _patterns(self, tensors: Tensors, known: Collection[str]) -> dict[str, Pattern | None]:
+        """Each matrix is looked at only once, so that a resumed run keeps its methods."""
+        return {
+            name: pattern_of(weight, tensors.get(name))
+            for name, weight in tensors.templates.items()
+            if name not in known
+            and name not in self.sparse
+            and self.config.may_fill_zeros(name, weight)
+        }
 
     def _entry(self, name: str, template: Tensor) -> Entry:
         spec = self.config.spec_for(name, template) or Uncompressed()

@@ -17,6 +17,7 @@ from hvd_sparse.devices import Device, device_of
 from hvd_sparse.engine import uncompressed
 from hvd_sparse.engine.background import Background, Unwanted
 from hvd_sparse.engine.metrics import Meter
+from hvd_sparse.engine.overflow import Overflow
 from hvd_sparse.engine.planner import Planner, PlanState
 from hvd_sparse.engine.tensors import Tensors
 from hvd_sparse.errors import DisagreementError, TransportError
@@ -66,6 +67,7 @@ class Round:
         self._transfers: deque[uncompressed.Transfer] = deque()
         self._checks: list[Check] = []  # of the buckets that are written
         self._has_judged = False
+        self._overflow: Overflow | None = None
         self._attendance: Attendance | None = None
         self._has_failed = False
 
@@ -169,7 +171,7 @@ class Round:
         for name in sorted(self.tensors.templates.keys() - self.started - set(bucketed)):
             self._start_uncompressed(name, are_all_present=are_all_present)
 
-    def finish(self) -> None:
+    def finish(self, *, skips_overflows: bool) -> None:
         """Waits for all that has started, and writes the results."""
         for exchange in self.in_flight[len(self._checks) :]:
             self._meter.wait_for(exchange, self.waiter)
@@ -187,6 +189,12 @@ class Round:
                 self._meter.wait_for_devices(self.in_flight, self.waiter)
             self.is_finite = all_finite(self._checks)
             self._has_judged = True
+            if not self.is_finite:
+                pairs = zip(self.in_flight, self._checks, strict=True)
+                overflowed = (exchange for exchange, check in pairs if not check())
+                self._overflow = Overflow(overflowed, will_be_skipped=skips_overflows)
+        if self._overflow is not None:
+            self._overflow.complete(self.waiter, self._meter, self.tensors.dense, self.scale)
 
     def start_delayed(self) -> list[AnyExchange]:
         """Starts the buckets that only the next step will wait for. Front layers go first."""

@@ -89,6 +89,7 @@ def broadcast_optimizer_state(
             _copy_state(inner, root_rank)
     for sync, position in zip(syncs, positions, strict=False):
         sync.engine.planner.go_to(position)
+        sync.rewrites.note_load()
     keep_common_delayed_gradients(syncs)
 
 

@@ -10,9 +10,9 @@ import torch
 from hvd_sparse.engine.metrics import Stats
 from hvd_sparse.torch.arguments import check_passes, read_compression, warn_of_ddp
 from hvd_sparse.training.gradient_sync import GradientSync
-from hvd_sparse.training.momentum import replace_closure
-from hvd_sparse.training.parameters import parameters_of
-from hvd_sparse.training.replica import Folder, calling_scaler
+from hvd_sparse.training.loss_scale import calling_scaler
+from hvd_sparse.training.parameters import parameters_of, replace_closure
+from hvd_sparse.training.replica import Folder
 from hvd_sparse.transport.wait import shielded
 
 if TYPE_CHECKING:
@@ -196,6 +196,7 @@ class Distributed(_Optimizer):
 
     def _after_update(self) -> None:
         self._sync.end_update()
+        self._sync.note_weights()
 
     def _end_step(self) -> None:
         self._sync.end_step()
@@ -210,7 +211,7 @@ class Distributed(_Optimizer):
         else:
             sync.synchronize()
         sync.begin_update()
-        sync.lower_momentum()  # only now do the ranks agree on the step
+        sync.prepare_update(0)  # only now do the ranks agree on the step
         if isinstance(self, torch.optim.LBFGS) and not sync.engine.is_alone:
             return self._reduced_loss(loss)  # its line search must turn alike on every rank
         return loss

@@ -42,7 +42,13 @@ def _commit(sync: GradientSync) -> Callable[[], None]:
     sync.settle()
     gradients = _commit_engine(sync.engine)
     if (local := sync.local) is None:
-        return lambda: gradients.restore(sync.engine)
+        script_state = sync.script_state()
+
+        def restore_gradients() -> None:
+            gradients.restore(sync.engine)
+            sync.load_script_state(script_state)
+
+        return restore_gradients
     changes, period = _commit_engine(local.engine), local_state.copy_of(local)
 
     def restore() -> None:

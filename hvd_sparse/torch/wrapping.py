@@ -95,7 +95,8 @@ def DistributedOptimizer(
 
     # In place, so that its state, its hooks and a scheduler that was made for it all carry on.
     if isinstance(optimizer, Distributed):
-        optimizer._sync.detach()
+        optimizer._sync.settle()
+        sync.take_over(optimizer._sync)
     else:
         if hasattr(vars(optimizer).get("step"), "_wrapped_by_lr_sched"):
             del vars(optimizer)["step"]  # it would hide ours, and call the plain step

@@ -105,10 +105,12 @@ class GradientSync(Replica):
             return True
 
     def finish_step(self) -> None:
-        """Waits for all that the peers count on this rank for."""
+        """Before this rank joins, waits for all that the peers count on it for."""
         if self.engine.round is not None:
             self.synchronize()
+        self.engine.skips_overflows = True  # the peers may need this rank to join before they can
         self.settle()
+        self.rewrites.note_step(())  # it will be given newer weights
 
     def settle(self) -> None:
         with self.lock:
@@ -123,9 +125,10 @@ class GradientSync(Replica):
                 return None
             self.changed_early = []
             self._remember_result()
+            self.note_results()
             return gradients
 
-    def begin_update(self) -> None:
+    def begin_update(self, optimizer_index: int = 0) -> None:
         self.engine.meter.charge("forward" if self._result is None else "script")
         if self.has_result:
             super().begin_update()
@@ -222,6 +225,7 @@ class GradientSync(Replica):
         if engine.planner.plan is not plan:
             self.watch()  # a script may add to param_groups by hand
         self._remember_result(probes=probes)
+        self.note_results(is_exposed=probes)
         self._notice_early_changes(consequence)
         engine.meter.charge("overhead")
 

@@ -8,17 +8,16 @@ import contextlib
 import warnings
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, cast
 
 import torch
 from torch import Tensor, optim
-from torch.utils.hooks import RemovableHandle
 
 from hvd_sparse.codecs import Spec
-from hvd_sparse.codecs.recipes import Family
+from hvd_sparse.codecs.recipes import Family, Recipe
 from hvd_sparse.engine.config import Config, carried_momentum
-from hvd_sparse.training.parameters import local_part
+from hvd_sparse.training.parameters import local_part, parameters_of
 
 Group = dict[str, Any]
 _ADAMS = (optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam)
@@ -51,81 +50,82 @@ def has_momentum(optimizer: optim.Optimizer) -> bool:
     return family_of(optimizer) is not None and any(map(_momentum_of, optimizer.param_groups))
 
 
-def replace_closure(
-    args: tuple[Any, ...], kwargs: dict[str, Any], wrap: Callable[[Any], Any]
-) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
-    """The arguments of a `step()` with their closure wrapped, or None if there is none."""
-    if callable(kwargs.get("closure")):
-        return args, {**kwargs, "closure": wrap(kwargs["closure"])}
-    return ((wrap(args[0]), *args[1:]), kwargs) if args and callable(args[0]) else None
-
-
 class _OwnRateError(Exception):
     """The optimizer's `step()` has set the learning rate that a cap had raised."""
 
 
-class Momentum:
-    """Applies a recipe to one optimizer, from its last hook before a step to its first one after.
+class _Restorer:
+    """A `Momentum`'s hook after a step, by which those of other models can find it."""
 
-    So the script's own hooks see the script's own values. A closure runs between the two, and
-    whoever wraps it calls `restore` before it and `lower` after it.
+    def __init__(self, momentum: "Momentum") -> None:
+        self.momentum = weakref.ref(momentum)
+        self._restore = torch.compiler.disable(Momentum.restore)
+
+    def __call__(self, *_: object) -> None:
+        if momentum := self.momentum():
+            self._restore(momentum)
+
+
+class Momentum:
+    """Applies a recipe to one optimizer, from `lower` until the first hook after its step.
+
+    Call `lower` after the script's own hooks and closure, so that those see the script's values.
+    Models that share an optimizer have one of these each, and `owned` gives its parameters.
     """
 
-    def __init__(self, optimizer: optim.Optimizer) -> None:
+    def __init__(
+        self, optimizer: optim.Optimizer, owned: Callable[[], Mapping[str, Tensor]]
+    ) -> None:
         self._optimizer = optimizer
+        self._owned = owned
         self._family = family_of(optimizer)
         self.outer_rate = 1.0  # of local steps, by which SGD's rate is divided
         self._is_due = False  # whether the gradients in hand were compressed
         self._is_lowered = False
         self._sets_own_rate = False
-        self._caps: dict[int, float] = {}  # by the parameter's id
+        self._recipes: dict[int, Recipe] = {}  # that have a cap, by the parameter's id
         self._carried: set[int] = set()  # whose method has a momentum of its own
         self._steps_ahead = 0
         self._memories: dict[int, Tensor] = {}  # scratch for `_remembering`, by the parameter's id
-        self._undo = contextlib.ExitStack()
         self._has_warned = False
-        self._hooks = self._attach() if self._family is not None else []
+        # All that share the optimizer undo their changes together, and so in the reverse order.
+        self._undo: contextlib.ExitStack = next(
+            (other._undo for other in self._sharers()), contextlib.ExitStack()
+        )
+        self._hook = None
+        if self._family is not None:
+            self._hook = optimizer.register_step_post_hook(_Restorer(self))
+            hooks = cast(OrderedDict[int, Any], optimizer._optimizer_step_post_hooks)
+            hooks.move_to_end(self._hook.id, last=False)
 
     @property
     def follows_recipe(self) -> bool:
-        return bool(self._caps) and not self._sets_own_rate
+        return bool(self._recipes) and not self._sets_own_rate
 
     def detach(self) -> None:
-        while self._hooks:
-            self._hooks.pop().remove()
+        if self._hook is not None:
+            self._hook.remove()
 
     def follow(self, config: Config, compressed: Iterable[tuple[Tensor, Spec]]) -> None:
-        groups = {id(p): group for group in self._optimizer.param_groups for p in group["params"]}
-        self._caps = {}
+        """It also takes parameters that the optimizer does not have, which may get them later."""
+        self._recipes = {}
         self._carried = set()
         self._memories = {}
         self._steps_ahead = config.steps_ahead
         for parameter, spec in compressed if config.momentum == "auto" else ():
-            if id(parameter) not in groups:
-                continue
-            recipe = config.recipe_for(spec)
-            is_muons = self._family == "muon" and not _has_betas(groups[id(parameter)])
-            cap = recipe.muon_cap if is_muons and recipe.muon_cap else recipe.momentum_cap
-            if cap is not None:
-                self._caps[id(parameter)] = cap
+            if (recipe := config.recipe_for(spec)).momentum_cap is not None:
+                self._recipes[id(parameter)] = recipe
             if carried_momentum(spec):
                 self._carried.add(id(parameter))
-        if self._has_work and self._family is None:
-            self._caps.clear()
-            self._carried.clear()
-            self._steps_ahead = 0
-            if any(map(_momentum_of, self._optimizer.param_groups)):
+        if self._family is None:
+            held = set(map(id, parameters_of(self._optimizer)))
+            has_work = self._steps_ahead or not held.isdisjoint({*self._recipes, *self._carried})
+            self._recipes, self._carried, self._steps_ahead = {}, set(), 0
+            if has_work and any(map(_momentum_of, self._optimizer.param_groups)):
                 self._warn_of_unknown(config)
 
     def set_due(self, is_due: bool) -> None:
         self._is_due = is_due
-
-    def come_last(self) -> None:
-        """The script may have added a hook. Not for use while the optimizer runs its pre-hooks."""
-        if self._hooks:
-            hooks = cast(OrderedDict[int, Any], self._optimizer._optimizer_step_pre_hooks)
-            if next(reversed(hooks)) != self._hooks[0].id:
-                hooks.move_to_end(self._hooks[0].id)
 
     def lower(self) -> None:
         if self._is_lowered or self._sets_own_rate or not (self._is_due and self._has_work):
@@ -133,7 +133,7 @@ class Momentum:
         self._is_lowered = True
         optimizer, enter = self._optimizer, self._undo.enter_context
         capped = _capped_sgd if self._family == "sgd" else _capped_mean
-        for group in list(optimizer.param_groups):
+        for group in self._own_groups():
             cap = self._cap_of(group)
             if any(id(parameter) in self._carried for parameter in group["params"]):
                 # The group's other parameters get no momentum from the method, and need theirs.
@@ -154,7 +154,8 @@ class Momentum:
         try:
             self._undo.close()
         except _OwnRateError:
-            self._sets_own_rate = True
+            for momentum in (self, *self._sharers()):
+                momentum._sets_own_rate = True
             warnings.warn(
                 f"{self._optimizer.__class__.__name__}.step() sets its own learning rate, but to"
                 " lower SGD's momentum hvd_sparse must raise that rate. So this step's change of"
@@ -165,8 +166,9 @@ class Momentum:
 
     def __str__(self) -> str:
         caps = {cap for cap in map(self._cap_of, self._optimizer.param_groups) if cap is not None}
+        held = set(map(id, parameters_of(self._optimizer)))
         limits = [f"at most {cap:g}" for cap in sorted(caps)]
-        limits += ["0 where the method has its own"] * bool(self._carried)
+        limits += ["0 where the method has its own"] * bool(self._carried & held)
         effects = []
         if limits and self._family == "adam":
             effects.append(f"beta1 is {', or '.join(limits)} during step()")
@@ -179,26 +181,26 @@ class Momentum:
             effects.append(f"any momentum looks at least {self._steps_ahead} steps ahead")
         return ", and ".join(effects) or "the optimizer is left alone"
 
-    def _attach(self) -> list[RemovableHandle]:
-        reference = weakref.ref(self)
+    def _sharers(self) -> list["Momentum"]:
+        """Those of the other models that share this optimizer."""
+        hooks = getattr(self._optimizer, "_optimizer_step_post_hooks", {}).values()
+        found = (hook.momentum() for hook in hooks if isinstance(hook, _Restorer))
+        return [momentum for momentum in found if momentum not in (None, self)]  # type: ignore[misc]
 
-        def before(_: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-            if (momentum := reference()) and replace_closure(args[1:], kwargs, id) is None:
-                momentum.lower()
-
-        def after(*_: object) -> None:
-            if momentum := reference():
-                momentum.restore()
-
-        last = self._optimizer.register_step_pre_hook(torch.compiler.disable(before))
-        first = self._optimizer.register_step_post_hook(torch.compiler.disable(after))
-        hooks = cast(OrderedDict[int, Any], self._optimizer._optimizer_step_post_hooks)
-        hooks.move_to_end(first.id, last=False)
-        return [last, first]
+    def _own_groups(self) -> Iterator[Group]:
+        """Where a group also has another model's parameters, this one's are split off."""
+        sharers = self._sharers()
+        own = set(map(id, self._owned().values())) if sharers else set()
+        others = {id(p) for other in sharers for p in other._owned().values()} - own
+        for group in list(self._optimizer.param_groups):
+            if not others or others.isdisjoint(map(id, group["params"])):
+                yield group
+            elif not own.isdisjoint(map(id, group["params"])):
+                yield self._undo.enter_context(_split_off(self._optimizer, group, own))
 
     @property
     def _has_work(self) -> bool:
-        return bool(self._caps or self._carried or self._steps_ahead)
+        return bool(self._recipes or self._carried or self._steps_ahead)
 
     @contextlib.contextmanager
     def _remembering(self, group: Group, share: float) -> Iterator[None]:
@@ -225,7 +227,9 @@ class Momentum:
                 state[key].mul_(share)
 
     def _cap_of(self, group: Group) -> float | None:
-        caps = (self._caps.get(id(parameter)) for parameter in group["params"])
+        is_muons = self._family == "muon" and not _has_betas(group)
+        recipes = {self._recipes[id(p)] for p in group["params"] if id(p) in self._recipes}
+        caps = ((is_muons and recipe.muon_cap) or recipe.momentum_cap for recipe in recipes)
         return min((cap for cap in caps if cap is not None), default=None)
 
     def _warn_of_unknown(self, config: Config) -> None:

@@ -163,6 +163,49 @@ class OptimizerParameters(Parameters):
             )
 
 
+class LastStepHook:
+    """Calls a method just before an optimizer's update, after all of the script's own hooks.
+
+    It holds the method weakly, and leaves a step with a closure to whoever has wrapped that.
+    """
+
+    def __init__(self, optimizer: Optimizer, method: Callable[[int], None], index: int) -> None:
+        reference = weakref.WeakMethod(method)
+
+        def hook(_: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+            if (found := reference()) and replace_closure(args[1:], kwargs, id) is None:
+                found(index)
+
+        # An optimizer that wraps another may never have set up its own hooks.
+        self._hooks: Any = getattr(optimizer, "_optimizer_step_pre_hooks", None)
+        self.handle = None
+        if self._hooks is not None:
+            self.handle = optimizer.register_step_pre_hook(torch.compiler.disable(hook))
+
+    @property
+    def is_alone(self) -> bool:
+        return len(self._hooks or ()) <= 1
+
+    def come_last(self) -> None:
+        """The script may have added a hook. Not for use while the optimizer runs its hooks."""
+        if self.handle is not None and next(reversed(self._hooks), None) != self.handle.id:
+            self._hooks.move_to_end(self.handle.id)
+
+    def remove(self) -> None:
+        if self.handle is not None:
+            self.handle.remove()
+            self.handle = None
+
+
+def replace_closure(
+    args: tuple[Any, ...], kwargs: dict[str, Any], wrap: Callable[[Any], Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
+    """The arguments of a `step()` with their closure wrapped, or None if there is none."""
+    if callable(kwargs.get("closure")):
+        return args, {**kwargs, "closure": wrap(kwargs["closure"])}
+    return ((wrap(args[0]), *args[1:]), kwargs) if args and callable(args[0]) else None
+
+
 def local_part(tensor: Any) -> Tensor:
     """This rank's shard of a tensor that FSDP has sharded, and any other as it is."""
     return getattr(tensor, "_local_tensor", tensor)  # type: ignore[no-any-return]

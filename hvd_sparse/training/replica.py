@@ -2,14 +2,11 @@
 
 import dataclasses
 import os
-import sys
 from collections.abc import Mapping
-from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.amp.grad_scaler import GradScaler
 
 from hvd_sparse.codecs import Spec
 from hvd_sparse.engine import checkpoint
@@ -23,12 +20,16 @@ from hvd_sparse.engine.rules import Rules
 from hvd_sparse.engine.tensors import Tensors
 from hvd_sparse.training import local_state, notices
 from hvd_sparse.training.local_steps import LocalSteps, Phase, gradient_config
+from hvd_sparse.training.loss_scale import LossScale, is_scaler_skipping
 from hvd_sparse.training.momentum import Momentum, family_of, has_momentum
-from hvd_sparse.training.parameters import Gradients, Parameters
+from hvd_sparse.training.parameters import Gradients, LastStepHook, Parameters
+from hvd_sparse.training.script_changes import GradientEdits, WeightRewrites
 from hvd_sparse.transport.base import World
+from hvd_sparse.transport.handshake import RollCall
 from hvd_sparse.transport.wait import shielded
 
 Folder = str | os.PathLike[str]
+LOSS_SCALE, USUAL_EDITS = "loss_scale", "usual_edits"  # their keys in saved feedback
 
 
 def make_config(parameters: Parameters, rules: Rules, **options: Any) -> Config:
@@ -51,36 +52,19 @@ def make_config(parameters: Parameters, rules: Rules, **options: Any) -> Config:
     return config
 
 
-def calling_scaler() -> GradScaler | None:
-    """A `GradScaler` leaves no mark on the optimizer that it steps, but it is on the stack."""
-    return _scaler_call().get("self")
-
-
-def _scaler_call() -> dict[str, Any]:
-    """The variables of an enabled scaler's `step`."""
-    frame: FrameType | None = sys._getframe()
-    while frame is not None and frame.f_code is not GradScaler.step.__code__:
-        frame = frame.f_back
-    return frame.f_locals if frame is not None and frame.f_locals["self"].is_enabled() else {}
-
-
-def _is_scaler_skipping() -> bool:
-    """It unscales the gradients, as the scaler would do next."""
-    if not (call := _scaler_call()):
-        return False
-    scaler, optimizer = call["self"], call["optimizer"]
-    state = scaler._per_optimizer_states[id(optimizer)]
-    if not state["found_inf_per_device"]:
-        scaler.unscale_(optimizer)
-    return any(found.item() for found in state["found_inf_per_device"].values())
-
-
 class Replica:
     """One rank's parameters and optimizers, and the engine that keeps them like the others'."""
 
     def __init__(self, parameters: Parameters, world: World | None, config: Config) -> None:
         self.parameters = parameters
-        self.momenta = [Momentum(optimizer) for optimizer in parameters.optimizers]
+        self.momenta = [Momentum(optimizer, parameters.all) for optimizer in parameters.optimizers]
+        self.loss_scale = LossScale()
+        self.rewrites = WeightRewrites()
+        self._edits = [GradientEdits() for _ in parameters.optimizers]
+        self._step_hooks = [
+            LastStepHook(optimizer, self.prepare_update, index)
+            for index, optimizer in enumerate(parameters.optimizers)
+        ]
         is_local = config.local_steps > 1
         own = gradient_config(config) if is_local else config
         self.engine = Engine(world, own, parameters.count_steps)  # for the gradients
@@ -92,6 +76,7 @@ class Replica:
         self._announced_line = ""
         self._knows_of_nvlink = False
         self._hidden: list[tuple[Tensor, Tensor | None]] = []
+        self._has_inherited = self._is_detached = False
         self._was_trained = any(map(_has_momentum_buffers, parameters.optimizers))
 
     def check_successor(self, parameters: Parameters, config: Config) -> None:
@@ -106,17 +91,35 @@ class Replica:
                 " and load rank 0's state_dict() into it."
             )
 
+    def take_over(self, earlier: "Replica") -> None:
+        """Replaces the replica that these parameters had, and goes on with its feedback."""
+        is_at_rest = not earlier._is_detached and earlier.engine.round is None
+        if is_at_rest and self.local is None and earlier.local is None:
+            self.engine.take_over(earlier.engine)
+            self.load_script_state(earlier.script_state())
+            self.loss_scale, self.rewrites = earlier.loss_scale, earlier.rewrites
+            self._has_inherited = bool(earlier.engine.meter.steps)
+        earlier.detach()
+
     def detach(self) -> None:
-        """Leaves the parameters and optimizers to a successor."""
+        """Leaves the parameters and optimizers alone from now on."""
+        self._is_detached = True
         self.parameters.unwatch()
+        for hook in self._step_hooks:
+            hook.remove()
         for momentum in self.momenta:
             momentum.detach()
 
-    def begin(self, tensors: Tensors) -> None:
+    def begin(self, tensors: Tensors, *, is_present: bool = True) -> None:
+        """Begins a reduction. A rank that is not present only serves the others'."""
         planner = self.engine.planner
         # The rates are read now, so that it does not matter when a bucket leaves.
         rescales = any(spec.rescale for spec in planner.config.specs)
         self.engine.begin(tensors, self.parameters.learning_rates() if rescales else None)
+        if is_present:
+            self._notice_going_back()
+            self._rescale(self.loss_scale.begin_pass())
+            self.engine.skips_overflows = self.loss_scale.scaler is not None
         for optimizer in self.parameters.optimizers:
             if isinstance(optimizer, torch.optim.SparseAdam):
                 planner.sparse = (
@@ -126,11 +129,24 @@ class Replica:
     def reduce(self, **options: Any) -> None:
         if self.local is not None:
             self.local.meet()
-        has_feedback = self.engine.planner.position.counter is Counter.SAVED_FEEDBACK
+        has_loaded = self.engine.planner.position.counter is Counter.SAVED_FEEDBACK
+        has_feedback = has_loaded or self._has_inherited
         self.engine.reduce(**options)
         self._order_hooks()
         if self.local is None:
             self._follow_plan(has_feedback=has_feedback, is_due=self.engine.is_compressed)
+
+    def note_results(self, *, is_exposed: bool = True) -> None:
+        """Call it once `.grad` holds the results, and tell whether the script gets to see them."""
+        lossy = self._followed if self.engine.is_lossy and self._followed else {}
+        gradients = self.parameters.gradients() if lossy else Gradients({})
+        templates = gradients.templates
+        optimizers = zip(self.parameters.wrappers, self._edits, self._step_hooks, strict=True)
+        with torch.inference_mode(False), torch.no_grad():
+            for optimizer, edits, hook in optimizers:
+                names = self.parameters.names_in(optimizer) if lossy else []
+                held = {n: templates[n] for n in names if n in lossy and n in templates}
+                edits.note_result(held, gradients.get if is_exposed or not hook.is_alone else None)
 
     def before_local_update(self) -> None:
         if (local := self.local) is not None:
@@ -145,16 +161,19 @@ class Replica:
 
     def count_if_skipped(self, optimizer_index: int) -> None:
         """Within a `GradScaler`'s step, which one node may skip while the others exchange."""
-        if self.local is not None and _is_scaler_skipping():
+        if self.local is not None and is_scaler_skipping():
             self.before_local_update()
             self.after_local_update(optimizer_index, was_applied=False)
 
     def flush(self, gradients: Gradients) -> bool:
         """Puts the delayed gradient in `.grad`, and tells whether there was one."""
+        if self.has_delayed_gradient and not self.engine.is_pending:
+            self._notice_going_back(together=True)
+            self._rescale(self.loss_scale.catch_up())
         if not self.engine.flush(gradients):
             return False
         # Not by the last plan, which a job that has just resumed would lack.
-        config = self.engine.planner.next_config()
+        config = self.engine.planner.next_config(gradients.templates)
         self._follow(config, config.lossy_specs(gradients.templates))
         for momentum in self.momenta:
             momentum.set_due(True)
@@ -176,7 +195,7 @@ class Replica:
     def has_delayed_gradient(self) -> bool:
         return self.engine.delayed.state is not DelayState.EMPTY
 
-    def begin_update(self) -> None:
+    def begin_update(self, optimizer_index: int = 0) -> None:
         """Commits the result, and hides gradients that stand for none until `end_update`.
 
         The optimizer would decay their weights, and count a step.
@@ -188,11 +207,30 @@ class Replica:
                 if (gradient := parameters[name].grad) is not None:
                     self._hidden.append((parameters[name], gradient))
                     parameters[name].grad = None
+        if self._step_hooks[optimizer_index].handle is None:
+            self.prepare_update(optimizer_index)
 
-    def lower_momentum(self) -> None:
-        """After a closure. Without one, each optimizer's own hook does it."""
-        for momentum in self.momenta:
-            momentum.lower()
+    def prepare_update(self, optimizer_index: int) -> None:
+        """The gradients are now final. Call it after a closure; without one, a hook does."""
+        parameters = self.parameters
+        optimizer = parameters.optimizers[optimizer_index]
+        self.loss_scale.note_step([optimizer, parameters.wrappers[optimizer_index]])
+        # A fused optimizer gets scaled gradients, and the scale beside them.
+        is_unscaled = self.loss_scale.scaler and getattr(optimizer, "grad_scale", None) is None
+        if self.engine.is_lossy:
+            with torch.inference_mode(False), torch.no_grad():
+                gradient_of = parameters.gradients().get
+                unscaled_by = self.loss_scale.held if is_unscaled else None
+                for found in self._edits[optimizer_index].factors(gradient_of, unscaled_by):
+                    self.engine.rescale(*found)
+        self.momenta[optimizer_index].lower()
+
+    def note_weights(self) -> None:
+        """Call it after an update, so that going back from there can be noticed."""
+        has_feedback = self.engine.is_lossy or self.has_delayed_gradient
+        weights = self.parameters.active().values() if has_feedback else ()
+        with torch.no_grad():
+            self.rewrites.note_step(weights)
 
     def end_update(self) -> None:
         for momentum in self.momenta:
@@ -203,6 +241,7 @@ class Replica:
 
     def state_was_loaded(self) -> None:
         self._was_trained = True
+        self.rewrites.note_load()
         self.engine.drop_step()
         self.engine.planner.recount()
 
@@ -223,8 +262,29 @@ class Replica:
         """Those of the model that local steps keep from being alike on all ranks."""
         return {}
 
+    def script_state(self) -> dict[str, Any]:
+        """What has been learned of the script, as JSON values that are alike on all ranks."""
+        usual = {name: edit for edits in self._edits for name, edit in edits.state_dict().items()}
+        order = self.engine.planner.order
+        return {LOSS_SCALE: self.loss_scale.state_dict(), USUAL_EDITS: [*map(usual.get, order)]}
+
+    def load_script_state(self, state: Mapping[str, Any]) -> None:
+        """Call it once the engine has the feedback that belongs to it, whatever the weights."""
+        pairs = zip(self.engine.planner.order, state.get(USUAL_EDITS, ()), strict=False)
+        usual = {name: edit for name, edit in pairs if edit is not None}
+        for optimizer, edits in zip(self.parameters.wrappers, self._edits, strict=True):
+            edits.load_state_dict(
+                {n: usual[n] for n in usual.keys() & self.parameters.names_in(optimizer)}
+            )
+        self.loss_scale.load_state_dict(state.get(LOSS_SCALE))
+        self.rewrites.note_step(())
+
     def save_feedback(self, directory: Folder) -> None:
         local, shapes = self.local, self.parameters.shapes()
+        if local is None and self.engine.round is None:
+            self._notice_going_back()
+            self._rescale(self.loss_scale.catch_up())
+            self.engine.planner.position.settings.update(self.script_state())
         with shielded():
             if local is not None and local.is_apart():
                 state = local_state.to_save(local, self.buffers())
@@ -243,12 +303,28 @@ class Replica:
                 return
             saved = local_state.without_local_steps(saved, self.engine.waiter().world.rank)
         self.engine.restore(saved.position, saved.order, saved.feedback)
+        self.load_script_state(saved.position.settings)
         if self.local is not None:
             local_state.forget(self.local)
 
     def _order_hooks(self) -> None:
-        for momentum in self.momenta:
-            momentum.come_last()
+        for hook in self._step_hooks:
+            hook.come_last()
+
+    def _rescale(self, factor: Tensor | None) -> None:
+        if factor is not None:
+            self.engine.rescale(factor)
+
+    def _notice_going_back(self, *, together: bool = False) -> None:
+        """One rank may see it alone, so the next agreement or a vote `together` tells the rest."""
+        has_gone_back = self.rewrites.has_gone_back()
+        if together:
+            waiter = self.engine.waiter()
+            with shielded():
+                votes = RollCall(waiter.world, "hvd_sparse.went_back", (has_gone_back, 0))
+                has_gone_back = bool(waiter.result(votes.collective, (), "flush()"))
+        if has_gone_back:
+            self.engine.go_back()
 
     def _follow_plan(self, *, has_feedback: bool, is_due: bool) -> None:
         planner = self.compressing.planner

@@ -78,9 +78,13 @@ def _values(gradient: Tensor) -> Tensor:
     return gradient._values() if gradient.is_sparse else gradient.detach()
 
 
-def _probe(gradient: Tensor) -> Reading:
-    values = _values(gradient)
+def sample_of(tensor: Tensor) -> Tensor:
+    """A few hundred evenly spaced values, as a view where that is possible."""
+    values = _values(tensor)
     while not values.is_contiguous() and values.dim() > 1:  # so that nothing large is copied
         values = values[len(values) // 2]
-    probed = values.reshape(-1)[:: values.numel() // PROBED_VALUES | 1]
-    return device_of(values.device).read(probed.nan_to_num())
+    return values.reshape(-1)[:: values.numel() // PROBED_VALUES | 1]
+
+
+def _probe(gradient: Tensor) -> Reading:
+    return device_of(gradient.device).read(sample_of(gradient).nan_to_num())

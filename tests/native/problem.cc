@@ -136,7 +136,7 @@ void Problem::check_result(Bucket& bucket, int step, const Threads& threads) con
     if (step != infinite_step_) {
       CHECK(same_floats(outputs[i].data(), answers_[step][i].data(), outputs[i].size()));
     } else if (!kernels_for(segments_[i].codec, Isa::kScalar).lossless) {
-      for (const float value : outputs[i]) CHECK(std::isnan(value));
+      for (const float value : outputs[i]) CHECK(std::isfinite(value));  // the inf was held back
     }
   }
 }

@@ -98,13 +98,14 @@ def _encode(
     sums: tl.tensor,
     payload: tl.tensor,
     residual: tl.tensor,
+    room: tl.tensor,
     count: tl.tensor,
     keep: tl.tensor,
     method: tl.constexpr,
     bits: tl.constexpr,
 ) -> tl.tensor:
     if method == "topk":
-        sums = encode_topk(sums, payload, residual, count, keep, bits)
+        sums = encode_topk(sums, payload, residual, room, count, keep, bits)
     elif method == "quant":
         sums = encode_quant(sums, payload, count, bits)
     elif method == "sign":
@@ -166,11 +167,15 @@ def _sum_chunk(
         overflows = _has_overflowed(_store_tensor(tensor, offsets, inside, sums * scale, dtype))
     else:
         overflows = _has_overflowed(sums)
+        # A lossy chunk with inf or NaN travels as zeros, and stays whole in the residual.
+        room = tl.where(overflows, 0, count)
         if has_residual:
+            if overflows:
+                tl.store(residual + positions(), sums, inside)
             sums = tl.where(overflows, 0.0, sums)
-        sums = _encode(sums, target + tl.load(row + 7), residual, count, keep, writes, bits)
+        sums = _encode(sums, target + tl.load(row + 7), residual, room, count, keep, writes, bits)
         if has_residual:
-            tl.store(residual + positions(), sums, inside)
+            tl.store(residual + positions(), sums, positions() < room)
     return overflows
 
 

@@ -54,11 +54,12 @@ def encode_topk(
     sums: tl.tensor,
     payload: tl.tensor,
     scratch: tl.tensor,
+    room: tl.tensor,
     count: tl.tensor,
     keep: tl.tensor,
     bits: tl.constexpr,
 ) -> tl.tensor:
-    """`scratch` has room for `count` floats, in which the chosen values move together."""
+    """The chosen values move together in `scratch`, whose `room` is `count`, or 0 if all are 0."""
     values = tl.reshape(sums, (4096,))
     index = tl.arange(0, 4096)
     sizes = tl.where(index < count, magnitude(values), -1)
@@ -82,15 +83,16 @@ def encode_topk(
         store_words(payload + 4 * slots, as_word(values), chosen, 4)
         values = tl.where(chosen, 0.0, values)
     else:
+        moved, filled = chosen & (room > 0), positions() < tl.minimum(keep, room)
         tl.debug_barrier()
-        tl.store(scratch + slots, values, chosen)
+        tl.store(scratch + slots, values, moved)
         tl.debug_barrier()
-        together = tl.load(scratch + positions(), positions() < keep, other=0.0)
+        together = tl.load(scratch + positions(), filled, other=0.0)
         errors = _encode_values(together, payload, keep, bits)
         tl.debug_barrier()
-        tl.store(scratch + positions(), errors, positions() < keep)
+        tl.store(scratch + positions(), errors, filled)
         tl.debug_barrier()
-        values = tl.where(chosen, tl.load(scratch + slots, chosen, other=0.0), values)
+        values = tl.where(chosen, tl.load(scratch + slots, moved, other=0.0), values)
         tl.debug_barrier()
     indices = payload + _value_bytes(keep, bits)
     store_words(indices + slots, index, chosen, 1)
