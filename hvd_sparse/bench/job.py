@@ -1,7 +1,6 @@
 """What a benchmark needs from the job that a launcher started it in."""
 
 import argparse
-import functools
 import json
 import os
 import socket
@@ -24,25 +23,35 @@ class SetupError(Exception):
     """A fault that the user can mend. Every rank raises it together."""
 
 
-@functools.cache
-def _ranks() -> ranks.Ranks:
-    return ranks.join()
+_current: ranks.Ranks | None = None
+
+
+def use(chosen: ranks.Ranks) -> None:
+    global _current
+    _current = chosen
+
+
+def current() -> ranks.Ranks:
+    """The ranks that `use` was given, or else those of the launcher's job."""
+    global _current
+    _current = _current or ranks.join()
+    return _current
 
 
 def rank() -> int:
-    return _ranks().rank
+    return current().rank
 
 
 def size() -> int:
-    return _ranks().size
+    return current().size
 
 
 def gather(value: T) -> list[T]:
-    return _ranks().gather(value)
+    return current().gather(value)
 
 
 def barrier() -> None:
-    _ranks().barrier()
+    current().barrier()
 
 
 def leave() -> None:
@@ -90,7 +99,7 @@ def run(
         results = {
             "ranks": size(),
             "hosts": len(set(gather_hosts())),
-            "controller": _ranks().controller,
+            "controller": current().controller,
             "torch": torch.__version__,
             **{name: value for name, value in vars(args).items() if name in _SETTINGS},
             **measure(args),

@@ -19,8 +19,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"SPEC, {options.DDP_PREFIX}SPEC, or one of {', '.join(options.PEERS)}"
         " (default quant:4)",
     )
+    parser.add_argument(
+        "--steps", type=options.positive, default=8, metavar="N", help="to train (default 8)"
+    )
     # A tiny batch, or the exchange's buffers could hide in memory that activations have left.
-    options.add_workload(parser, width=1024, batch=1, context=8, steps=8)
+    options.add_workload(parser, width=1024, batch=1, context=8)
 
 
 def run(args: argparse.Namespace) -> int:

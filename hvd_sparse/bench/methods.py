@@ -18,9 +18,9 @@ from hvd_sparse.bench import torch_group
 from hvd_sparse.bench.options import (
     BASELINE,
     DDP_PEERS,
-    DDP_PREFIX,
     LOCAL_SGD,
     LOCAL_SGD_PERIOD,
+    needs_horovod,
     variant_of,
 )
 from hvd_sparse.bench.workload import count_parameters
@@ -77,9 +77,9 @@ def distribute(
         return Trainer(model, optimizer)
     if variant_of(method).is_sparse:
         optimizer = as_sparse(optimizer)
-    if method in DDP_PEERS or method.startswith(DDP_PREFIX):
-        return _with_ddp(method, model, optimizer, run_steps)
-    return _with_horovod(method, model, optimizer, run_steps)
+    if needs_horovod(method):
+        return _with_horovod(method, model, optimizer, run_steps)
+    return _with_ddp(method, model, optimizer, run_steps)
 
 
 def _with_ddp(

@@ -17,6 +17,7 @@ LOCAL_SGD_PERIOD = 4  # As in the example of PyTorch's documentation.
 DDP_PEERS = ("ddp", "ddp-fp16", "ddp-powersgd", LOCAL_SGD)
 PEERS = ("horovod", "horovod-fp16", *DDP_PEERS, "torch-topk")
 DDP_PREFIX = "ddp:"  # before a spec, for the DDP front end in place of Horovod's
+RATIO_MARGIN = 0.05  # Half the width of a confidence interval that is narrow enough.
 QUALITY_BASELINES = ("dense", "control", "textbook-topk", "powersgd")
 
 
@@ -89,17 +90,20 @@ def variant_of(method: str) -> Variant:
     return found._replace(local_steps=LOCAL_SGD_PERIOD) if method == LOCAL_SGD else found
 
 
+def needs_horovod(method: str) -> bool:
+    return method not in (BASELINE, *DDP_PEERS) and not method.startswith(DDP_PREFIX)
+
+
 def without_horovod(methods: Iterable[str]) -> list[str]:
     """For a torch.distributed job, in which a bare spec can only mean the DDP front end."""
     names = []
     for name in methods:
-        if name in PEERS and name not in DDP_PEERS:
+        if name in PEERS and needs_horovod(name):
             raise ValueError(
                 f"{name} needs a Horovod job, and this one is torch.distributed's. Leave it out, or"
                 " install Horovod and launch with mpirun or srun."
             )
-        is_bare_spec = name not in (BASELINE, *PEERS) and not name.startswith(DDP_PREFIX)
-        names.append(DDP_PREFIX + name if is_bare_spec else name)
+        names.append(DDP_PREFIX + name if needs_horovod(name) else name)
     return names
 
 
@@ -109,11 +113,8 @@ def _width(text: str) -> int:
     return int(text)
 
 
-def add_workload(
-    parser: argparse.ArgumentParser, *, width: int, batch: int, context: int, steps: int
-) -> None:
+def add_workload(parser: argparse.ArgumentParser, *, width: int, batch: int, context: int) -> None:
     for flag, kind, default, meaning in (
-        ("--steps", positive, steps, "measured steps of each method"),
         ("--layers", positive, 4, "the transformer's layers"),
         ("--width", _width, width, "the transformer's width"),
         ("--batch", positive, batch, "sequences a rank and step"),

@@ -46,12 +46,12 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError("--plot needs matplotlib. Install it, or leave --plot out.")
     if {options.BASELINE, "torch-topk"} & set(args.methods):
         raise ValueError(f"{options.BASELINE} and torch-topk are only for `hvd-sparse bench step`.")
-    from hvd_sparse.bench import job, race_runs  # Late, so that --help loads less.
+    from hvd_sparse.bench import isolation, race_runs  # Late, so that --help loads less.
 
     args.dense = "ddp" if is_torch_distributed_job() else "horovod"
     if is_torch_distributed_job():
         args.methods = options.without_horovod(args.methods)
-    return job.run(args, race_runs.measure, lambda results: _show(results, args.plot))
+    return isolation.run(args, race_runs.measure, lambda results: _show(results, args.plot))
 
 
 def _show(results: dict[str, Any], plot: Path | None) -> None:

@@ -5,12 +5,12 @@ import math
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import islice, zip_longest
+from itertools import islice
 from typing import NamedTuple
 
 import torch
 
-from hvd_sparse.bench import job, methods
+from hvd_sparse.bench import isolation, job, methods
 from hvd_sparse.bench.quality.tasks import TransformerTask
 
 _MARGIN = 1.02  # of the target over the dense run's last loss
@@ -38,6 +38,19 @@ class _Run:
 
     def arrival(self, target: float) -> Point | None:
         return next((point for point in self.curve if point.loss <= target), None)
+
+
+class _Runner:
+    """Trains one run, an evaluation at a time."""
+
+    def __init__(
+        self, method: str, steps: int, task: TransformerTask, seed: int, target: float
+    ) -> None:
+        self._points = _train(method, steps, task, seed, target)
+
+    def advance(self) -> Point | None:
+        """Trains until the next evaluation. It returns None once the run has ended."""
+        return next(self._points, None)
 
 
 def measure(args: argparse.Namespace) -> job.Results:
@@ -68,7 +81,8 @@ def _train_in_turns(runs: list[_Run], task: TransformerTask, seed: int, target: 
     """Runs take turns from one evaluation to the next, so a drift in speed hits all alike."""
     for run in runs:
         job.say(f"Starting {run.method}, with a schedule of {run.steps} steps")
-    for points in zip_longest(*(_train(run, task, seed, target) for run in runs)):
+    runners = [isolation.build(_Runner, run.method, run.steps, task, seed, target) for run in runs]
+    while any(points := [runner.advance() for runner in runners]):
         for run, point in zip(runs, points, strict=True):
             if point is not None:
                 run.curve.append(point)
@@ -77,18 +91,20 @@ def _train_in_turns(runs: list[_Run], task: TransformerTask, seed: int, target: 
         job.say(f"  {run.method}: loss {loss:.3f} after {step} steps and {seconds:.1f} s")
 
 
-def _train(run: _Run, task: TransformerTask, seed: int, target: float) -> Iterator[Point]:
+def _train(
+    method: str, steps: int, task: TransformerTask, seed: int, target: float
+) -> Iterator[Point]:
     """Yields at each evaluation, with the clock stopped and nothing in flight."""
     model = task.make_model(seed)
-    trainer = methods.distribute(run.method, model, task.make_optimizer(model), run.steps)
+    trainer = methods.distribute(method, model, task.make_optimizer(model), steps)
     seconds = 0.0
-    next_evaluation = _interval(run.steps, _EVALUATIONS)
+    next_evaluation = _interval(steps, _EVALUATIONS)
     job.barrier()
     begun = time.perf_counter()
-    for done, batch in enumerate(islice(task.batches(seed), run.steps), start=1):
-        trainer.optimizer.param_groups[0]["lr"] = task.learning_rate(done - 1, run.steps)
+    for done, batch in enumerate(islice(task.batches(seed), steps), start=1):
+        trainer.optimizer.param_groups[0]["lr"] = task.learning_rate(done - 1, steps)
         trainer.step(batch.chunk(job.size())[job.rank()], task.clip_norm)
-        if done < min(next_evaluation, run.steps):
+        if done < min(next_evaluation, steps):
             continue
         trainer.flush(task.clip_norm)
         seconds += max(job.gather(time.perf_counter() - begun))
@@ -97,7 +113,7 @@ def _train(run: _Run, task: TransformerTask, seed: int, target: float) -> Iterat
         if loss <= target:
             return
         evaluations = _CLOSE_EVALUATIONS if loss < _CLOSE * target else _EVALUATIONS
-        next_evaluation += _interval(run.steps, evaluations)
+        next_evaluation += _interval(steps, evaluations)
         job.barrier()
         begun = time.perf_counter()
 

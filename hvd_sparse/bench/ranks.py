@@ -55,9 +55,7 @@ class _TorchRanks:
         self.size: int = dist.get_world_size()
 
     def gather(self, value: Any) -> list[Any]:
-        values = [None] * self.size
-        dist.all_gather_object(values, value)
-        return values
+        return gather_with_torch(value)
 
     def barrier(self) -> None:
         dist.barrier()
@@ -65,6 +63,12 @@ class _TorchRanks:
 
 def join() -> Ranks:
     return _TorchRanks() if is_torch_distributed_job() else _HorovodRanks()
+
+
+def gather_with_torch(value: Any) -> list[Any]:
+    values = [None] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return values
 
 
 def start_lone_group() -> None:

@@ -41,34 +41,51 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="consecutive steps that are timed together (default 4)",
     )
-    options.add_workload(parser, width=512, batch=4, context=64, steps=20)
+    length = parser.add_mutually_exclusive_group()
+    length.add_argument(
+        "--steps",
+        type=options.positive,
+        metavar="N",
+        help="measured steps of each method. Default: until each ratio is known to within"
+        f" {options.RATIO_MARGIN}",
+    )
+    length.add_argument(
+        "--minutes",
+        type=options.positive_number,
+        default=10,
+        metavar="N",
+        help="stop after this long, even if a ratio is less certain than that (default 10)",
+    )
+    options.add_workload(parser, width=512, batch=4, context=64)
 
 
 def run(args: argparse.Namespace) -> int:
-    from hvd_sparse.bench import job, turns  # Late, so that --help loads less.
+    from hvd_sparse.bench import isolation, turns  # Late, so that --help loads less.
 
     peers = options.DDP_PEERS if is_torch_distributed_job() else options.PEERS
     every_step = [peer for peer in peers if peer != options.LOCAL_SGD]  # so any --steps will do
     args.methods = args.methods or [*every_step, *_DEFAULT_SPECS]
     if is_torch_distributed_job():
         args.methods = options.without_horovod(args.methods)
-    return job.run(args, turns.measure, _show)
+    return isolation.run(args, turns.measure, _show)
 
 
 def _show(results: dict[str, Any]) -> None:
     table = Table("method", box=box.SIMPLE_HEAD)
     counts_round_trips = "round_trips" in results["methods"][options.BASELINE]
     # A ratio to a step that computes next to nothing would say little.
-    measures = ["round trips"] if counts_round_trips else ["ratio", "quartiles"]
+    figure = "round_trips" if counts_round_trips else "ratio"
+    measures = figure.replace("_", " "), "95% interval"
     for heading in ("step, ms", *measures, "MB sent,\nmean", "MB sent,\nlargest"):
         table.add_column(heading, justify="right")
     for name, row in results["methods"].items():
         sent = row["wire_bytes"]
-        ratios = [f"{row['ratio']:.2f}", "{:.2f}-{:.2f}".format(*row["ratio_quartiles"])]
+        interval = row[f"{figure}_interval"]
         table.add_row(
             name,
             f"{1e3 * row['seconds']:.1f}",
-            *([f"{row['round_trips']:.2f}"] if counts_round_trips else ratios),
+            f"{row[figure]:.2f}",
+            "{:.2f}-{:.2f}".format(*interval) if interval else "-",
             *(f"{sent[key] / 1e6:.3f}" if sent else "-" for key in ("mean", "largest")),
         )
     console = plain_console()
@@ -88,10 +105,16 @@ def _show(results: dict[str, Any]) -> None:
             " that the kernel has timed on the job's longest TCP connection. Compute and bytes"
             " count too, so the figure is true only on a long link."
         )
+    lengths = results["run_lengths"]
     console.print(
-        f"Medians of {results['steps']} steps, timed in runs of about {results['run_lengths'][-1]}."
-        f" A step's time is the slowest rank's mean over a run. {measure}"
+        f"Medians over the runs, of which each method had {len(lengths)}, of about {lengths[-1]}"
+        f" steps. A step's time is the slowest rank's mean over a run. {measure}"
     )
+    if not results["is_precise"]:
+        console.print(
+            f"These runs are too few to tell every figure to within {options.RATIO_MARGIN}. For"
+            " more, give a larger --minutes in place of any --steps."
+        )
     console.print(_explain_bytes(results))
 
 

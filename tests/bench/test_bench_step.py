@@ -10,7 +10,7 @@ import torch
 from launch import ON_HOSTS, require_hosts
 
 from hvd_sparse import cli
-from hvd_sparse.bench import options, turns, workload
+from hvd_sparse.bench import intervals, options, turns, workload
 
 BENCH = ["-m", "hvd_sparse", "bench"]
 SMALL = ["--layers", "1", "--width", "256", "--batch", "2", "--context", "16", "--steps", "3"]
@@ -32,7 +32,7 @@ def test_every_method_exchanges_gradients_between_hosts(tmp_path):
     assert (results["ranks"], results["hosts"]) == (2, 2)
     for name, row in rows.items():
         assert row["replicas_agree"] == (name != options.BASELINE), name
-        assert len(row["seconds_by_round"]) == 3
+        assert len(row["seconds_by_round"]) == 1  # Three steps make one run.
         assert f"{name} {1e3 * row['seconds']:.1f} {row['ratio']:.2f}" in output
     assert rows["ddp"]["last_loss"] == pytest.approx(rows["horovod"]["last_loss"], rel=1e-4)
 
@@ -158,6 +158,7 @@ def test_memory_shows_the_residual_and_little_else(method, least, most, tmp_path
         (["--width", "100"], "a multiple of 32"),
         (["--round-trips", "--small-tensors"], "not allowed with"),
         (["--steps", "0"], "a positive whole number"),
+        (["--steps", "8", "--minutes", "1"], "not allowed with"),
     ],
 )
 def test_bad_options_are_explained(arguments, message, capsys):
@@ -171,7 +172,38 @@ def test_the_slowest_rank_is_compared_round_by_round():
     seconds = np.array([[1.0, 8.0, 1.0], [3.0, 1.0, 4.0]])
     summary = turns.summarize_times(seconds, baseline)
     assert (summary["seconds"], summary["ratio"]) == (4, 3)
-    assert summary["ratio_quartiles"] == [2, 3.5]
+    assert summary["ratio_interval"] is None
+
+
+@pytest.mark.parametrize(("count", "ends"), [(5, None), (6, (1, 6)), (10, (2, 9)), (100, (40, 61))])
+def test_the_interval_is_that_of_the_sign_tests_tables(count, ends):
+    assert intervals.median_interval(range(count, 0, -1)) == ends
+
+
+def run_until_enough(ratios, is_late=False):
+    """The summary at which the benchmark would stop, on a machine whose speed drifts widely."""
+    baseline = np.linspace(1, 3, len(ratios))[np.newaxis]
+    for runs in range(1, len(ratios) + 1):
+        base = baseline[:, :runs]
+        rows = {
+            options.BASELINE: turns.summarize_times(base, base),
+            "safe": turns.summarize_times(base * ratios[:runs], base),
+        }
+        if turns.is_enough(rows, is_late=is_late):
+            return rows["safe"]
+    pytest.fail("it never stopped")
+
+
+def test_runs_go_on_until_the_interval_is_narrow_and_it_holds_the_true_ratio():
+    noise = np.random.default_rng(0).normal(0, 0.08, (200, 200))
+    found = [run_until_enough(1.3 * np.exp(runs))["ratio_interval"] for runs in noise]
+    assert all(high - low <= 0.1 for low, high in found)
+    assert np.mean([low <= 1.3 <= high for low, high in found]) > 0.9
+
+
+def test_a_late_benchmark_stops_as_soon_as_it_has_an_interval():
+    summary = run_until_enough(np.arange(1.0, 20), is_late=True)
+    assert summary["ratio_interval"] == pytest.approx((1, 6))
 
 
 def test_the_model_cannot_see_the_byte_that_it_predicts():
