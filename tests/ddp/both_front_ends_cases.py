@@ -9,6 +9,7 @@ import pytest
 import ranks
 import torch
 import torch.distributed as dist
+from bad_run_cases import *  # noqa: F403
 from ddp_training import Job, assert_same, mlp, sgd
 
 import hvd_sparse.torch as hvd

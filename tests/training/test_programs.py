@@ -1,4 +1,4 @@
-"""Generated training programs hold four properties on real ranks, under every front end.
+"""Generated training programs hold our promises on real ranks, under every front end.
 
 The same programs run every time. For a longer search, multiply their number, and pick a seed:
 
@@ -14,9 +14,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from programs import rewrites
+from programs.bad_runs import bad_runs, drained
 from programs.front_ends import FRONT_ENDS
 from programs.generator import LOSSLESS, PRESETS, programs
 from programs.job import Ranks
+from programs.model import CLIPPED_NORM
 from programs.operations import Flush, Program
 from programs.reference import LocalReference, Reference
 from programs.search import find_failure
@@ -34,6 +36,13 @@ def ranks(request):
     ranks.run(Program())  # if they cannot start, there is nothing to shrink
     yield ranks
     ranks.close()
+
+
+@pytest.fixture(scope="module")
+def stock_ddp():
+    """Gives the snapshots of a program that runs without us."""
+    with contextlib.closing(Ranks(FRONT_ENDS["ddp"])) as ranks:
+        yield lambda program: run_on_replicas(ranks, replace(program, compression=None))
 
 
 @pytest.fixture
@@ -115,6 +124,40 @@ def test_a_resumed_run_equals_an_unbroken_one(ranks, search, staleness):
         assert_same(resumed, unbroken, "A run with no Resume and no RollBack ends elsewhere")
 
     search(programs(ranks.front_end, PRESETS, staleness, interrupted=True), check, rounds=1)
+
+
+def test_none_equals_stock_ddp_in_a_run_that_goes_badly(ranks, search, stock_ddp):
+    def check(program):
+        found = run_on_replicas(ranks, program)
+        assert_same_throughout(program, found, stock_ddp(program), "stock DDP differs", 2e-5)
+
+    search(bad_runs(["none"]), check, rounds=1)
+
+
+@pytest.mark.parametrize("clips", [False, True])
+def test_what_a_script_removes_never_reaches_the_weights(ranks, search, stock_ddp, clips):
+    """Clipping goes by the norm of what has arrived, so it leaves one clipped step of doubt."""
+
+    def check(program):
+        clipped = sum(getattr(part, "ending", "") == "clip" for part in program.operations)
+        tolerance = 5e-5 + clipped * 0.1 * CLIPPED_NORM  # a spike would move a weight by 400
+        last = run_on_replicas(ranks, program)[-1]
+        assert_same(last, stock_ddp(program)[-1], "Stock DDP ends elsewhere", tolerance)
+
+    strategy = bad_runs(PRESETS, clips=clips, optimizer="sgd", linear_loss=True)
+    search(strategy.map(drained), check, rounds=1)
+
+
+@with_and_without_staleness
+def test_a_run_that_goes_badly_resumes_exactly(ranks, search, staleness):
+    def check(program):
+        resumed = run_on_replicas(ranks, program)[-1]
+        unbroken = run_on_replicas(ranks, rewrites.unbroken(program))[-1]
+        assert_same(resumed, unbroken, "A run with no Resume ends elsewhere")
+
+    # With staleness, the inf would arrive in a step that does not mend it.
+    fixed = {"staleness": 1, "scales_loss": True} if staleness else {}
+    search(bad_runs(PRESETS, interrupted=True, momentum="auto", **fixed), check, rounds=1)
 
 
 def assert_equals_local_sgd(ranks, program, compared):

@@ -1,6 +1,7 @@
 """Runs a program through `hvd_sparse.ddp`, in the loop of any DDP script."""
 
 import contextlib
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -39,6 +40,8 @@ class Script(CommonScript):
             gradient_as_bucket_view=self.program.flat_gradients,
             bucket_cap_mb=0.01 if self.program.several_buckets else None,
         )
+        if self.program.compression is None:
+            return mock.Mock(spec=["flush", "set_compression"])  # stock DDP has nothing to flush
         return ddp.compress(self.parallel_model, self.optimizer, **options)
 
     def zero_gradients(self, step):

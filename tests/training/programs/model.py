@@ -12,6 +12,7 @@ FREEZABLE = ("tall", "bias")
 SOMETIMES_UNUSED = "tall"
 FIRST_LOSS_SCALE = 1024.0
 CLIPPED_NORM = 10.0  # well below that of any gradient
+SPIKE = 2.0**13
 OPTIMIZERS = {
     "sgd": functools.partial(torch.optim.SGD, lr=0.1),
     "momentum": functools.partial(torch.optim.SGD, lr=0.05, momentum=0.9, weight_decay=0.01),
@@ -42,7 +43,7 @@ class Model(nn.Module):
                 slope[3, 7] = math.inf
             if name != SOMETIMES_UNUSED or rank not in step.unused_on:
                 loss = loss + (slope * weight + self.curvature * weight.square()).sum()
-        return loss
+        return loss * SPIKE if rank == step.spike_on else loss
 
     def trainable(self):
         weights = {name: self.get_parameter(name) for name in self.in_use}

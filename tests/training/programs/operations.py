@@ -38,7 +38,10 @@ class Step(Printable):
     reduces_every_pass: bool = False  # accumulation without DDP's no_sync()
     unused_on: tuple[int, ...] = ()  # the ranks whose loss leaves one parameter out
     overflow_on: int | None = None  # the rank with an inf in its gradient
-    ending: str = "step"  # or "synchronize", "clip", "closure" or "skip"
+    spike_on: int | None = None  # the rank whose loss is far too large
+    # Or "synchronize", "clip", "closure" or "skip". Or an edit of the reduced gradient before the
+    # step: "shrink" divides it by the size of a spike, "zero" drops it, and "mend" replaces inf.
+    ending: str = "step"
 
 
 @record
@@ -86,6 +89,21 @@ class RollBack(Printable):
 
 
 @record
+class GoBack(Printable):
+    """Copies the weights and the optimizer's state, runs some operations, and loads the copies."""
+
+    optimizer_first: bool = False
+    operations: tuple = ()
+
+
+@record
+class NewScaler(Printable):
+    """Replaces the GradScaler. With a scale of None, the new one is disabled."""
+
+    scale: float | None
+
+
+@record
 class Join(Printable):
     """One rank takes more steps while the other has joined, and then broadcasts its state."""
 
@@ -97,7 +115,7 @@ class Join(Printable):
 class Program(Printable):
     """A script's settings, and what it does."""
 
-    compression: str | dict = "none"
+    compression: str | dict | None = "none"  # None stands for stock DDP
     staleness: int = 0
     local_steps: int = 1
     warmup_steps: int = 0
@@ -105,6 +123,7 @@ class Program(Printable):
     optimizer: str = "sgd"
     linear_loss: bool = False  # its gradients do not depend on the weights
     scales_loss: bool = False
+    growth_interval: int = 2000  # of the loss scale
     flat_gradients: bool = False  # every .grad is a view of a larger buffer
     several_buckets: bool = False
     operations: tuple = ()

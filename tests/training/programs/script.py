@@ -5,13 +5,15 @@ import copy
 
 import torch
 
-from programs.model import CLIPPED_NORM, FIRST_LOSS_SCALE, FREEZABLE, OPTIMIZERS, Model
+from programs.model import CLIPPED_NORM, FIRST_LOSS_SCALE, FREEZABLE, OPTIMIZERS, SPIKE, Model
 from programs.operations import (
     AddParameter,
     Drain,
     Flush,
     Freeze,
+    GoBack,
     Join,
+    NewScaler,
     Resume,
     RollBack,
     SetCompression,
@@ -30,6 +32,7 @@ class CommonScript:
         self.folder = folder
         self.compression = program.compression
         self.batch = 0
+        self.first_scale = FIRST_LOSS_SCALE if program.scales_loss else None
         self.build(spare_is_added=False, frozen=())
 
     def build(self, *, spare_is_added, frozen):
@@ -38,7 +41,7 @@ class CommonScript:
         self.optimizer = OPTIMIZERS[program.optimizer](self.model.trainable().values())
         if spare_is_added:
             self.model.add_spare(self.optimizer)
-        self.scaler = torch.amp.GradScaler("cpu", FIRST_LOSS_SCALE, enabled=program.scales_loss)
+        self.replace_scaler(self.first_scale)
         # It has flush(), set_compression(), save_feedback() and load_feedback().
         self.exchange = self.wrap(
             compression=self.compression,
@@ -84,6 +87,10 @@ class CommonScript:
                 self.resume(operation)
             case RollBack(operations):
                 self.roll_back(operations)
+            case GoBack():
+                self.go_back(operation)
+            case NewScaler(scale):
+                self.replace_scaler(scale)
             case Join(busy_rank, steps):
                 last_batch = self.batch + len(steps)
                 self.join(steps if self.rank == busy_rank else (), busy_rank)
@@ -103,12 +110,39 @@ class CommonScript:
             self.update()
             return
         self.synchronize()
-        if step.ending == "clip":
+        if step.ending not in ("synchronize", "skip"):
             self.scaler.unscale_(self.optimizer)
-            torch.nn.utils.clip_grad_norm_(self.model.parameters(), CLIPPED_NORM)
+            self.edit_gradients(step)
         if step.ending != "skip":
             with self.skip_synchronize():
                 self.update()
+
+    def edit_gradients(self, step):
+        gradients = [weight.grad for weight in self.model.trainable().values()]
+        match step.ending:
+            case "clip":
+                torch.nn.utils.clip_grad_norm_(self.model.parameters(), CLIPPED_NORM)
+            case "shrink":
+                torch._foreach_div_([gradient.data for gradient in gradients], SPIKE)
+            case "zero":
+                self.zero_gradients(step)
+            case "mend":
+                for gradient in gradients:
+                    gradient.nan_to_num_(posinf=0.0)
+
+    def replace_scaler(self, scale):
+        self.first_scale = scale
+        self.scaler = torch.amp.GradScaler(
+            "cpu", scale or 1.0, growth_interval=self.program.growth_interval, enabled=bool(scale)
+        )
+
+    def go_back(self, go_back):
+        parts = [self.model, self.optimizer][:: -1 if go_back.optimizer_first else 1]
+        states = copy.deepcopy([part.state_dict() for part in parts])
+        for operation in go_back.operations:
+            self.perform(operation)
+        for part, state in zip(parts, states, strict=True):
+            part.load_state_dict(state)
 
     def zero_gradients(self, step):
         if step.zeroed_by:
@@ -122,7 +156,7 @@ class CommonScript:
         self.scaler.update()
 
     def flush(self):
-        if not self.program.scales_loss:
+        if not self.scaler.is_enabled():
             self.exchange.flush()
         elif self.exchange.flush(step=False):
             self.scaler.scale(torch.ones(()))  # a new scaler has no scale until it is first used
