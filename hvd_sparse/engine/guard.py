@@ -11,7 +11,9 @@ import dataclasses
 import functools
 import math
 import warnings
-from collections.abc import Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -21,7 +23,7 @@ from hvd_sparse.codecs import ChunkSpec, Spec, parse_spec
 from hvd_sparse.collective.feedback import OWNER
 from hvd_sparse.collective.lowrank import AnyExchange
 from hvd_sparse.collective.route import Nodes
-from hvd_sparse.devices import Reading, device_of
+from hvd_sparse.devices import Device, Reading, device_of
 from hvd_sparse.engine.config import Config, carried_momentum
 
 INTERVAL_STEPS = 16
@@ -34,6 +36,7 @@ LEAST_SHARE = 0.5  # of the gradient; a smaller residual is not what drives it
 ASSUMED_DELAY_STEPS = 100.0  # of a method whose payloads we cannot size
 FEWEST_DISCARDS = 3
 SMALLEST_DISCARDED_SHARE = 0.4  # a GAN discards every other reduction
+Label = tuple[str, int] | None  # a residual's name and the ranks that it sums, or None for an input
 
 
 def _delay_steps(spec: Spec) -> float:
@@ -75,8 +78,9 @@ class Guard:
         self._has_warned = False
         self._ranks = self._neighbours = 1
         self._inflation: dict[str, float] = {}  # by rescale=lr, which is meant
-        # For each bucket: its residuals' names and summed ranks, and their norms, then its inputs'.
-        self._measured: list[tuple[list[tuple[str, int]], Reading]] = []
+        # Norms with their labels: on each device and stream, and then on their way to the host.
+        self._unread: dict[tuple[Device, Any], list[tuple[Label, Tensor]]] = defaultdict(list)
+        self._measured: list[tuple[Sequence[Label], Reading]] = []
         self._settled = 0.0  # the gradient's usual size
         self._record = 0.0  # the size at the last strike
         self._strikes = 0
@@ -94,6 +98,7 @@ class Guard:
             self._limits[name] = gain * healthy_ratio(config.with_decay(spec))
         self._ranks = sum(map(len, nodes))
         self._neighbours = max(map(len, nodes))
+        self._unread.clear()
         self._measured = []
 
     def residual_was_scaled(self, name: str, factor: float) -> None:
@@ -114,8 +119,17 @@ class Guard:
             if piece.is_unsent and name in self._specs
         ]
         labels = [(name, self._ranks if p.role == OWNER else self._neighbours) for name, p in held]
-        norms = torch.stack(_norms([*(piece.values for _, piece in held), *gradients]))
-        self._measured.append((labels, device_of(exchange.device).read(norms)))
+        norms = _norms([*(piece.values for _, piece in held), *gradients])
+        device = device_of(exchange.device)
+        self._unread[device, device.stream()] += zip_longest(labels, norms)
+
+    def send_to_host(self) -> None:
+        """Call it when all buckets have started, so that their norms travel together."""
+        while self._unread:
+            (device, stream), pairs = self._unread.popitem()
+            labels, norms = zip(*pairs, strict=True)
+            with device.on(stream):
+                self._measured.append((labels, device.read(torch.stack(norms))))
 
     def judge(self) -> None:
         """Reads the norms after the reduction, and warns if a residual is running away."""
@@ -126,10 +140,12 @@ class Guard:
         gradient = 0.0  # of all parameters together: one's own may be zero, or start from zero
         sizes = []
         for labels, reading in measured:
-            norms = reading.value().tolist()
-            gradient = math.hypot(gradient, *norms[len(labels) :])
-            for (name, ranks), norm in zip(labels, norms, strict=False):
-                sizes.append((name, norm / ranks / self._inflation.get(name, 1)))
+            for label, norm in zip(labels, reading.value().tolist(), strict=True):
+                if label is None:
+                    gradient = math.hypot(gradient, norm)
+                else:
+                    name, ranks = label
+                    sizes.append((name, norm / ranks / self._inflation.get(name, 1)))
         self._judged_step = self._step
         if math.isfinite(gradient):
             self._overflows = 0

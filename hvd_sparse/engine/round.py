@@ -170,6 +170,7 @@ class Round:
         bucketed = (name for exchange in self.exchanges for name in exchange.names)
         for name in sorted(self.tensors.templates.keys() - self.started - set(bucketed)):
             self._start_uncompressed(name, are_all_present=are_all_present)
+        self._send_norms()
 
     def finish(self, *, skips_overflows: bool) -> None:
         """Waits for all that has started, and writes the results."""
@@ -198,7 +199,9 @@ class Round:
 
     def start_delayed(self) -> list[AnyExchange]:
         """Starts the buckets that only the next step will wait for. Front layers go first."""
-        return [self._start_bucket(bucket, is_delayed=True) for bucket in reversed(self.exchanges)]
+        sent = [self._start_bucket(bucket, is_delayed=True) for bucket in reversed(self.exchanges)]
+        self._send_norms()
+        return sent
 
     def abandon(self) -> None:
         self._free_roll_call()
@@ -228,6 +231,10 @@ class Round:
     @property
     def _channel(self) -> str:
         return self._planner.plan.channel if self._planner.plan else FIRST_CHANNEL
+
+    def _send_norms(self) -> None:
+        if (guard := self._planner.inputs.guard).has_measured:
+            guard.send_to_host()
 
     def _free_roll_call(self) -> None:
         """At a point that all ranks pass alike."""
