@@ -86,11 +86,11 @@ class DdpSync(BackwardSync):
         self._arrived: dict[str, object] = {}  # since the last reduction
         self._promised: list[tuple[torch.futures.Future[Tensor], Tensor | str]] = []
         self._is_present = True
-        # NCCL can deadlock if that layer's collectives interleave with ours differently by rank.
-        blocks = any(isinstance(layer, torch.nn.SyncBatchNorm) for layer in model.modules())
-        self._overlaps = not (
-            config.staleness or self.engine.is_alone or (blocks and world.has_nccl)
-        )
+        self._overlaps = not (config.staleness or self.engine.is_alone)
+        # Gradients may leave ahead of DDP's bucket, but not where ranks use different parameters:
+        # they would launch at different points of the pass, which NCCL does not allow.
+        varies_by_rank = model.find_unused_parameters and world.has_nccl
+        self._runs_ahead = self._overlaps and not varies_by_rank
         self._unused: set[str] = set()  # by every rank, in the latest step
         # Tells the parameters that are frozen only for the turn of another optimizer.
         self.awaits_its_turn: Callable[[Tensor], bool] = lambda _: False
@@ -138,7 +138,7 @@ class DdpSync(BackwardSync):
             self._arrived[name] = None
             # Once DDP has called, this pass is known to reduce. A static graph may add to a
             # gradient twice, and a later hook of the script's may change it.
-            if self._promised and self._overlaps and not self._model.static_graph:
+            if self._promised and self._runs_ahead and not self._model.static_graph:
                 weight = self._views.templates.get(name)
                 is_final = weight is not None and len(weight._post_accumulate_grad_hooks or ()) == 1
                 # DDP has yet to copy it.

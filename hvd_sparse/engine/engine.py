@@ -115,8 +115,13 @@ class Engine:
         return self.round
 
     def offer(self, name: str) -> None:
+        """On torch.distributed's NCCL, it waits once a step for the peers to begin theirs."""
         if (current := self.open()) is not None:
             current.offer(name)
+            if current.must_hear_roll_call:
+                with self._resumably():
+                    current.hear_roll_call()
+                current.start_complete_buckets()
 
     def poll(self) -> None:
         """For every hook. On a GPU hooks are microseconds apart, so each looks at one bucket."""

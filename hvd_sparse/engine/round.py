@@ -124,9 +124,23 @@ class Round:
         if self._due_groups and (not self._holds_groups or self._may_send()):
             self.start_groups(self._due_groups)
             self._due_groups = []
+        self.start_complete_buckets()
+
+    def start_complete_buckets(self) -> None:
         if self._complete_buckets > len(self.in_flight) and self._may_send():
             with wait.shielded():
-                self._start_complete_buckets()
+                self._start_in_order()
+
+    @property
+    def must_hear_roll_call(self) -> bool:
+        """Whether a bucket is complete that may not be left to start in some later hook.
+
+        NCCL can deadlock unless all ranks launch in one order, the model's own collectives
+        included. Horovod sees to that itself. Under torch.distributed, timing must play no part.
+        """
+        world = self.waiter.world
+        is_due = self._attendance is None and self._complete_buckets > 0
+        return is_due and world.is_ordered and world.has_nccl
 
     def start_groups(self, groups: Iterable[list[str]] | None = None) -> None:
         """By default starts all uncompressed groups, since another rank may have."""
@@ -263,7 +277,7 @@ class Round:
         found = self._attendance
         return found is not None and found[:3] == (self.waiter.world.size, False, True)
 
-    def _start_complete_buckets(self) -> None:
+    def _start_in_order(self) -> None:
         for exchange in self.exchanges:
             if exchange in self.in_flight:
                 continue

@@ -17,7 +17,6 @@ from torch import Tensor
 
 from hvd_sparse.devices import device_of
 from hvd_sparse.engine.config import Config
-from hvd_sparse.engine.round import Round
 from hvd_sparse.errors import NotInitializedError
 from hvd_sparse.training import snapshots
 from hvd_sparse.training.parameters import Gradients, Parameters
@@ -219,14 +218,15 @@ class GradientSync(Replica):
             self._begin()
         self.gradients.templates.update(self.parameters.active())
         self._compare_with_backward()
-        consequence = _consequence_of_a_change(engine.round)
+        has_sent = bool(engine.round and engine.round.started)
+        was_summing = bool(has_sent and engine.round and engine.round.is_in_place)
         plan = engine.planner.plan
         self.reduce()
         if engine.planner.plan is not plan:
             self.watch()  # a script may add to param_groups by hand
         self._remember_result(probes=probes)
         self.note_results(is_exposed=probes)
-        self._notice_early_changes(consequence)
+        self._notice_early_changes(has_sent=has_sent, was_summing=was_summing)
         engine.meter.charge("overhead")
 
     def _compare_with_backward(self) -> None:
@@ -240,18 +240,27 @@ class GradientSync(Replica):
             if name not in replaced_by_us
         }
 
-    def _notice_early_changes(self, consequence: str) -> None:
+    def _notice_early_changes(self, *, has_sent: bool, was_summing: bool) -> None:
         """After the reduction, whose wait for the device covers the probes'."""
         comparisons, self._comparisons = self._comparisons, {}
         self.changed_early = [name for name, differed in comparisons.items() if differed()]
         if not (self.changed_early and self.overlaps):
             return
         self.overlaps = False  # when a gradient leaves is each rank's own business
+        names = list_names(self.changed_early)
+        fault = f"The gradients of {names} were changed between backward() and synchronize()."
+        remedy = (
+            "call optimizer.synchronize() first, then change them, then call step() within"
+            " optimizer.skip_synchronize()."
+        )
+        if was_summing:
+            raise RuntimeError(
+                f"{fault} NCCL was already summing them in place, so they differ between the ranks,"
+                f" and no step may use them. To change gradients, {remedy}"
+            )
         warnings.warn(
-            f"The gradients of {list_names(self.changed_early)} were changed between backward() and"
-            f" synchronize().{consequence} From now on they leave only after the backward pass,"
-            " which is slower. To avoid that, call optimizer.synchronize() first, then change them,"
-            " then call step() within optimizer.skip_synchronize().",
+            f"{fault}{' This step has sent some of them unchanged.' * has_sent} From now on they"
+            f" leave only after the backward pass, which is slower. To avoid that, {remedy}",
             stacklevel=1,
         )
 
@@ -284,13 +293,3 @@ class GradientSync(Replica):
             self.gradients = self.parameters.gradients()
         checksum = snapshots.checksum(self._present_gradients())
         return self.engine.is_held_by_all(self.gradients, checksum, if_only_rank=if_only_rank)
-
-
-def _consequence_of_a_change(current: Round | None) -> str:
-    if current is None or not current.started:
-        return ""
-    if current.is_in_place:
-        return (
-            " NCCL was already summing some in place, so the replicas may differ: broadcast them."
-        )
-    return " This step has sent some of them unchanged."

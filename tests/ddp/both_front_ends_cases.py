@@ -5,16 +5,18 @@ import os
 import warnings
 from pathlib import Path
 
+import bad_run_cases
 import pytest
 import ranks
 import torch
 import torch.distributed as dist
-from bad_run_cases import *  # noqa: F403
 from ddp_training import Job, assert_same, mlp, sgd
 
 import hvd_sparse.torch as hvd
 
 OPTIONS = {"warmup_steps": 0, "timeout": 60}
+
+globals().update({k: v for k, v in vars(bad_run_cases).items() if k.startswith("case_")})
 
 
 class HorovodJob(Job):

@@ -4,10 +4,11 @@ import sys
 import warnings
 
 import keyword_cases
+import launch_order_cases
 import ranks
 import wrapper_cases
 
-for _module in (wrapper_cases, keyword_cases):
+for _module in (wrapper_cases, keyword_cases, launch_order_cases):
     globals().update({k: v for k, v in vars(_module).items() if k.startswith("case_")})
 
 

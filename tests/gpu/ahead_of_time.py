@@ -12,7 +12,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from hvd_sparse.bench.simulated_gpu import META, SimulatedGpu
-from hvd_sparse.codecs.kernels import chunks, elimination
+from hvd_sparse.codecs.kernels import chunks, elimination, scaling
 from hvd_sparse.collective.triton_coder import Kind, constants_for
 from hvd_sparse.devices import KERNEL_OPTIONS
 from hvd_sparse.transport.wait import advance_all
@@ -40,6 +40,7 @@ PHASES = [
 KERNELS = [
     *((chunks.sum_chunks, SUM_CHUNKS, constants_for(*phase)) for phase in PHASES),
     *((elimination.eliminate, {"systems": "*fp64", "size": "i32"}, {"most": n}) for n in (8, 64)),
+    (scaling.scale, {"table": "*i64", "factors": "*fp32"}, {"parts": 16}),
 ]
 # Fused, flushed, approximate, or in an order that varies, which a sum of integers does not have.
 FORBIDDEN = re.compile(

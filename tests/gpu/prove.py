@@ -26,12 +26,16 @@ DEADLINES_S = {"cuda": (270, 420), "cpu": (1500, 1800)}
 
 def checks(device, folder):
     """The commands that run together, by the name of their part. Each ends with `passed`."""
+    first = "cuda:0" if device == "cuda" else device
+    jobs = {"2_ranks": ("gloo", [first, first]), "1_ranks": ("nccl", [first])}
+    if device == "cuda" and torch.cuda.device_count() > 1:
+        jobs["2_nccl_ranks"] = "nccl", ["cuda:0", "cuda:1"]
     parts = {
-        f"{count}_ranks": [
-            [HERE / "training_cases.py", device, folder / f"store-{count}", rank, count]
-            for rank in range(count)
+        name: [
+            [HERE / "training_cases.py", place, folder / name, rank, len(places), backend]
+            for rank, place in enumerate(places)
         ]
-        for count in (2, 1)
+        for name, (backend, places) in jobs.items()
     }
     for case in device_cases.names():
         if "horovod" not in case or importlib.util.find_spec("horovod"):

@@ -6,6 +6,7 @@ from unittest import mock
 
 import device_cases
 import launch
+import prove
 import pytest
 import ranks
 import torch
@@ -63,6 +64,13 @@ def test_a_rehearsal_of_the_run_on_a_gpu():
     assert done.returncode == 0, done.stdout
     assert "5 of 5 parts passed" in done.stdout
     assert "PowerSGD hook adds" in done.stdout
+
+
+@pytest.mark.parametrize(("gpus", "places"), [(1, []), (2, ["cuda:0", "cuda:1"])])
+def test_two_gpus_get_two_ranks_on_nccl(tmp_path, gpus, places):
+    with mock.patch.object(torch.cuda, "device_count", return_value=gpus):
+        commands = prove.checks("cuda", tmp_path).get("2_nccl_ranks", [])
+    assert [(command[1], command[-1]) for command in commands] == [(p, "nccl") for p in places]
 
 
 def test_the_device_schedule_on_real_ranks(interpreting):

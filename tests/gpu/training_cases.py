@@ -1,9 +1,9 @@
 """One rank of a job that trains on a GPU through the DDP front end. See prove.py.
 
-    python training_cases.py DEVICE STORE RANK RANKS
+    python training_cases.py DEVICE STORE RANK RANKS BACKEND
 
-NCCL refuses two ranks on one GPU. So a lone rank takes NCCL, and goes through every phase, and two
-take Gloo.
+NCCL refuses two ranks on one GPU. So there a lone rank takes NCCL, and goes through every phase,
+and two take Gloo. With a GPU each, two take NCCL as well.
 """
 
 import contextlib
@@ -29,12 +29,15 @@ WARMUP_STEPS = 2
 OVERFLOW_STEP = 3
 
 
-def start(device, store, rank=0, ranks=1):
+def start(device, store, rank=0, ranks=1, backend="nccl"):
     torch.set_num_threads(1)
     np.seterr(all="ignore")  # for the interpreter
     warnings.filterwarnings("error", message=".*(hvd_sparse|step\\(\\)|residual)")
     World.rehearses = ranks == 1
-    backend = "nccl" if device.type == "cuda" and ranks == 1 else "gloo"
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    else:
+        backend = "gloo"
     dist.init_process_group(
         backend, store=dist.FileStore(store, ranks), rank=rank, world_size=ranks
     )
@@ -135,8 +138,28 @@ def reduce_given(device, spec, shapes, group=None, **options):
     return reduced, model
 
 
-def main(device, store, rank, ranks):
-    start(device, store, rank, ranks)
+def confine_bad_batches(device, preset):
+    """A clipped spike, a dropped one and a mended inf must each leave the next step as usual."""
+    model = DistributedDataParallel(Given([(65, 64), (70, 130)]).to(device))
+    optimizer = torch.optim.SGD(weights := list(model.parameters()), lr=0.1)
+    hvd_sparse.ddp.compress(model, optimizer, preset, warmup_steps=0)
+    for step in range(8 if device.type == "cuda" else 6):
+        inputs = [draw(w.shape, 10 * step + dist.get_rank()).to(device) for w in weights]
+        inputs[0][3, 5] = float("inf") if step == 3 else 1
+        optimizer.zero_grad()
+        (model(*inputs) * (1e6 if step in (1, 6) else 1)).backward()
+        assert sum(int((~weight.grad.isfinite()).sum()) for weight in weights) == (step == 3)
+        nn.utils.clip_grad_value_(weights, 1e8)
+        norm = nn.utils.clip_grad_norm_(weights, 5000.0)
+        assert (norm > 1e5) == (step in (1, 3, 6)), (preset, step, norm)
+        if step == 6:
+            optimizer.zero_grad()
+        with forbidding_waits(device) if step else contextlib.nullcontext():
+            optimizer.step()
+
+
+def main(device, store, rank, ranks, backend):
+    start(device, store, rank, ranks, backend)
     host_group = dist.new_group(backend="gloo")
     # On a GPU, several buckets.
     shapes = [(1500, 1001)] * 3 * (device.type == "cuda") + [(65, 64), (7,)]
@@ -158,11 +181,13 @@ def main(device, store, rank, ranks):
         for preset in ("none", *PRESETS):
             with going_on():
                 train_with_loss_scaling(device, preset, host_group)
+        for preset in PRESETS if device.type == "cuda" else ["safe"]:
+            with going_on():
+                confine_bad_batches(device, preset)
         sys.modules[__name__].left_in_flight = reduce_given(device, "safe", shapes, staleness=1)
     assert not failures
     print("passed training", flush=True)
 
 
 if __name__ == "__main__":
-    where = torch.device("cuda:0" if sys.argv[1] == "cuda" else "cpu")
-    main(where, sys.argv[2], *map(int, sys.argv[3:]))
+    main(torch.device(sys.argv[1]), sys.argv[2], *map(int, sys.argv[3:5]), sys.argv[5])

@@ -119,6 +119,19 @@ def case_dense_steps_are_summed_in_place_and_deliver_what_a_lossy_method_left():
     ranks.assert_identical(weights)
 
 
+def case_a_change_that_races_with_a_sum_in_place_stops_the_step():
+    with as_gpus_with_nccl():
+        weights, optimizer, backward = train("none", 2)
+        before = ranks.digest(weights)
+        # So that the roll call is back by the second hook.
+        weights[1].register_post_accumulate_grad_hook(lambda _: hvd.barrier())
+        backward()
+        torch.nn.utils.clip_grad_norm_(weights, 1.0)
+        with pytest.raises(RuntimeError, match=r"summing them in place.*synchronize\(\) first"):
+            optimizer.step()
+    assert ranks.digest(weights) == before
+
+
 def case_buckets_that_take_turns_at_a_nodes_dense_sum_give_the_hosts_bits():
     host = "ab"[hvd.rank() // 2]
     for staleness in (0, 1):
