@@ -27,9 +27,8 @@ read_site() {
     trap - EXIT
 }
 
-# Prepares the job's environment. Sets `launch`, the words that start a command's ranks, and
-# `ranks_here`, the number of ranks on this node. A script may first set `required_launcher`, and
-# `default_ranks`, the ranks of a node where no tasks were asked for.
+# Prepares the job's environment, and sets `launch`, the words that start a command's ranks.
+# A script may first set `required_launcher`, and `wants_gpus` to give each rank a GPU of its own.
 prepare_job() {
     [[ -n $SLURM_CPUS_ON_NODE ]] || fail "this is not a node of a Slurm job; submit it with sbatch"
     read_site
@@ -42,13 +41,17 @@ prepare_job() {
     find_environment
     choose_adapters
     ulimit -S -l "$(ulimit -H -l)" # RDMA locks memory
+    local gpus=''
+    [[ -z ${wants_gpus:-} ]] || count_gpus
     # Where no tasks were asked for, Slurm counts one for each core. Some releases of 23.02 leave
     # SLURM_NTASKS unset under --ntasks-per-node too.
     if [[ -z $SLURM_NTASKS ]]; then
-        export SLURM_TASKS_PER_NODE="${SLURM_NTASKS_PER_NODE:-${default_ranks:-1}}(x$SLURM_JOB_NUM_NODES)"
+        export SLURM_TASKS_PER_NODE="${SLURM_NTASKS_PER_NODE:-1}(x$SLURM_JOB_NUM_NODES)"
+        [[ -n $SLURM_NTASKS_PER_NODE || -z $gpus ]] || SLURM_TASKS_PER_NODE=$gpus
     fi
+    [[ -z $gpus ]] || check_gpus
     # Left alone, torch would give every rank as many threads as the node has cores.
-    ranks_here=${SLURM_TASKS_PER_NODE%%[^0-9]*}
+    local ranks_here=${SLURM_TASKS_PER_NODE%%[^0-9]*}
     local threads=${SLURM_CPUS_PER_TASK:-$((SLURM_CPUS_ON_NODE / ranks_here))}
     # One CPU is left for the thread that communicates.
     export OMP_NUM_THREADS=${OMP_NUM_THREADS:-$((threads > 1 ? threads - 1 : 1))}
@@ -67,10 +70,40 @@ prepare_training() {
     launch+=("$@")
 }
 
-prepare_gpus() {
-    ((ranks_here <= ${SLURM_GPUS_ON_NODE:-ranks_here})) ||
-        fail "$ranks_here ranks a node would share $SLURM_GPUS_ON_NODE GPUs; set --ntasks-per-node"
+# Sets `gpus` to what the ranks of each node will see, such as 4,4, unless the job has no GPUs.
+# An exclusive job holds all GPUs of its nodes, but its steps get only those that it asked for.
+count_gpus() {
     export NCCL_DEBUG=${NCCL_DEBUG:-WARN} # or it fails without saying why
+    # Where GPUs were asked for by the task, Slurm has already matched their numbers.
+    [[ -n $SLURM_GPUS_ON_NODE && -z $SLURM_GPUS_PER_TASK$SLURM_NTASKS_PER_GPU ]] || return 0
+    gpus=$(gpus_of_a_step)
+    if [[ $gpus != *[1-9]* ]]; then
+        export SLURM_GPUS_PER_NODE=$SLURM_GPUS_ON_NODE # srun reads it as --gpus-per-node
+        gpus=$(gpus_of_a_step)
+    fi
+}
+
+# Asks a step, since there are many ways to request GPUs, and some leave no variable.
+gpus_of_a_step() {
+    # shellcheck disable=SC2016  # each node expands these
+    env -u SLURM_GPUS_ON_NODE srun --mpi=none --cpu-bind=none --export=ALL --ntasks-per-node=1 \
+        --nodes="$SLURM_JOB_NUM_NODES" --ntasks="$SLURM_JOB_NUM_NODES" \
+        sh -c 'echo "GPUs of node $SLURM_NODEID ${SLURM_GPUS_ON_NODE:-0}"' </dev/null |
+        sed -n 's/.*GPUs of node //p' | sort -n | cut -d' ' -f2 | paste -sd, ||
+        fail "cannot start a step with this job's GPUs, as above; set --gpus-per-node"
+}
+
+check_gpus() {
+    local run repeat ranks have node=0
+    IFS=, read -ra have <<<"$gpus"
+    for run in ${SLURM_TASKS_PER_NODE//,/ }; do # such as 2(x3),1
+        [[ $run =~ ([0-9]+)(\(x([0-9]+))? ]]
+        ranks=${BASH_REMATCH[1]}
+        for ((repeat = ${BASH_REMATCH[3]:-1}; repeat > 0; repeat--, node++)); do
+            ((ranks <= have[node])) || fail "$ranks ranks a node would share ${have[node]} GPUs;\
+ set --ntasks-per-node and --gpus-per-node alike"
+        done
+    done
 }
 
 load_modules() {

@@ -19,8 +19,8 @@ script=$0
 source "$(dirname "${script%%.sbatch*}")/common.sh" ||
     { echo "error: submit this script by its path, with common.sh beside it" >&2 && exit 1; }
 
+wants_gpus=1
 prepare_training "$@"
-prepare_gpus
 if [[ $LAUNCHER != torchrun ]] && python3 -c 'import horovod.torch as hvd
 raise SystemExit(bool(hvd.nccl_built()))' 2>/dev/null; then
     echo "warning: this Horovod has no NCCL, so gradients pass through host memory." \

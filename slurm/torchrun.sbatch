@@ -3,8 +3,8 @@
 #
 #   sbatch [--nodes=4 --gpus-per-node=8 --time=2:00:00] slurm/torchrun.sbatch train.py --epochs 3
 #
-# A node has one rank for each GPU, or one rank without GPUs, unless you ask for tasks. Each rank
-# sees all GPUs of its node, and picks one by LOCAL_RANK.
+# The job uses the GPUs that you ask for, or else all. A node has one rank for each, or one rank
+# without GPUs, unless you ask for tasks. Each rank sees them all, and picks one by LOCAL_RANK.
 #
 #SBATCH --job-name=train
 #SBATCH --nodes=2
@@ -18,7 +18,6 @@ source "$(dirname "${script%%.sbatch*}")/common.sh" ||
     { echo "error: submit this script by its path, with common.sh beside it" >&2 && exit 1; }
 
 required_launcher=torchrun
-default_ranks=$SLURM_GPUS_ON_NODE
+wants_gpus=1
 prepare_training "$@"
-prepare_gpus
 exec "${launch[@]}"

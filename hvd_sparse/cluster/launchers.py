@@ -82,7 +82,8 @@ class Launch:
         start += [f"--ntasks={len(self.hosts)}", "--ntasks-per-node=1"]
         hidden = [name for name in _PER_TASK if name in self.environ]
         on_host = _on_rank(self._restoring(hidden), settings, words)
-        return self._in_job(_under_env(_unsetting(hidden), [*start, *on_host]))
+        changes = [*_unsetting(hidden), *srun.gpus_of_all_tasks(self.hosts, self.environ)]
+        return self._in_job(_under_env(changes, [*start, *on_host]))
 
     def _in_job(self, words: list[str]) -> list[str]:
         return _under_env(srun.changes_within_step(self.environ), words)
@@ -122,6 +123,7 @@ class Launch:
             return [*mpirun, *_on_rank([], settings, words)]
         hidden = [name for name in _PER_TASK if name in self.environ]
         for_proxies = [*_unsetting(hidden), "SLURM_CPU_BIND=none", "SLURM_MPI_TYPE=none"]
+        for_proxies += srun.gpus_of_all_tasks(self.hosts, self.environ)
         on_rank = _on_rank(self._restoring(hidden), settings, words)
         return _under_env(for_proxies, [*mpirun, *on_rank])
 

@@ -1,4 +1,4 @@
-"""What srun must be told at this site: the MPI plugin, the CPUs, and how to start within a step."""
+"""What srun must be told at this site: the MPI plugin, the CPUs and GPUs, and nested steps."""
 
 import contextlib
 import re
@@ -69,6 +69,25 @@ def cpu_options(placed: Hosts, environ: Mapping[str, str]) -> list[str]:
         return [f"--cpus-per-task={min(shares)}"]
     # One count would not suit all nodes, or would put Horovod's thread on its rank's only CPU.
     return ["--cpu-bind=none"]
+
+
+def gpus_of_all_tasks(placed: Hosts, environ: Mapping[str, str]) -> list[str]:
+    """Arguments of `env` for a step of one task a node, whose children are the node's ranks.
+
+    Under `--gpus-per-task`, Slurm would give that step the GPUs of one rank on each node.
+    """
+    if "SLURM_GPUS_PER_TASK" not in environ or "SLURM_GPUS_PER_NODE" in environ:
+        return []
+    job = ["scontrol", "--details", "show", "job", environ.get("SLURM_JOB_ID", "")]
+    held = {
+        name: sum(map(int, re.findall(r"\bgpu(?::[^:(,]+)?:(\d+)\(", resources)))
+        for names, resources in re.findall(
+            r"^\s*Nodes=(\S+) .* GRES=(\S+)", preferences.output_of(job), re.M
+        )
+        for name in hosts.expand_names(names)
+    }
+    total = sum(held.get(name, 0) for name in placed)
+    return [f"SLURM_GPUS={total}"] if total else []
 
 
 def changes_within_step(environ: Mapping[str, str]) -> list[str]:

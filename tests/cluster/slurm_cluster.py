@@ -35,7 +35,7 @@ SlurmctldPidFile={folder}/controller.pid
 SlurmdSpoolDir={folder}/%n
 SlurmdPidFile={folder}/%n/pid
 TmpFS={folder}/%n
-NodeName={name}-[1-2] CPUs={cpus} Gres=gpu:2
+NodeName={name}-[1-2] CPUs={cpus} {gres}
 PartitionName=usual Nodes=ALL Default=YES PriorityTier=1 GraceTime=300
 PartitionName=urgent Nodes=ALL PriorityTier=2
 {settings}
@@ -50,7 +50,7 @@ def _hosts(function, *arguments):
 
 
 @contextlib.contextmanager
-def started(settings="", cpus=4):
+def started(settings="", cpus=4, has_gpus=True):
     """`settings` are further lines of slurm.conf."""
     for program in ("slurmctld", "slurmd", "sbatch", "mpirun", "ip", "unshare"):
         launch.require(program)
@@ -62,7 +62,7 @@ def started(settings="", cpus=4):
         cluster = Cluster(_hosts("hosts_new_name"), folder)
         stack.callback(_hosts, "hosts_remove", cluster.name)
         _hosts("hosts_create", cluster.name, 2, "none")
-        cluster.start(stack, settings, cpus)
+        cluster.start(stack, settings, cpus, has_gpus)
         yield cluster
 
 
@@ -81,12 +81,14 @@ class Cluster:
             "OMPI_MCA_rtc_hwloc_vmhole": "none",
         }
 
-    def start(self, stack, settings, cpus):
-        configuration = CONFIGURATION.format(**vars(self), settings=settings, cpus=cpus)
+    def start(self, stack, settings, cpus, has_gpus):
+        gres = "Gres=gpu:2" * has_gpus
+        configuration = CONFIGURATION.format(**vars(self), settings=settings, cpus=cpus, gres=gres)
         (self.folder / "slurm.conf").write_text(configuration)
         (self.folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
         # Slurm only needs a device for each GPU that it counts.
-        (self.folder / "gres.conf").write_text("Name=gpu File=/dev/zero\nName=gpu File=/dev/full\n")
+        devices = "Name=gpu File=/dev/zero\nName=gpu File=/dev/full\n"
+        (self.folder / "gres.conf").write_text(devices * has_gpus)
         for subfolder in ("state", *self.nodes):
             (self.folder / subfolder).mkdir()
         # As on real nodes: a docker0 with one address everywhere, and nodes that differ.

@@ -74,7 +74,7 @@ def test_a_failing_rank_fails_the_job(cluster, folder, launcher):
 @pytest.mark.parametrize(
     ("options", "layout"),
     [
-        (["--gpus-per-node=2"], [0, 0, 1, 1]),
+        ([], [0, 0, 1, 1]),
         pytest.param(["--ntasks=3", "--cpus-per-task=2"], [0, 0, 1], marks=pytest.mark.extra),
     ],
     ids=["a rank a GPU", "uneven"],
@@ -88,10 +88,47 @@ def test_the_torchrun_script(cluster, folder, options, layout):
         environ = rank["environ"]
         assert environ["GLOO_SOCKET_IFNAME"] == "eth0"
         assert environ["NCCL_SOCKET_IFNAME"] == ["^=lo,docker0", "^=lo,docker0,virbr0"][node]
-        if "--gpus-per-node=2" in options:
-            assert environ["CUDA_VISIBLE_DEVICES"] == "0,1"
-        else:
+        assert environ["CUDA_VISIBLE_DEVICES"] == "0,1"
+        if options:
             assert environ["SLURM_CPUS_PER_TASK"] == "2"
+
+
+def gpus_of_the_ranks(cluster, folder, *options):
+    job = cluster.submit(folder, *options, SLURM / "torchrun.sbatch", TORCHRUN_RANK, ".", "exit")
+    return [rank["environ"].get("CUDA_VISIBLE_DEVICES") for rank in job.reports()]
+
+
+@pytest.mark.parametrize(
+    ("options", "gpus"),
+    [
+        ("--gpus-per-node=1", ["0", "0"]),
+        ("--gpus-per-task=1 --ntasks=3", ["0,1"] * 3),
+        pytest.param("--gpus-per-node=2", ["0,1"] * 4, marks=pytest.mark.extra),
+        pytest.param("--gres=gpu:1", ["0", "0"], marks=pytest.mark.extra),
+        pytest.param("--gpus=3", ["0,1", "0,1", "0"], marks=pytest.mark.extra),
+    ],
+)
+def test_each_rank_of_torchrun_has_a_gpu(cluster, folder, options, gpus):
+    assert gpus_of_the_ranks(cluster, folder, *options.split()) == gpus
+
+
+def test_a_cluster_without_gpus_has_a_rank_a_node(folder):
+    with slurm_cluster.started(has_gpus=False) as cluster:
+        assert gpus_of_the_ranks(cluster, folder) == [None, None]
+
+
+@pytest.mark.parametrize(
+    ("script", "options", "message"),
+    [
+        ("gpu", "--gpus-per-node=2", "4 ranks a node would share 2 GPUs"),
+        ("gpu", "--gpus-per-node=1 --ntasks-per-node=2", "2 ranks a node would share 1 GPUs"),
+        ("torchrun", "--gpus=3 --ntasks-per-node=2", "2 ranks a node would share 1 GPUs"),
+    ],
+)
+def test_ranks_that_would_share_a_gpu_are_refused(cluster, folder, script, options, message):
+    job = cluster.submit(folder, *options.split(), SLURM / f"{script}.sbatch", "true")
+    job.expect("FAILED")
+    assert message in job.output()
 
 
 @pytest.mark.extra
@@ -131,12 +168,11 @@ def test_a_job_fails_without_the_fabric_that_it_requires(cluster, folder):
         ("train", ["true"], "VENV=/nowhere", "there is no /nowhere/bin/hvd-sparse"),
         ("train", ["true"], "FABRIC = ib", "my runs/site.sh failed"),
         ("train", ["true"], "MODULES='a b'; module() { echo \"[$*]\"; false; }", "[load a b]"),
-        ("gpu", ["true"], "", "4 ranks a node would share 2 GPUs"),
     ],
 )
 def test_a_script_says_why_it_cannot_run(folder, script, arguments, settings, message):
     """These fail before they need Slurm itself."""
-    job = {"NTASKS": "8", "TASKS_PER_NODE": "4(x2)", "CPUS_ON_NODE": "8", "GPUS_ON_NODE": "2"}
+    job = {"NTASKS": "8", "TASKS_PER_NODE": "4(x2)", "CPUS_ON_NODE": "8"}
     env = {f"SLURM_{name}": value for name, value in job.items()} | site(folder, settings)
     done = launch.run([SLURM / f"{script}.sbatch", *arguments], env=env, cwd=folder)
     assert done.returncode != 0
@@ -188,6 +224,15 @@ def test_lone_processes_fail_the_job(cluster, folder):
     job.expect("FAILED")
     assert "srun started 2 tasks" in job.output()
     assert "unset HOROVOD_CONTROLLER" in job.output()
+
+
+@pytest.mark.extra
+def test_an_unwrapped_model_is_refused_under_srun_alone(cluster, folder):
+    python = f"{sys.executable} {HERE / 'unwrapped_rank.py'}"
+    job = cluster.submit(folder, "--ntasks=2", "--wrap", f"{python} && srun {python}")
+    job.expect("FAILED")
+    assert job.output().count("trained alone") == 1
+    assert "has 2 ranks (SLURM_STEP_NUM_TASKS)" in job.output()
 
 
 def resume(job):
