@@ -13,7 +13,8 @@ from pathlib import Path
 from hvd_sparse.cluster import hosts, launchers, network, nodes, srun, torch_network
 from hvd_sparse.cluster.launchers import Launch
 from hvd_sparse.cluster.preferences import MCA, chosen_settings
-from hvd_sparse.cluster.tasks import has_horovod, launched_tasks
+from hvd_sparse.cluster.tasks import has_horovod
+from hvd_sparse.launcher import launched_tasks
 
 _DRY_RUN_PORT = 29500  # torch's default
 

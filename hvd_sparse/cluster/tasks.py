@@ -1,52 +1,8 @@
-"""Which launcher started this process, and how many tasks beside it."""
+"""Whether a command's job uses Horovod or torch.distributed."""
 
 import importlib.util
-import os
-from collections.abc import Mapping
-from typing import NamedTuple
 
-
-class Tasks(NamedTuple):
-    """The processes that a launcher has started, as one of them sees it."""
-
-    launcher: str  # horovodrun (with Gloo), torchrun, mpirun, mpiexec or srun
-    size: int
-    variable: str  # the one that gave `size`
-    is_elastic: bool = False  # `size` is then only that at the start
-
-
-# A launcher, a variable that marks its tasks, and the one that counts them. Inner launchers come
-# first: mpirun under Slurm starts its daemons with srun. A batch script's own shell has
-# SLURM_NTASKS, but none of these.
-_LAUNCHERS = [
-    ("horovodrun", "HOROVOD_RANK", "HOROVOD_SIZE"),
-    ("torchrun", "TORCHELASTIC_RUN_ID", "WORLD_SIZE"),
-    ("mpirun", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
-    ("mpiexec", "MPI_LOCALNRANKS", "PMI_SIZE"),
-    ("srun", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
-    ("mpiexec", "PMI_RANK", "PMI_SIZE"),
-]
-
-
-def launched_tasks(environ: Mapping[str, str] = os.environ) -> Tasks | None:
-    """None for a process that a shell started, a batch script's or an interactive one."""
-    for launcher, mark, variable in _LAUNCHERS:
-        size = environ.get(variable, "")
-        if mark not in environ or not size.isdecimal():
-            continue
-        if launcher == "srun" and "SLURM_PTY_PORT" in environ and _has_terminal():
-            return None  # the shell of `srun --pty bash`
-        return Tasks(launcher, int(size), variable, environ.get("HOROVOD_ELASTIC") == "1")
-    return None
-
-
-def _has_terminal() -> bool:
-    """True also where standard input is redirected. The tasks that srun starts have none."""
-    try:
-        os.close(os.open(os.ctermid(), os.O_RDONLY))
-    except OSError:
-        return os.isatty(0)
-    return True
+from hvd_sparse.launcher import launched_tasks
 
 
 def has_horovod() -> bool:

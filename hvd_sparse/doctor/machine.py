@@ -5,8 +5,8 @@ import resource
 from dataclasses import asdict
 
 from hvd_sparse.cluster import fabric
-from hvd_sparse.cluster.tasks import launched_tasks
 from hvd_sparse.doctor.report import Facts
+from hvd_sparse.launcher import launched_tasks
 
 _RANK_VARIABLES = {
     "horovodrun": "HOROVOD_RANK",

@@ -8,7 +8,7 @@ import uuid
 from collections.abc import Callable
 from contextlib import closing
 
-from hvd_sparse.cluster.tasks import launched_tasks
+from hvd_sparse.launcher import launched_tasks
 
 Gather = Callable[[str], list[str]]  # takes one line from each rank, and gives all to each
 _POLL_S = 0.05

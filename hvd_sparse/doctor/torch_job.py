@@ -9,9 +9,9 @@ from torch import Tensor
 
 import hvd_sparse
 from hvd_sparse.bench.ranks import start_lone_group
-from hvd_sparse.cluster.tasks import launched_tasks
 from hvd_sparse.doctor.report import Facts
 from hvd_sparse.environment import is_enabled
+from hvd_sparse.launcher import launched_tasks
 
 
 class TorchJob:

@@ -7,35 +7,33 @@ from typing import Any
 
 import horovod.torch as hvd
 
-from hvd_sparse.cluster.tasks import Tasks, launched_tasks
 from hvd_sparse.environment import Default, is_enabled, resolve_timeout
+from hvd_sparse.launcher import Tasks, launched_tasks
 from hvd_sparse.training import stopping
+from hvd_sparse.training.launch_check import OPT_OUT, SWITCH, several_tasks
 from hvd_sparse.transport import horovod_shutdown
 from hvd_sparse.transport.horovod import world_of
-
-_SWITCH = "HVD_SPARSE_LAUNCH_CHECK"
-_OPT_OUT = f"If a lone process is what you want, set {_SWITCH}=0."
 
 
 def init(comm: Any = None, process_sets: Any = None) -> None:
     """Horovod's `init`. It raises if several tasks were launched, but each finds itself alone."""
-    checks = is_enabled(_SWITCH) and not horovod_shutdown.is_usable() and _is_whole_world(comm)
+    checks = is_enabled(SWITCH) and not horovod_shutdown.is_usable() and _is_whole_world(comm)
     horovod_shutdown.init(comm, process_sets)
     if not checks or not hvd.is_initialized() or hvd.size() > 1:
         return
-    tasks = launched_tasks()
-    if tasks and tasks.size > 1 and not tasks.is_elastic:
+    tasks = several_tasks()
+    if tasks and not tasks.is_elastic:
         remedy = _remedy(tasks)
         horovod_shutdown.shutdown()
         raise RuntimeError(
             f"{tasks.launcher} started {tasks.size} tasks ({tasks.variable}), but Horovod's world"
-            f" is this process alone, so each task would train its own model. {remedy} {_OPT_OUT}"
+            f" is this process alone, so each task would train its own model. {remedy} {OPT_OUT}"
         )
     allocated = os.environ.get("SLURM_NTASKS", "")
-    if tasks is None and allocated.isdecimal() and int(allocated) > 1:
+    if launched_tasks() is None and allocated.isdecimal() and int(allocated) > 1:
         warnings.warn(
             f"This Slurm job has {allocated} tasks, but no launcher started this process, so it"
-            f" trains alone. Start it with `hvd-sparse run -- COMMAND`. {_OPT_OUT}",
+            f" trains alone. Start it with `hvd-sparse run -- COMMAND`. {OPT_OUT}",
             stacklevel=2,
         )
 
