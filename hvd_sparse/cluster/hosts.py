@@ -22,7 +22,7 @@ _LINE = re.compile(
 def expand_names(text: str) -> list[str]:
     """Expands Slurm's notation, such as `gpu[01-03,07],rack[1-2]n[1-4]`."""
     names: list[str] = []
-    for pattern in re.split(r",(?![^\[]*\])", text.strip()):
+    for pattern in _split_outside_brackets(text.strip()):
         pieces = re.split(r"\[([^\[\]]*)\]", pattern)  # every second one was in brackets
         choices = [_numbers(part) if index % 2 else [part] for index, part in enumerate(pieces)]
         for parts in itertools.product(*choices):
@@ -32,6 +32,11 @@ def expand_names(text: str) -> list[str]:
             if len(names) > MOST_HOSTS:
                 raise ValueError(f"{text!r} names more than {MOST_HOSTS} hosts")
     return names
+
+
+def _split_outside_brackets(text: str) -> list[str]:
+    commas = [found.start() for found in re.finditer(r"\[[^\[\]]*\]|,", text) if found[0] == ","]
+    return [text[left + 1 : right] for left, right in itertools.pairwise([-1, *commas, len(text)])]
 
 
 def _numbers(ranges: str) -> list[str]:
@@ -103,13 +108,14 @@ def read_hostfile(path: Path) -> Hosts:
     """Reads lines of `HOST slots=N` or `HOST:N`. A bare name adds one rank each time."""
     hosts: Hosts = {}
     counted: set[str] = set()
+    spellings: dict[str, str] = {}  # each name as it was first written, by its lower case
     for number, whole_line in enumerate(_read_text(path).splitlines(), start=1):
         if not (line := whole_line.partition("#")[0].strip()):
             continue
         try:
             names, ranks = _parse_line(line)
             for name in names:
-                name = next((known for known in hosts if known.lower() == name.lower()), name)
+                name = spellings.setdefault(name.lower(), name)
                 if name in counted or (ranks and name in hosts):
                     raise ValueError(f"{name} is listed twice. Give its ranks on one line")
                 hosts[name] = hosts.get(name, 0) + (ranks or 1)

@@ -1,9 +1,11 @@
 """Reading a job's hosts and slots from an allocation or a hostfile."""
 
+import time
+
 import pytest
 
 from hvd_sparse.cluster import hosts
-from hvd_sparse.cluster.tasks import launched_tasks
+from hvd_sparse.launcher import launched_tasks
 
 
 @pytest.mark.parametrize(
@@ -75,6 +77,18 @@ def test_bad_hostfiles_are_explained(tmp_path, text, message):
     (tmp_path / "hosts").write_text(text)
     with pytest.raises(ValueError, match=message):
         hosts.read_hostfile(tmp_path / "hosts")
+
+
+@pytest.mark.parametrize("separator", ["\n", ","])
+def test_a_hostfile_takes_linear_time(tmp_path, separator):
+    def cpu_seconds(count):
+        (tmp_path / "hosts").write_text(separator.join(f"node{i}" for i in range(count)))
+        began = time.process_time()
+        assert len(hosts.read_hostfile(tmp_path / "hosts")) == count
+        return time.process_time() - began
+
+    few, many = (min(cpu_seconds(count) for _ in range(3)) for count in (250, 8000))
+    assert many < 6 * 32 * few  # quadratic time would be 32 * 32 times as long
 
 
 def test_fewer_ranks_fill_the_first_hosts():
