@@ -6,7 +6,8 @@ from typing import Any, Protocol
 import torch
 import torch.distributed as dist
 
-from hvd_sparse.cluster.tasks import is_torch_distributed_job, launched_tasks
+from hvd_sparse.cluster.tasks import is_torch_distributed_job
+from hvd_sparse.launcher import launched_tasks
 
 
 class Ranks(Protocol):
