@@ -18,6 +18,7 @@ from hvd_sparse.engine.metrics import Stats
 from hvd_sparse.engine.rules import matches, read_rules
 from hvd_sparse.environment import Default, resolve_timeout
 from hvd_sparse.training import stopping
+from hvd_sparse.training.launch_check import check_sees_all_ranks
 from hvd_sparse.training.parameters import Parameters, optimizers_within, parameters_of
 from hvd_sparse.training.replica import Folder, make_config
 from hvd_sparse.transport import c10d
@@ -159,6 +160,11 @@ def compress(
             " DistributedDataParallel first, or pass what accelerator.prepare() returned."
         )
     else:
+        remedy = (
+            "Start the script with torchrun, and pass a DistributedDataParallel or what"
+            " accelerator.prepare() returned. Without a GPU, use Accelerator(cpu=True)."
+        )
+        check_sees_all_ranks("compress()", 1, remedy)
         sync = WrapperlessSync(parameters, make_local_worlds(["here"])[0], config)
     if earlier is not None:
         sync.take_over(earlier)

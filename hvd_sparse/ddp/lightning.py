@@ -15,10 +15,11 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from hvd_sparse.ddp.exchange import GradientExchange
-from hvd_sparse.ddp.framework import FrameworkCompression, check_sees_all_ranks
+from hvd_sparse.ddp.framework import FrameworkCompression
 from hvd_sparse.ddp.hook import DdpSync
 from hvd_sparse.environment import Default
 from hvd_sparse.errors import FeedbackError
+from hvd_sparse.training.launch_check import check_sees_all_ranks
 
 FEEDBACK_KEY = "hvd_sparse_feedback"  # in a checkpoint
 Files = dict[str, Tensor]  # the bytes that one rank's save_feedback() wrote, by relative path

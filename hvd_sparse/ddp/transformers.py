@@ -7,8 +7,9 @@ from typing import Any
 
 import torch.distributed as dist
 
-from hvd_sparse.ddp.framework import FrameworkCompression, check_sees_all_ranks
+from hvd_sparse.ddp.framework import FrameworkCompression
 from hvd_sparse.environment import Default
+from hvd_sparse.training.launch_check import check_sees_all_ranks
 
 try:
     from transformers import Trainer, TrainerCallback
