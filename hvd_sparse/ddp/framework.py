@@ -9,7 +9,6 @@ from torch.optim import Optimizer
 
 from hvd_sparse.ddp.exchange import GradientExchange, compress
 from hvd_sparse.engine.metrics import Stats
-from hvd_sparse.environment import read_variable
 
 
 class FrameworkCompression:
@@ -70,14 +69,3 @@ def _set_rates(groups: Sequence[tuple[dict[str, Any], Any]]) -> None:
     for group, rate in groups:
         if rate is not None:
             group["lr"] = rate
-
-
-def check_sees_all_ranks(framework: str, seen_ranks: int, remedy: str) -> None:
-    """Ranks that each believe to be alone would all train on the same samples."""
-    for variable in ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "HOROVOD_SIZE"):
-        size = read_variable(variable)
-        if seen_ranks == 1 and size.isdecimal() and int(size) > 1:
-            raise ValueError(
-                f"This job has {size} ranks ({variable}), but {framework} sees one process, so"
-                f" every rank would train alone on the same samples. {remedy}"
-            )
