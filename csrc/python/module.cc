@@ -16,6 +16,7 @@
 #include "python/arrays.h"
 #include "python/coder.h"
 #include "python/matrix.h"
+#include "python/signals.h"
 
 namespace hvd_sparse {
 namespace {
@@ -166,4 +167,5 @@ NB_MODULE(_native, module) {
   hvd_sparse::bind_bucket(module);
   hvd_sparse::bind_coder(module);
   hvd_sparse::bind_matrix(module);
+  hvd_sparse::bind_signals(module);
 }
