@@ -9,11 +9,11 @@ from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
 
+from hvd_sparse.training.workers import STOP_SIGNALS, protect_loaders, survive_with
 from hvd_sparse.transport.base import World
 from hvd_sparse.transport.handshake import RollCall
 from hvd_sparse.transport.wait import Waiter, shielded
 
-_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
 # A batch script asks for a stop by creating this file, and reads there whether one took place.
 # Signals cannot do that: launchers forward them differently, and they kill a rank that is starting.
 _FILE_VARIABLE = "HVD_SPARSE_STOP_FILE"
@@ -58,7 +58,7 @@ def _listen() -> None:
             "The first call of should_stop() must be on the main thread, since only that can"
             " catch signals. Call it there once, before training."
         )
-    for number in _SIGNALS:
+    for number in STOP_SIGNALS:
         _status.earlier_handlers[number] = signal.signal(number, _note)
 
 
@@ -76,9 +76,13 @@ def _acknowledge(path: str) -> None:
 
 
 def _after_fork() -> None:
-    """multiprocessing ends its workers with SIGTERM, and waits for them."""
-    if signal.getsignal(signal.SIGTERM) is _note:
-        signal.signal(signal.SIGTERM, _status.earlier_handlers[signal.SIGTERM] or signal.SIG_DFL)
+    """A child must not keep our handler: multiprocessing ends it with SIGTERM, and waits."""
+    for number, earlier in _status.earlier_handlers.items():
+        if signal.getsignal(number) is _note:
+            signal.signal(number, earlier or signal.SIG_DFL)
+    if _status.earlier_handlers:
+        survive_with(os.getppid())
 
 
 os.register_at_fork(after_in_child=_after_fork)
+protect_loaders()  # at import, because a loop's workers start before its first should_stop()

@@ -38,6 +38,16 @@ def case_init_leaves_signals_alone():
     signal.signal(signal.SIGUSR1, lambda number, frame: signals_seen.append(number))
 
 
+def case_workers_die_with_a_rank_that_does_not_listen():
+    def collate(batch):
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    with pytest.raises(RuntimeError, match="DataLoader worker"):
+        list(
+            DataLoader(range(1), num_workers=1, collate_fn=collate, multiprocessing_context="fork")
+        )
+
+
 def case_one_ranks_signal_stops_all_at_the_same_step():
     for number in (signal.SIGTERM, signal.SIGUSR1):
         seen = answers(lambda number=number: signal.raise_signal(number))
@@ -67,7 +77,7 @@ def case_a_forked_worker_can_still_be_terminated():
     assert worker.exitcode == -signal.SIGTERM
 
 
-def case_loader_workers_survive_as_the_manual_says():
+def case_loader_workers_may_ignore_the_signal_themselves():
     def ignore(worker):
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
 

@@ -1,0 +1,39 @@
+"""Keeps a rank's DataLoader workers alive through a request to stop.
+
+Slurm signals every process of a job, and a rank whose workers die never gets to save. So a worker
+ignores a signal that its rank catches. The rank's own SIGTERM still ends it, and so does any
+signal once the rank is gone.
+"""
+
+import importlib
+import multiprocessing
+import signal
+from multiprocessing import forkserver
+from typing import Any
+
+from hvd_sparse import _native
+
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
+
+
+def survive_with(rank_pid: int) -> None:
+    """Makes this process outlive the requests to stop that the given process catches."""
+    for number in STOP_SIGNALS:
+        _native.survive_with(rank_pid, number)
+
+
+def protect_loaders() -> None:
+    """Makes the workers that start from now on call `survive_with`."""
+    # It is imported here, so that a fork server loads no torch.
+    signal_handling: Any = importlib.import_module("torch.utils.data._utils.signal_handling")
+    set_torchs_handlers = signal_handling._set_worker_signal_handlers
+
+    def set_handlers() -> None:
+        set_torchs_handlers()  # they replace any that the worker has inherited
+        if (rank := multiprocessing.parent_process()) and rank.pid:
+            survive_with(rank.pid)
+
+    signal_handling._set_worker_signal_handlers = set_handlers
+    # The workers of a fork server end with it. The public setter would drop earlier modules.
+    server: Any = forkserver._forkserver
+    server._preload_modules = [*server._preload_modules, f"{__package__}.fork_server"]
