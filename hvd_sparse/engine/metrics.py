@@ -69,7 +69,8 @@ class Meter:
 
     def __init__(self, world: World | None) -> None:
         self.steps = self._bytes_sent = self._dense_bytes = self._collectives = 0
-        self._trace = open_trace(world)
+        self._trace = open_trace(world)  # None once it has ended
+        self._locked_trace = self._trace  # while it lives, no other job replaces its file
         self.spans: list[Span] = []  # of this step, while there is a trace
         self._now = time.monotonic()
         self._seconds = dict.fromkeys(STAGES, 0.0)
@@ -167,6 +168,7 @@ class Meter:
         if self._trace is not None:
             self._trace.note_reduction(self._transits, bytes_sent, dense_bytes, transit)
             if len(self.spans) > MOST_SPANS:  # a script that never steps
+                self._trace.end_at_limit()
                 self._trace = None
                 self.spans.clear()
 

@@ -8,7 +8,14 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from hvd_sparse.engine.stages import BALANCING, STAGES, TRACE_FORMAT, TRACE_VARIABLE, TRACE_VERSION
+from hvd_sparse.engine.stages import (
+    BALANCING,
+    LIMIT_EVENT,
+    STAGES,
+    TRACE_FORMAT,
+    TRACE_VARIABLE,
+    TRACE_VERSION,
+)
 
 NO_LAYER = "(no single layer)"
 Seconds = dict[str, float]  # by stage
@@ -48,6 +55,8 @@ class RankTrace:
     host: str
     began: float
     ended: float = 0.0
+    ended_by: str = ""  # what stopped the trace before its job, if that is known
+    group: str = ""  # alike for ranks that exchange together. Earlier releases do not tell.
     compression: str = "none"
     staleness: int = 0
     local_steps: int = 1
@@ -66,7 +75,7 @@ def printable(text: object) -> str:
 
 
 def read_folder(folder: Path) -> tuple[list[list[RankTrace]], list[str]]:
-    """Returns each optimizer's traces by rank, and a remark on each file that was left out."""
+    """Returns the traces of each job's optimizers by rank, and remarks on what they lack."""
     remedy = f"Run the job with {TRACE_VARIABLE}=FOLDER for at least a step, and name that folder."
     if not folder.is_dir():
         raise ValueError(f"{printable(folder)} is not a folder. {remedy}")
@@ -74,7 +83,7 @@ def read_folder(folder: Path) -> tuple[list[list[RankTrace]], list[str]]:
     remarks = []
     for path in sorted(folder.glob("rank-*.json")):
         try:
-            trace = _read(json.loads(path.read_text(encoding="utf-8-sig")))
+            trace = _read_text(path.read_text(encoding="utf-8-sig"))
             by_optimizer[trace.optimizer].append(trace)
         except (OSError, ValueError, RecursionError, OverflowError) as error:
             remarks.append(f"Left out {printable(path.name)}: {printable(error)}.")
@@ -82,14 +91,59 @@ def read_folder(folder: Path) -> tuple[list[list[RankTrace]], list[str]]:
             remarks.append(f"Left out {printable(path.name)}: it is damaged, or not our trace.")
     if not by_optimizer:
         raise ValueError(" ".join([f"{printable(folder)} holds no trace.", *remarks, remedy]))
-    first = min(chain.from_iterable(by_optimizer.values()), key=lambda trace: trace.rank)
+    everyones = chain.from_iterable(by_optimizer.values())
+    latest = min(everyones, key=lambda trace: (trace.rank, trace.optimizer, -trace.began))
     optimizers = []
-    for _, traces in sorted(by_optimizer.items()):
-        if current := [trace for trace in traces if trace.ended >= first.began]:
-            optimizers.append(sorted(current, key=lambda trace: trace.rank))
+    for number, traces in sorted(by_optimizer.items()):
+        current = [trace for trace in traces if trace.ended >= latest.began]
         if old := len(traces) - len(current):
-            remarks.append(f"Left out {old} trace{'s' * (old > 1)} of an earlier job.")
+            remarks.append(f"Left out {_count(old)} of an earlier job.")
+        optimizers += (jobs := _by_job(current))
+        if len(jobs) > 1:
+            remarks.append(
+                f"{len(jobs)} jobs traced optimizer {number} here at the same time. They are shown"
+                " apart, in the order in which they began."
+            )
+        for cause in sorted({trace.ended_by for trace in current} - {""}):
+            ends = [trace.steps[-1].number for trace in current if trace.ended_by == cause]
+            remarks.append(f"{cause} ended {_count(len(ends))}, the first after step {min(ends)}.")
     return optimizers, remarks
+
+
+def _count(traces: int) -> str:
+    return f"{traces} trace{'s' * (traces > 1)}"
+
+
+def _by_job(traces: list[RankTrace]) -> list[list[RankTrace]]:
+    """Groups with no rank in common count as one job, as those of a sharded model are."""
+    groups: dict[object, dict[int, RankTrace]] = defaultdict(dict)
+    for trace in sorted(traces, key=lambda trace: trace.began):
+        is_apart = not trace.group or trace.rank in groups.get(trace.group, ())
+        groups[id(trace) if is_apart else trace.group][trace.rank] = trace
+    jobs: list[dict[int, RankTrace]] = []
+    for group in groups.values():
+        if job := next((job for job in jobs if job.keys().isdisjoint(group)), None):
+            job.update(group)
+        else:
+            jobs.append(group)
+    return [[job[rank] for rank in sorted(job)] for job in jobs]
+
+
+def _read_text(text: str) -> RankTrace:
+    """Reads a whole file, or the whole steps of one that was cut off."""
+    try:
+        return _read(json.loads(text))
+    except json.JSONDecodeError:
+        # Each event has a line, and a step's event comes before those of its stages.
+        content = json.loads(text.rpartition(",\n")[0] + "]}")
+    events = content["traceEvents"]
+    last = max((i for i, event in enumerate(events) if event["name"] == "step"), default=0)
+    stages = [event for event in events[last:] if event.get("cat") in STAGES]
+    if sum(event["dur"] for event in stages) != events[last].get("dur"):
+        del events[last:]
+    trace = _read(content)
+    trace.ended_by = "A cut in the file"
+    return trace
 
 
 def _number(value: Any) -> float:
@@ -117,6 +171,7 @@ def _read(content: Any) -> RankTrace:
         elif event["name"] == "plan":
             plan = event["args"]
             trace.compression = printable(plan["compression"])
+            trace.group = str(plan.get("group", trace.group))
             trace.staleness = plan["staleness"]
             trace.local_steps = int(_number(plan.get("local_steps", 1)))
             if "warmup_steps" in plan:
@@ -128,6 +183,8 @@ def _read(content: Any) -> RankTrace:
             method = " + ".join(sorted(methods)) or "none"
             is_dense_by_choice = trace.compression == "none" or "auto" in trace.compression
             seems_warmup = bool(shares) and method == "none" and not is_dense_by_choice
+        elif event["name"] == LIMIT_EVENT:
+            trace.ended_by = "The size limit"
         elif event["name"] == "step":
             facts = event["args"]
             seconds = _number(event["dur"]) / 1e6

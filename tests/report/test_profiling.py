@@ -1,7 +1,10 @@
 """`stats()`, the trace and its report."""
 
+import gc
+import itertools
 import json
 import re
+import resource
 import time
 from collections import defaultdict
 from html.parser import HTMLParser
@@ -269,7 +272,76 @@ def test_the_trace_is_bounded_and_whole_after_every_step(tmp_path, monkeypatch):
         assert sizes[0] < sizes[-2] == sizes[-1] <= 10_000
         assert rank.optimizer._sync.engine.meter.spans == []
 
-    on_ranks(work)
+    with pytest.warns(UserWarning, match="The trace ends here.* reached its limit"):
+        on_ranks(work)
+    (traces,), remarks = read_folder(tmp_path)
+    last = min(own.steps[-1].number for own in traces)
+    assert remarks == [f"The size limit ended 2 traces, the first after step {last}."]
+
+
+def test_a_long_warmup_leaves_room_for_the_method(tmp_path, monkeypatch):
+    monkeypatch.setenv("HVD_SPARSE_TRACE", str(tmp_path))
+    monkeypatch.setattr(trace, "MAX_BYTES", 30_000)
+    threads.train(33, warmup_steps=30)
+    (traces,), _ = read_folder(tmp_path)
+    assert [step.number for step in traces[0].steps if not step.is_warmup] == [30, 31, 32]
+    assert all(sum(s.stages.values()) == pytest.approx(s.total) for s in traces[0].steps)
+    assert verdict(Summary(traces))["Saved"].startswith("quant:4 sent")
+
+
+def test_a_file_that_was_cut_off_keeps_its_whole_steps(traced, tmp_path):
+    text = (traced[0] / "rank-00000.optimizer-0.json").read_text()
+    whole = read_folder(traced[0])[0][0][0].steps
+    starts = [found.start() for found in re.finditer('{"name":"step"', text)]
+    for size in range(starts[1], len(text) - 4, 41):
+        (tmp_path / "rank-0.json").write_text(text[:size])
+        ((cut,),), remarks = read_folder(tmp_path)
+        assert cut.steps == whole[: len(cut.steps)]
+        assert len(cut.steps) >= sum(start <= size for start in starts[1:])
+        last = cut.steps[-1].number
+        assert remarks == [f"A cut in the file ended 1 trace, the first after step {last}."]
+
+
+def test_a_full_disk_leaves_a_file_that_perfetto_can_open(tmp_path, monkeypatch):
+    monkeypatch.setenv("HVD_SPARSE_TRACE", str(tmp_path))
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    with pytest.warns(UserWarning, match="The trace ends here.*too large"):  # noqa: PT031
+        resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, limits[1]))
+        try:
+            threads.train(12)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    events = json.loads((tmp_path / "rank-00000.optimizer-0.json").read_text())["traceEvents"]
+    assert sum(event["name"] == "step" for event in events) > 1
+
+
+def test_jobs_in_one_folder_stay_apart_until_a_later_one_replaces_them(tmp_path, monkeypatch):
+    def start(compression):
+        def work(world):
+            world.process = f"{compression} {world.rank}"
+            return Rank(world, compression=compression).train(2)
+
+        monkeypatch.setattr(trace, "_numbers", defaultdict(itertools.count))  # as in a new process
+        return on_ranks(work)
+
+    def found():
+        jobs, _ = read_folder(tmp_path)
+        return [[(own.compression, len(own.steps)) for own in traces] for traces in jobs]
+
+    monkeypatch.setenv("HVD_SPARSE_TRACE", str(tmp_path))
+    running = [*start("quant:8"), *start("fp16")]
+    on_ranks(lambda world: running[world.rank].train(3) and None)
+    # Which job gets a rank's plain name depends on the order in which they start.
+    one, other = tmp_path.glob("rank-00001.*")
+    texts = one.read_text(), other.read_text()
+    other.write_text(texts[0])
+    one.write_text(texts[1])
+    assert found() == [[("quant:8", 5)] * 2, [("fp16", 2)] * 2]
+    running.clear()
+    gc.collect()
+    start("bf16")
+    assert found() == [[("bf16", 2)] * 2]
+    assert len(list(tmp_path.iterdir())) == 4
 
 
 def test_a_trace_that_cannot_be_written_does_not_stop_training(tmp_path, monkeypatch):
