@@ -1,5 +1,6 @@
 """A batch sampler that gives slower ranks fewer samples, for either front end."""
 
+import traceback
 import warnings
 from collections import deque
 from collections.abc import Iterator, Mapping, Sized
@@ -146,6 +147,7 @@ class LoadBalancingBatchSampler(Sampler[list[int]]):
 
     def __iter__(self) -> Iterator[list[int]]:
         self._check_exchange()
+        _check_loader()
         first = self._position if self._resumes else 0
         if first >= len(self):
             self._resumes = False  # no weigh() will say so
@@ -202,6 +204,17 @@ class LoadBalancingBatchSampler(Sampler[list[int]]):
             raise RuntimeError(
                 "The ranks were restarted, or compression was set up again, since this sampler was"
                 " made. Make a new one, and let it load this one's state_dict()."
+            )
+
+
+def _check_loader() -> None:
+    """A sampler is not told its DataLoader, so this looks at the one that is drawing from it."""
+    for frame, _ in traceback.walk_stack(None):
+        caller = frame.f_locals.get("self") if frame.f_code.co_name == "_try_put_index" else None
+        if not getattr(caller, "_in_order", True):
+            raise ValueError(
+                "With in_order=False, the DataLoader's batches overtake each other, so weigh()"
+                " would give them each other's weights. Leave in_order out."
             )
 
 
