@@ -1,5 +1,6 @@
 """The other ranks of a job on a simulated GPU. Each says what rank 0 says, from its own place."""
 
+import math
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from hvd_sparse.bench.simulated_gpu import Clock, Cuda, SimulatedGpu, Stream
 from hvd_sparse.transport.base import Collective, World
 from hvd_sparse.transport.c10d import C10dWorld
 from hvd_sparse.transport.handshake import to_bytes, to_tensor
+from hvd_sparse.transport.nccl import Nccl
 
 _NODE, _GPU = "node-00", "gpu-me"
 
@@ -84,11 +86,26 @@ class _Backend:
         self._cluster = cluster
         self._cuda = cuda
         self._stream = Stream()
+        self._sent: list[Tensor] = []  # in the open coalesced group
+        self._received: list[Tensor] = []
 
     def alltoall_base(self, received: Tensor, sent: Tensor, *_: object) -> _Work:
-        if sent.is_cpu:  # only ever an allgather
-            received.copy_(self._cluster.gathered(sent[: len(sent) // self._cluster.size]))
+        """Only the host calls it, and only for an allgather."""
+        received.copy_(self._cluster.gathered(sent[: len(sent) // self._cluster.size]))
         return self._work([sent], [received])
+
+    def _start_coalescing(self) -> None:
+        pass
+
+    def send(self, tensors: list[Tensor], *_: object) -> None:
+        self._sent += tensors
+
+    def recv(self, tensors: list[Tensor], *_: object) -> None:
+        self._received += tensors
+
+    def _end_coalescing(self) -> _Work:
+        sent, received, self._sent, self._received = self._sent, self._received, [], []
+        return self._work(sent, received)
 
     def allreduce(self, tensors: list[Tensor], *_: object) -> _Work:
         if tensors[0].is_cpu:
@@ -98,16 +115,27 @@ class _Backend:
     allreduce_coalesced = allreduce
 
     def _work(self, reads: list[Tensor], writes: list[Tensor]) -> _Work:
-        if reads[0].is_cpu:
+        if (reads or writes)[0].is_cpu:
             self._cuda.counts["collectives"] += 1
             return _Work(self._cuda)
         clock = _on_its_stream(self._cuda, self._stream, reads, writes)
         return _Work(self._cuda, clock, (reads, writes))
 
 
+class _Nccl(Nccl):
+    """It has nothing to connect or to free."""
+
+    def connect(self, device: torch.device) -> None:
+        pass
+
+    def close(self, patience_s: float, *, is_agreed: bool) -> None:
+        pass
+
+
 def c10d_world(cluster: Cluster, gpu: SimulatedGpu) -> World:
     backend = _Backend(cluster, gpu.cuda)
-    return cluster.place(C10dWorld(0, range(cluster.size), [backend], backend), gpu)
+    world = C10dWorld(0, range(cluster.size), [backend], _Nccl(backend, math.inf))
+    return cluster.place(world, gpu)
 
 
 class Group(dist.ProcessGroup):

@@ -19,7 +19,7 @@ import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -32,6 +32,7 @@ from hvd_sparse.devices import Mark, device_of
 from hvd_sparse.errors import ExchangeError, NotInitializedError, StallError, TransportError
 from hvd_sparse.transport import wait
 from hvd_sparse.transport.base import Collective, World
+from hvd_sparse.transport.nccl import Nccl
 
 HOST_QUEUES = 4  # the phases of an exchange across nodes of several ranks
 EXIT_GRACE_S = 3.0
@@ -124,8 +125,11 @@ class C10dWorld(World):
 
     is_ordered = True
 
-    def __init__(self, rank: int, ranks: Sequence[int], gloos: Sequence[Any], nccl: Any) -> None:
+    def __init__(
+        self, rank: int, ranks: Sequence[int], gloos: Sequence[Any], nccl: Nccl | None
+    ) -> None:
         super().__init__(rank, ranks)
+        self.nccl = nccl
         self.has_nccl = nccl is not None
         self._process_id = os.getpid()
         self._reserved: dict[str, _Ticket] = {}
@@ -217,13 +221,20 @@ class C10dWorld(World):
         return ticket
 
 
-def connect(group: Any, timeout_s: float) -> C10dWorld:
-    """Gives a group's ranks connections of our own. Every rank must call it, and it waits."""
+def connect(group: Any, timeout_s: float, tensors: Iterable[Tensor] = ()) -> C10dWorld:
+    """Gives a group's ranks connections of our own. Every rank must call it, and it waits.
+
+    NCCL connects the GPUs that hold `tensors` now, and any other at its first collective.
+    """
     rank, ranks = group.rank(), dist.get_process_group_ranks(group)
     has_nccl = "nccl" in dist.get_backend_config(group)
     store = dist.distributed_c10d._get_process_group_store(group)
-    prefix = f"hvd_sparse/{store.add(f'hvd_sparse/worlds/{rank}', 1)}"
-    return connect_through(PrefixStore(prefix, store), rank, ranks, timeout_s, has_nccl=has_nccl)
+    store = PrefixStore(f"hvd_sparse/{store.add(f'hvd_sparse/worlds/{rank}', 1)}", store)
+    world = connect_through(store, rank, ranks, timeout_s, has_nccl=has_nccl)
+    if world.nccl is not None:
+        for device in dict.fromkeys(tensor.device for tensor in tensors if tensor.is_cuda):
+            world.nccl.connect(device)
+    return world
 
 
 def connect_through(
@@ -244,7 +255,8 @@ def connect_through(
         options = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
         # Nothing of ours waits for a dense step, so there torch's watchdog must end a hang.
         options._timeout = _as_duration(2 * timeout_s)
-        nccl = dist.ProcessGroupNCCL(PrefixStore("nccl", store), rank, len(ranks), options)
+        backend = dist.ProcessGroupNCCL(PrefixStore("nccl", store), rank, len(ranks), options)
+        nccl = Nccl(backend, timeout_s)
     return C10dWorld(rank, ranks, gloos, nccl)
 
 
@@ -328,11 +340,12 @@ def hang_up(world: World | None) -> None:
 def _remember(world: C10dWorld, queues: set[_Queue]) -> None:
     """Closing a Gloo connection discards what a peer has yet to read, so none closes with its
     world. It closes here, where the peers have just shown that they are past it."""
-    _connections[:] = [
-        (user, older)
-        for user, older in _connections
-        if user() is not None or not all(queue.has_finished() for queue in older)
-    ]
+    for user, older in list(_connections):
+        if user() is None and all(queue.has_finished() for queue in older):
+            _connections.remove((user, older))
+            for queue in older:
+                if isinstance(queue.backend, Nccl):
+                    queue.backend.close(EXIT_GRACE_S, is_agreed=True)
     _connections.append((weakref.ref(world), queues))
 
 

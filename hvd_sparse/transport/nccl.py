@@ -1,0 +1,110 @@
+"""torch's NCCL back end, with a deadline on each call that can block the host."""
+
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hvd_sparse.errors import ExchangeError, StallError
+from hvd_sparse.transport.wait import LONGEST_POLL_S
+
+_ADVICE = (
+    "Give each rank a GPU of its own, and set NCCL_SOCKET_IFNAME to an interface that reaches the"
+    " other hosts. NCCL_DEBUG=INFO shows where it stops."
+)
+
+
+class Nccl:
+    """Wraps a `ProcessGroupNCCL`. Every rank must make the same calls, in the same order."""
+
+    def __init__(self, backend: Any, timeout_s: float) -> None:
+        self._backend = backend
+        self._timeout_s = timeout_s
+        self._connections: dict[torch.device, Future[None]] = {}
+
+    def connect(self, device: torch.device) -> None:
+        """Makes the device's communicator with a small allreduce, unless it has one. It waits.
+
+        NCCL's first call needs every rank, and blocks before torch's watchdog has any work to
+        time. So it must not be an alltoall, in which a rank may have no part.
+        """
+        if device not in self._connections:
+            first_call = _in_a_thread(lambda: self._first_allreduce(device), self._timeout_s)
+            self._connections[device] = first_call
+        if not self._connections[device].done():
+            raise StallError(
+                f"NCCL did not connect {device} to the other ranks in {self._timeout_s:g} s, though"
+                f" Gloo did. {_ADVICE}"
+            )
+        if (error := self._connections[device].exception()) is not None:
+            raise ExchangeError(f"NCCL could not connect {device}. {_ADVICE} It says: {error}")
+
+    def allreduce(self, tensors: list[Tensor]) -> Any:
+        self.connect(tensors[0].device)
+        return self._backend.allreduce(tensors)
+
+    def allreduce_coalesced(self, tensors: list[Tensor], options: Any) -> Any:
+        self.connect(tensors[0].device)
+        return self._backend.allreduce_coalesced(tensors, options)
+
+    def alltoall_base(
+        self, received: Tensor, sent: Tensor, counts: Sequence[int], splits: Sequence[int]
+    ) -> Any:
+        """Exchanges with the peers that have data. Returns the work, or None if none has any.
+
+        torch's own alltoall connects to every peer and waits for it, even for an empty split.
+        Outside a coalesced group, each pair of ranks would get a communicator of its own. Inside,
+        all is one kernel, in which the part that a rank sends to itself is a plain copy.
+        """
+        self.connect(sent.device)
+        backend = self._backend
+        calls = [
+            (call, part, peer)
+            for call, whole, rows in (
+                (backend.send, sent, splits),
+                (backend.recv, received, counts),
+            )
+            for peer, part in enumerate(whole.split(list(rows)))
+            if part.numel()
+        ]
+        if not calls:
+            return None
+        backend._start_coalescing()
+        try:
+            for call, part, peer in calls:
+                call([part], peer, 0)
+        finally:  # An open group would swallow this thread's later calls, the script's too.
+            work = backend._end_coalescing()
+        return work
+
+    def close(self, patience_s: float, *, is_agreed: bool) -> None:
+        """Frees the communicators. Only `abort` can do that without the peers."""
+        _in_a_thread(self._backend.shutdown if is_agreed else self._backend.abort, patience_s)
+
+    def _first_allreduce(self, device: torch.device) -> None:
+        if device.type == "cuda":
+            torch.cuda.set_device(device)  # A new thread starts on GPU 0.
+        work = self._backend.allreduce([torch.zeros(1, dtype=torch.int32, device=device)])
+        while not work.is_completed():
+            time.sleep(LONGEST_POLL_S)
+        work.wait()
+
+
+def _in_a_thread(call: Callable[[], None], patience_s: float) -> Future[None]:
+    """Waits for a call that nothing can interrupt, and leaves it running if it takes too long."""
+    outcome: Future[None] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(call())
+        except Exception as error:
+            outcome.set_exception(error)
+
+    thread = threading.Thread(target=run, name="hvd_sparse.nccl", daemon=True)
+    thread.start()
+    thread.join(min(patience_s, threading.TIMEOUT_MAX / 2))
+    return outcome
