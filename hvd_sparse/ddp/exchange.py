@@ -147,12 +147,13 @@ def compress(
         earlier.local.flush()
 
     sync: BackwardSync
+    weights = parameters.all().values()
     if isinstance(model, DistributedDataParallel):
-        world = c10d.connect(check_wrapper(model, group), config.timeout_s)
+        world = c10d.connect(check_wrapper(model, group), config.timeout_s, weights)
         kind = LocalDdpSync if config.local_steps > 1 else DdpSync
         sync = kind(model, parameters, world, config)
     elif sharded.is_sharded(model):
-        world = c10d.connect(sharded.check_shards(model, group), config.timeout_s)
+        world = c10d.connect(sharded.check_shards(model, group), config.timeout_s, weights)
         sync = sharded.ShardedSync(model, parameters, world, config)
     elif dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
         raise TypeError(
