@@ -14,6 +14,7 @@ import atexit
 import contextlib
 import ctypes
 import functools
+import hashlib
 import os
 import threading
 import time
@@ -229,7 +230,9 @@ def connect(group: Any, timeout_s: float, tensors: Iterable[Tensor] = ()) -> C10
     rank, ranks = group.rank(), dist.get_process_group_ranks(group)
     has_nccl = "nccl" in dist.get_backend_config(group)
     store = dist.distributed_c10d._get_process_group_store(group)
-    store = PrefixStore(f"hvd_sparse/{store.add(f'hvd_sparse/worlds/{rank}', 1)}", store)
+    # Before torch 2.10, the groups of one split_group share a store, so the keys name the ranks.
+    store = PrefixStore(f"hvd_sparse/{hashlib.sha256(repr(ranks).encode()).hexdigest()}", store)
+    store = PrefixStore(str(store.add(f"calls/{rank}", 1)), store)
     world = connect_through(store, rank, ranks, timeout_s, has_nccl=has_nccl)
     if world.nccl is not None:
         for device in dict.fromkeys(tensor.device for tensor in tensors if tensor.is_cuda):
