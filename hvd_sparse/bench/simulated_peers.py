@@ -123,12 +123,9 @@ class _Backend:
 
 
 class _Nccl(Nccl):
-    """It has nothing to connect or to free."""
+    """It has nothing to connect."""
 
     def connect(self, device: torch.device) -> None:
-        pass
-
-    def close(self, patience_s: float, *, is_agreed: bool) -> None:
         pass
 
 

@@ -10,17 +10,11 @@ A stream can be put behind NCCL's work before that has run. So there a result co
 soon as its collective has left, and a hook queues all phases of a bucket at once.
 """
 
-import atexit
-import contextlib
-import ctypes
 import functools
 import hashlib
-import os
-import threading
 import time
 import weakref
-from collections import deque
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -29,96 +23,15 @@ import torch.distributed as dist
 from torch import Tensor
 from torch._C._distributed_c10d import AllreduceCoalescedOptions, PrefixStore
 
-from hvd_sparse.devices import Mark, device_of
-from hvd_sparse.errors import ExchangeError, NotInitializedError, StallError, TransportError
-from hvd_sparse.transport import wait
+from hvd_sparse.devices import device_of
+from hvd_sparse.errors import ExchangeError, NotInitializedError, StallError
+from hvd_sparse.transport import closing
 from hvd_sparse.transport.base import Collective, World
 from hvd_sparse.transport.nccl import Nccl
+from hvd_sparse.transport.queues import CLOSED, Calls, Queue, Ticket
 
 HOST_QUEUES = 4  # the phases of an exchange across nodes of several ranks
-EXIT_GRACE_S = 3.0
 _NEVER = timedelta(days=20)  # our own waits have the deadline, and can be resumed
-
-# Yields each c10d work that it starts, and whether that was its last.
-Calls = Generator[tuple[Any, bool], None, None]
-
-
-class _Ticket:
-    """One collective's place in a queue."""
-
-    def __init__(self, queue: "_Queue") -> None:
-        self.queue = queue
-        self.calls: Calls | None = None  # None while it is only reserved
-        self.work: Any = None
-        self.result: Tensor | None = None
-        self.on_its_stream: Callable[[], Any] = contextlib.nullcontext  # which made the tensor
-        self.error = ""
-        self.has_left = False  # it holds nothing up any more
-
-    def try_to_leave(self) -> bool:
-        try:
-            while self.calls is not None and not self.has_left and self._is_complete():
-                with self.on_its_stream():
-                    self.work, self.has_left = next(self.calls)
-        except RuntimeError as error:
-            self.error = str(error)
-            self.has_left = True
-        return self.has_left
-
-    def poll(self) -> Tensor | None:
-        self.queue.advance()
-        try:
-            if not self.error:
-                return self.result if self.has_left and self._has_arrived() else None
-        except RuntimeError as error:
-            self.error = str(error)
-        raise TransportError(self.error)
-
-    def _has_arrived(self) -> bool:
-        if not self.queue.is_on_streams:
-            return self._is_complete()
-        if self.work is not None and self.result is not None:
-            self.work.wait()  # which holds up the current stream, and not the host
-            self.queue.last_work = device_of(self.result.device).mark()
-            self.work = self.calls = None  # they hold buffers that later work may now reuse
-        return True
-
-    def _is_complete(self) -> bool:
-        if self.work is not None and not self.work.is_completed():
-            return False
-        if self.work is not None:
-            self.work.wait()  # raises its error, and orders the current stream behind it
-        return True
-
-
-class _Queue:
-    """Starts collectives on one process group, in the order of their tickets."""
-
-    def __init__(self, backend: Any, *, is_on_streams: bool = False) -> None:
-        self.backend = backend
-        self.is_on_streams = is_on_streams
-        self.last_work = Mark()
-        self.waiting: deque[_Ticket] = deque()
-        # Gloo's threads would need the GIL to free a tensor, and at exit that aborts the process.
-        self._started: deque[_Ticket] = deque()
-        self._lock = threading.RLock()
-
-    def add_ticket(self) -> _Ticket:
-        self.waiting.append(ticket := _Ticket(self))
-        return ticket
-
-    def advance(self) -> None:
-        with self._lock:
-            while self.waiting and self.waiting[0].try_to_leave():
-                if (ticket := self.waiting.popleft()).work is not None and not self.is_on_streams:
-                    self._started.append(ticket)
-            while self._started and self._started[0].work.is_completed():
-                self._started.popleft()
-
-    def has_finished(self) -> bool:
-        """Tells whether all that was started is complete."""
-        self.advance()
-        return not self._started and self.last_work.has_passed()
 
 
 class C10dWorld(World):
@@ -132,17 +45,17 @@ class C10dWorld(World):
         super().__init__(rank, ranks)
         self.nccl = nccl
         self.has_nccl = nccl is not None
-        self._process_id = os.getpid()
-        self._reserved: dict[str, _Ticket] = {}
-        self._host_queues = self._device_queues = [_Queue(backend) for backend in gloos]
+        self.connections: closing.Connections | None = None  # A simulation has none.
+        self._reserved: dict[str, Ticket] = {}
+        self._host_queues = self._device_queues = [Queue(backend) for backend in gloos]
         if nccl is not None:
-            self._device_queues = [_Queue(nccl, is_on_streams=True)]
-        _remember(self, {*self._host_queues, *self._device_queues})
+            self._device_queues = [Queue(nccl, is_on_streams=True)]
+        self.queues = list(dict.fromkeys([*self._host_queues, *self._device_queues]))
 
     def reserve(self, names: Sequence[str], device: torch.device) -> None:
         queues = self._host_queues if device.type == "cpu" else self._device_queues
         for phase, name in enumerate(names):
-            if name not in self._reserved:
+            if name not in self._reserved and self.is_running():
                 self._reserved[name] = queues[phase % len(queues)].add_ticket()
 
     def cancel(self, prefix: str) -> None:
@@ -154,7 +67,7 @@ class C10dWorld(World):
     def alltoall(
         self, name: str, sent: Tensor, splits: Sequence[int], incoming: Sequence[int]
     ) -> Collective:
-        def calls(ticket: _Ticket) -> Calls:
+        def calls(ticket: Ticket) -> Calls:
             yield _alltoall(ticket, sent, splits, incoming), True
 
         return self._start(name, sent, calls)
@@ -165,7 +78,7 @@ class C10dWorld(World):
         """As an alltoall, which takes one hop and unequal lengths."""
         splits = [len(sent)] * self.size
 
-        def calls(ticket: _Ticket) -> Calls:
+        def calls(ticket: Ticket) -> Calls:
             counts = incoming
             if counts is None:
                 own, ones = torch.tensor(splits, device=sent.device), [1] * self.size
@@ -185,7 +98,7 @@ class C10dWorld(World):
         if prescale * postscale != 1:
             tensor.mul_(prescale * postscale)
 
-        def calls(ticket: _Ticket) -> Calls:
+        def calls(ticket: Ticket) -> Calls:
             ticket.result = tensor
             yield ticket.queue.backend.allreduce([tensor]), True
 
@@ -195,25 +108,31 @@ class C10dWorld(World):
         options: Any = AllreduceCoalescedOptions()
         options.reduceOp = dist.ReduceOp.AVG if averages else dist.ReduceOp.SUM
 
-        def calls(ticket: _Ticket) -> Calls:
+        def calls(ticket: Ticket) -> Calls:
             ticket.result = tensors[0]
             yield ticket.queue.backend.allreduce_coalesced(list(tensors), options), True
 
         return self._start(name, tensors[0], calls)
 
     def is_running(self) -> bool:
-        return os.getpid() == self._process_id
+        own = self.connections
+        return own is None or (own.is_open and not own.is_inherited)
 
     def explain(self, reason: str) -> str:
-        if not self.is_running():
+        if self.connections is not None and self.connections.is_inherited:
             return "this process was forked from a rank. Reduce in the rank's own process."
+        if not self.is_running():
+            return CLOSED
         if "NCCL" in reason:
             return f"{self.blame('may have died')} NCCL says: {reason}"
         return super().explain(reason)
 
-    def _start(self, name: str, sent: Tensor, calls: Callable[[_Ticket], Calls]) -> _Ticket:
+    def _start(self, name: str, sent: Tensor, calls: Callable[[Ticket], Calls]) -> Ticket:
         self.reserve([name], sent.device)
-        ticket = self._reserved.pop(name)
+        if (ticket := self._reserved.pop(name, None)) is None:
+            ticket = Ticket(self.queues[0])
+            ticket.fail(CLOSED)
+            return ticket
         device = device_of(sent.device)
         ticket.on_its_stream = functools.partial(device.on, device.stream())
         # A proxy, or each ticket's tensors would wait for the collector of cycles.
@@ -234,6 +153,8 @@ def connect(group: Any, timeout_s: float, tensors: Iterable[Tensor] = ()) -> C10
     store = PrefixStore(f"hvd_sparse/{hashlib.sha256(repr(ranks).encode()).hexdigest()}", store)
     store = PrefixStore(str(store.add(f"calls/{rank}", 1)), store)
     world = connect_through(store, rank, ranks, timeout_s, has_nccl=has_nccl)
+    assert world.connections is not None
+    closing.close_with_group(group, world.connections)
     if world.nccl is not None:
         for device in dict.fromkeys(tensor.device for tensor in tensors if tensor.is_cuda):
             world.nccl.connect(device)
@@ -247,8 +168,11 @@ def connect_through(
     timeout_s: float,
     *,
     has_nccl: bool,
-    on_loopback: bool = False,
+    node_of: World | None = None,
 ) -> C10dWorld:
+    """The ranks meet in `store`. One node of a world stays on loopback, and closes with it."""
+    closing.sweep()  # The peers may finish these barriers while all connect.
+    on_loopback = node_of is not None
     gloos = [
         _connect_gloo(PrefixStore(str(index), store), rank, ranks, timeout_s, on_loopback)
         for index in range(1 if has_nccl else HOST_QUEUES)
@@ -260,7 +184,12 @@ def connect_through(
         options._timeout = _as_duration(2 * timeout_s)
         backend = dist.ProcessGroupNCCL(PrefixStore("nccl", store), rank, len(ranks), options)
         nccl = Nccl(backend, timeout_s)
-    return C10dWorld(rank, ranks, gloos, nccl)
+    closing.sweep(gives_up=True)  # The peers have just shown that they are past their old work.
+    world = C10dWorld(rank, ranks, gloos, nccl)
+    world.connections = closing.Connections(world, world.queues, _as_duration(timeout_s))
+    if isinstance(node_of, C10dWorld) and node_of.connections is not None:
+        node_of.connections.dependents.add(world.connections)
+    return world
 
 
 def _as_duration(seconds: float) -> timedelta:
@@ -290,12 +219,12 @@ def _connect_gloo(
     return backend
 
 
-def _alltoall(ticket: _Ticket, sent: Tensor, splits: Sequence[int], counts: Sequence[int]) -> Any:
+def _alltoall(ticket: Ticket, sent: Tensor, splits: Sequence[int], counts: Sequence[int]) -> Any:
     ticket.result = sent.new_empty((sum(counts), *sent.shape[1:]))
     return ticket.queue.backend.alltoall_base(ticket.result, sent, list(counts), list(splits))
 
 
-def _swap(ticket: _Ticket, sent: Tensor, rank: int, counts: Sequence[int]) -> Any:
+def _swap(ticket: Ticket, sent: Tensor, rank: int, counts: Sequence[int]) -> Any:
     """Two ranks' allgather, which copies a third as much."""
     ticket.result = sent.new_empty((sum(counts), *sent.shape[1:]))
     halves = ticket.result.split(list(counts))
@@ -304,7 +233,6 @@ def _swap(ticket: _Ticket, sent: Tensor, rank: int, counts: Sequence[int]) -> An
     return ticket.queue.backend.alltoall_base(halves[1 - rank], sent, *rows)
 
 
-_connections: list[tuple[weakref.ref[C10dWorld], set[_Queue]]] = []
 _shared_worlds: weakref.WeakKeyDictionary[Any, C10dWorld] = weakref.WeakKeyDictionary()
 
 
@@ -333,41 +261,13 @@ def shared_world(group: Any, timeout_s: float) -> C10dWorld:
     return _shared_worlds[group]
 
 
+def close(world: World | None) -> None:
+    """Frees a world's connections, and its node's. Every rank should call it."""
+    if isinstance(world, C10dWorld) and world.connections is not None:
+        closing.close([world.connections])
+
+
 def hang_up(world: World | None) -> None:
     """After a failure, closes a world's idle connections, so that its peers stop waiting."""
-    if isinstance(world, C10dWorld) and all(queue.has_finished() for queue in world._host_queues):
-        for queue in world._host_queues:
-            queue.backend = None
-
-
-def _remember(world: C10dWorld, queues: set[_Queue]) -> None:
-    """Closing a Gloo connection discards what a peer has yet to read, so none closes with its
-    world. It closes here, where the peers have just shown that they are past it."""
-    for user, older in list(_connections):
-        if user() is None and all(queue.has_finished() for queue in older):
-            _connections.remove((user, older))
-            for queue in older:
-                if isinstance(queue.backend, Nccl):
-                    queue.backend.close(EXIT_GRACE_S, is_agreed=True)
-    _connections.append((weakref.ref(world), queues))
-
-
-@atexit.register
-def _leave() -> None:
-    """Lets work in flight end, and then leaks the groups, whose destructors would wait for it."""
-    if not _connections:
-        return
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(_connections))
-    queues = [
-        queue
-        for user, own_queues in _connections
-        if (world := user()) is None or (world.is_running() and not world.is_troubled)
-        for queue in own_queues
-    ]
-    deadline = time.monotonic() + EXIT_GRACE_S
-    with contextlib.suppress(KeyboardInterrupt):
-        is_idle = False
-        while not is_idle and time.monotonic() < deadline:
-            wait.advance_all()
-            is_idle = not [queue for queue in queues if not queue.has_finished() or queue.waiting]
-            time.sleep(2 * wait.LONGEST_POLL_S)  # also lets Gloo's threads drop their last work
+    if isinstance(world, C10dWorld) and world.connections is not None:
+        world.connections.free(is_agreed=False)

@@ -38,7 +38,7 @@ class Nccl:
         if not self._connections[device].done():
             raise StallError(
                 f"NCCL did not connect {device} to the other ranks in {self._timeout_s:g} s, though"
-                f" Gloo did. {_ADVICE}"
+                f" Gloo did. {_ADVICE} If it is only slow, raise timeout=."
             )
         if (error := self._connections[device].exception()) is not None:
             raise ExchangeError(f"NCCL could not connect {device}. {_ADVICE} It says: {error}")

@@ -35,7 +35,7 @@ def connect_node(waiter: Waiter, nodes: Sequence[Sequence[int]], *, has_nccl: bo
         store = FileStore(str(Path(folder, "store")), len(members))
         rank, ranks = members.index(world.rank), [world.ranks[member] for member in members]
         node = c10d.connect_through(
-            store, rank, ranks, waiter.timeout_s, has_nccl=has_nccl, on_loopback=True
+            store, rank, ranks, waiter.timeout_s, has_nccl=has_nccl, node_of=world
         )
     node.is_node = True
     return node

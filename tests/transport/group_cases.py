@@ -1,8 +1,13 @@
 """Our connections beside torch's process groups: their keys, their timeout and their end."""
 
 import gc
+import os
+import tempfile
 import time
+from unittest import mock
 
+import psutil
+import pytest
 import ranks
 import torch
 import torch.distributed as dist
@@ -10,6 +15,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import hvd_sparse.ddp
+from hvd_sparse.transport import closing, diagnose
 
 
 def wrap(group=None):
@@ -40,6 +46,88 @@ def case_sibling_groups_that_share_a_store_stay_apart():
     time.sleep(0.5 * (dist.get_rank() in (1, 2)))
     hvd_sparse.ddp.compress(model, optimizer, "none", timeout=30)
     assert step(model, optimizer) == [2.5, 5.0][dist.get_rank() % 2]
+
+
+def held():
+    """This process's descriptors and threads."""
+    return psutil.Process().num_fds(), psutil.Process().num_threads()
+
+
+def assert_holds_at_most(most):
+    deadline = time.monotonic() + 10  # The TCP transport's threads end by themselves.
+    while any(now > limit for now, limit in zip(held(), most, strict=True)):
+        assert time.monotonic() < deadline, f"it holds {held()}, and not {most}"
+        time.sleep(0.01)
+
+
+def each_kind_of_connection():
+    """Yields the options of a plain job, of one with work in flight, and of each further link."""
+    yield {}
+    yield {"compression": "extreme", "staleness": 1, "warmup_steps": 0}
+    with mock.patch.dict(os.environ, HVD_SPARSE_LINK="40ms,100mbit"):
+        yield {}
+    with mock.patch.object(diagnose, "own_host", return_value="aabb"[dist.get_rank()]):
+        yield {"local_steps": 2, "warmup_steps": 0}
+
+
+def case_a_later_call_frees_the_earlier_ones_connections():
+    for options in each_kind_of_connection():
+        model, optimizer = wrap()
+        kept, most = [], None
+        for _ in range(3):
+            kept.append(hvd_sparse.ddp.compress(model, optimizer, **options))
+            for _ in range(3):
+                step(model, optimizer)
+            most = most or held()
+        assert_holds_at_most(most)
+        assert kept[0].stats().bytes_sent > 0
+
+
+def case_destroying_a_group_frees_its_connections_and_no_others():
+    other = wrap()
+    hvd_sparse.ddp.compress(*other, "none")
+    for options in each_kind_of_connection():
+        group = dist.new_group()
+        model, optimizer = wrap(group)
+        before = held()
+        exchange = hvd_sparse.ddp.compress(model, optimizer, **options)
+        for _ in range(3):
+            step(model, optimizer)
+        handle = hvd_sparse.CompressedAllreduce("none", process_set=group).start(torch.ones(9))
+        dist.destroy_process_group(group)
+        assert_holds_at_most(before)
+        assert handle.wait().tolist() == [1.0] * 9
+        assert exchange.stats().bytes_sent > 0
+    assert step(*other) == 3.75
+
+
+def case_a_closed_exchange_says_why():
+    model, optimizer = wrap()
+    earlier = hvd_sparse.ddp.compress(model, optimizer)
+    step(model, optimizer)
+    hvd_sparse.ddp.compress(model, optimizer)
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        pytest.raises(hvd_sparse.ExchangeError, match=r"have been closed.*latest compress"),
+    ):
+        earlier.save_feedback(folder)
+
+
+def case_a_rank_keeps_its_connections_until_a_slow_peer_is_done_but_does_not_wait():
+    group = dist.new_group()
+    before = held()
+    hvd_sparse.CompressedAllreduce("none", process_set=group)(torch.ones(9))
+    connected = held()
+    with mock.patch.object(closing, "GRACE_S", 0.1):
+        if dist.get_rank() > 0:
+            dist.destroy_process_group(group)
+            assert held() == connected
+    dist.barrier()  # which rank 0 could not pass if the others waited for it
+    if dist.get_rank() == 0:
+        dist.destroy_process_group(group)
+    dist.barrier()
+    closing.sweep()  # as the next connection or closing does
+    assert_holds_at_most(before)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,164 @@
+"""Frees a world's process groups, once no peer can need them.
+
+Closing a Gloo connection discards what the peer has yet to read. So when a rank's own work is
+complete, it enters two barriers. The first proves that every rank's work is complete. The second
+keeps a rank's closing from breaking a slower peer's first. Nobody waits long for them: what cannot
+be freed yet is tried again whenever a world connects or closes.
+"""
+
+import atexit
+import contextlib
+import ctypes
+import os
+import time
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+
+from hvd_sparse.transport import wait
+from hvd_sparse.transport.base import World
+from hvd_sparse.transport.nccl import Nccl
+from hvd_sparse.transport.queues import Queue
+
+GRACE_S = 3.0  # how long closing, or the exit, waits for work in flight and for the peers
+
+_unfreed: list["Connections"] = []
+
+
+class Connections:
+    """The process groups of one world, which may have to outlast it."""
+
+    def __init__(self, world: World, queues: Sequence[Queue], timeout: timedelta) -> None:
+        """The first queue must be Gloo's. A peer that never closes is given up after `timeout`."""
+        self.is_open = True  # new collectives may start
+        self.dependents: weakref.WeakSet[Connections] = weakref.WeakSet()  # they close with it
+        self._world = weakref.ref(world)
+        self._size = world.size
+        self._queues = queues
+        self._timeout = timeout
+        self._process_id = os.getpid()
+        self._barriers: list[Any] = []
+        _unfreed.append(self)
+
+    @property
+    def is_inherited(self) -> bool:
+        """Whether this process is a fork, which has none of the groups' threads."""
+        return os.getpid() != self._process_id
+
+    @property
+    def is_unused(self) -> bool:
+        return not self.is_open or self._world() is None
+
+    @property
+    def is_troubled(self) -> bool:
+        return (world := self._world()) is not None and world.is_troubled
+
+    def is_idle(self) -> bool:
+        """Whether all work is complete, and no more is due."""
+        has_finished = [queue.has_finished() for queue in self._queues]
+        is_due = self._world() is not None and any(queue.waiting for queue in self._queues)
+        return all(has_finished) and not is_due
+
+    def advance(self, *, gives_up: bool = False) -> bool:
+        """Takes the next step of closing, and tells whether there is nothing more to wait for.
+
+        If a peer has gone without the barriers, another may still be reading. Then the groups are
+        freed only with `gives_up`.
+        """
+        if self not in _unfreed:
+            return True
+        if not self._barriers:
+            if self.is_troubled or self._queues[0].backend is None:
+                self.free(is_agreed=False)
+                return True
+            if not self.is_idle():
+                return False
+            self.is_open = False
+            gloo = self._queues[0].backend
+            gloo._set_default_timeout(self._timeout)
+            self._barriers = [gloo.barrier(), gloo.barrier()]
+        if not all(barrier.is_completed() for barrier in self._barriers):
+            return False
+        is_agreed = _has_succeeded(self._barriers[0])
+        if is_agreed or gives_up or self._size == 2:
+            self._barriers = []
+            self.free(is_agreed=is_agreed)
+        return True
+
+    def free(self, *, is_agreed: bool) -> None:
+        """Frees all but the Gloo groups with work in flight, whose destructors would wait."""
+        self.is_open = False
+        for queue in self._queues:
+            if isinstance(queue.backend, Nccl):
+                queue.backend.close(GRACE_S, is_agreed=is_agreed)
+                queue.drop_backend()
+            elif queue.has_finished():
+                queue.drop_backend()
+        if self in _unfreed and all(queue.backend is None for queue in self._queues):
+            _unfreed.remove(self)
+
+
+def _has_succeeded(work: Any) -> bool:
+    try:
+        work.wait()
+    except RuntimeError:
+        return False
+    return True
+
+
+def close(chosen: Iterable[Connections]) -> None:
+    """Every rank should call it. It waits for the others, for `GRACE_S` at most."""
+    own = [each for first in chosen for each in (first, *first.dependents) if not each.is_inherited]
+    try:
+        _wait_briefly(lambda: all([each.advance() for each in own]))  # noqa: C419  # none is skipped
+    finally:
+        for each in own:
+            each.is_open = False
+    sweep()
+
+
+def sweep(*, gives_up: bool = False) -> None:
+    """Advances the closing of all that no world uses any more, without waiting for a peer."""
+    for each in list(_unfreed):
+        if each.is_unused and not each.is_inherited:
+            each.advance(gives_up=gives_up)
+
+
+class _GroupRanks(dict[int, int]):
+    """torch's record of a group's ranks, whose end is the only sign of `destroy_process_group`."""
+
+    def __init__(self, ranks: dict[int, int]) -> None:
+        super().__init__(ranks)
+        self.dependents: weakref.WeakSet[Connections] = weakref.WeakSet()
+        weakref.finalize(self, close, self.dependents).atexit = False
+
+
+def close_with_group(group: Any, connections: Connections) -> None:
+    """Closes the connections when the script destroys that process group."""
+    records: Any = dist.distributed_c10d._world.pg_group_ranks
+    if not isinstance(records[group], _GroupRanks):
+        records[group] = _GroupRanks(records[group])
+    records[group].dependents.add(connections)
+
+
+def _wait_briefly(is_over: Callable[[], bool]) -> None:
+    deadline = time.monotonic() + GRACE_S
+    while not is_over() and time.monotonic() < deadline:
+        wait.advance_all()
+        time.sleep(wait.LONGEST_POLL_S / 5)
+
+
+@atexit.register
+def _leave() -> None:
+    """Lets work in flight end, and then leaks the groups, whose destructors would wait for it."""
+    if not _unfreed:
+        return
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(_unfreed))
+    awaited = [each for each in _unfreed if not (each.is_inherited or each.is_troubled)]
+    with contextlib.suppress(KeyboardInterrupt):
+        wait.advance_all()
+        _wait_briefly(lambda: all([each.is_idle() for each in awaited]))  # noqa: C419
+        time.sleep(2 * wait.LONGEST_POLL_S)  # lets Gloo's threads drop their last work
