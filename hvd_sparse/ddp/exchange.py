@@ -169,6 +169,7 @@ def compress(
         sync = WrapperlessSync(parameters, make_local_worlds(["here"])[0], config)
     if earlier is not None:
         sync.take_over(earlier)
+        c10d.close(earlier.compressing.world)
     _syncs[module] = weakref.ref(sync)
     return GradientExchange(sync, optimizers)
 
