@@ -99,8 +99,8 @@ def survey(waiter: Waiter, machines: Sequence[str], pin: str) -> Survey:
     if link is not None and connected is None and world.rank == 0 and world.size > 1:
         _logger.warning(
             "hvd_sparse: the link is long (%s), but each step will wait for several round trips."
-            " To avoid that, let the ranks reach each other's TCP ports over IPv4, on the interface"
-            " that GLOO_SOCKET_IFNAME names if it is set, and use at most %d ranks.",
+            " To avoid that, set GLOO_SOCKET_IFNAME to an interface on which the ranks reach each"
+            " other's TCP ports over IPv4, and use at most %d ranks.",
             link,
             MOST_DIRECT_RANKS,
         )

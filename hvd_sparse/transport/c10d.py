@@ -25,7 +25,7 @@ from torch._C._distributed_c10d import AllreduceCoalescedOptions, PrefixStore
 
 from hvd_sparse.devices import device_of
 from hvd_sparse.errors import ExchangeError, NotInitializedError, StallError
-from hvd_sparse.transport import closing
+from hvd_sparse.transport import closing, sockets
 from hvd_sparse.transport.base import Collective, World
 from hvd_sparse.transport.nccl import Nccl
 from hvd_sparse.transport.queues import CLOSED, Calls, Queue, Ticket
@@ -173,10 +173,12 @@ def connect_through(
     """The ranks meet in `store`. One node of a world stays on loopback, and closes with it."""
     closing.sweep()  # The peers may finish these barriers while all connect.
     on_loopback = node_of is not None
+    earlier = sockets.connections()
     gloos = [
         _connect_gloo(PrefixStore(str(index), store), rank, ranks, timeout_s, on_loopback)
         for index in range(1 if has_nccl else HOST_QUEUES)
     ]
+    sockets.keep_alive({ends.peer_address for ends in sockets.connections() - earlier})
     nccl = None
     if has_nccl:
         options = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)

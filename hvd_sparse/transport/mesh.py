@@ -27,11 +27,12 @@ import psutil
 
 from hvd_sparse.environment import read_variable
 from hvd_sparse.errors import TransportError
+from hvd_sparse.transport import sockets
 from hvd_sparse.transport.base import World
 from hvd_sparse.transport.handshake import gather_json
 from hvd_sparse.transport.wait import Waiter, advance_all
 
-CONNECT_TIMEOUT_S = 5.0  # for each address
+CONNECT_TIMEOUT_S = 5.0
 EXIT_GRACE_S = 3.0
 LOSS_GRACE_S = 20.0  # in which what a rank sent before its own shutdown may still arrive
 WATCH_INTERVAL_S = 0.05
@@ -193,16 +194,13 @@ def _receive(connection: socket.socket, size: int) -> bytearray:
 def connect(waiter: Waiter, machines: Sequence[str]) -> Mesh | None:
     """Needs every rank, and waits. If any two cannot connect, all get None."""
     world, token = waiter.world, secrets.token_bytes(16)
-    is_one_machine = len(set(machines)) == 1
-    addresses = ["127.0.0.1"] if is_one_machine else _own_addresses()
+    address = "127.0.0.1" if len(set(machines)) == 1 else _own_address(waiter, machines)
+    if not all(gather_json(waiter, "hvd_sparse.mesh.placed", bool(address), "connecting")):
+        return None
     connections: dict[int, socket.socket] = {}
-    place = addresses[0] if len(addresses) == 1 else ""
-    with socket.create_server((place, 0), backlog=world.size) as listener:
-        own = {"addresses": addresses, "port": listener.getsockname()[1], "token": token.hex()}
+    with socket.create_server((address, 0), backlog=world.size) as listener:
+        own = {"address": address, "port": listener.getsockname()[1], "token": token.hex()}
         offers = gather_json(waiter, "hvd_sparse.mesh.offer", own, "connecting")
-        for machine, offer in zip(machines, offers, strict=True):
-            if machine != machines[world.rank]:  # an address that both have is a local bridge's
-                offer["addresses"] = [at for at in offer["addresses"] if at not in addresses]
         with ThreadPoolExecutor(max(world.rank, 1)) as pool:
             called = list(pool.map(lambda offer: _call(offer, world.rank), offers[: world.rank]))
         connections.update({peer: found for peer, found in enumerate(called) if found})
@@ -220,26 +218,49 @@ def connect(waiter: Waiter, machines: Sequence[str]) -> Mesh | None:
     for connection in connections.values():
         connection.settimeout(None)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    sockets.keep_alive({connection.getpeername()[0] for connection in connections.values()})
     return Mesh(world, connections)
 
 
-def _own_addresses() -> list[str]:
+def _own_address(waiter: Waiter, machines: Sequence[str]) -> str:
+    """This host's address on the interface that the job uses, or nothing. Needs every rank.
+
+    That is the interface that a variable names, or else the one that the job's connections to other
+    hosts take. MPI over InfiniBand may have none, and then the host's name decides, as for Gloo.
+    """
     named = read_variable("GLOO_SOCKET_IFNAME") or read_variable("HOROVOD_GLOO_IFACE")
-    return [
+    own: list[str] = [
         found.address
         for name, all_found in psutil.net_if_addrs().items()
         for found in all_found
         if found.family == socket.AF_INET and not ipaddress.ip_address(found.address).is_loopback
         if not named or name in named.split(",")
     ]
+    everyones = gather_json(waiter, "hvd_sparse.mesh.addresses", own, "connecting")
+    remote = {
+        address
+        for machine, addresses in zip(machines, everyones, strict=True)
+        for address in addresses
+        if machine != machines[waiter.world.rank]
+    }
+    # An address that two hosts have is a local bridge's.
+    own, remote = [address for address in own if address not in remote], remote.difference(own)
+    used = [ends.own_address for ends in sockets.connections() if ends.peer_address in remote]
+    if in_use := [address for address in own if address in used]:
+        return max(in_use, key=used.count)
+    if named or len(own) < 2:
+        return own[0] if own else ""
+    with contextlib.suppress(OSError):
+        if (by_name := socket.gethostbyname(socket.gethostname())) in own:
+            return by_name
+    return ""
 
 
 def _call(offer: Mapping[str, Any], rank: int) -> socket.socket | None:
-    for address in offer["addresses"]:
-        with contextlib.suppress(OSError):
-            connection = socket.create_connection((address, offer["port"]), CONNECT_TIMEOUT_S)
-            connection.sendall(_GREETING.pack(bytes.fromhex(offer["token"]), rank))
-            return connection
+    with contextlib.suppress(OSError):
+        connection = socket.create_connection((offer["address"], offer["port"]), CONNECT_TIMEOUT_S)
+        connection.sendall(_GREETING.pack(bytes.fromhex(offer["token"]), rank))
+        return connection
     return None
 
 

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import socket
 import tempfile
 import time
 from unittest import mock
@@ -46,6 +47,22 @@ def case_sibling_groups_that_share_a_store_stay_apart():
     time.sleep(0.5 * (dist.get_rank() in (1, 2)))
     hvd_sparse.ddp.compress(model, optimizer, "none", timeout=30)
     assert step(model, optimizer) == [2.5, 5.0][dist.get_rank() % 2]
+
+
+def case_gloos_connections_are_kept_alive_and_the_scripts_own_too():
+    def are_kept_alive():
+        found = []
+        for connection in psutil.Process().net_connections("tcp4"):
+            if connection.status == psutil.CONN_ESTABLISHED:
+                with socket.socket(fileno=os.dup(connection.fd)) as copy:
+                    found.append(copy.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE))
+        return found
+
+    model, optimizer = wrap(dist.new_group())
+    assert not all(before := are_kept_alive())
+    hvd_sparse.ddp.compress(model, optimizer)
+    assert all(after := are_kept_alive())
+    assert len(after) > len(before)
 
 
 def held():

@@ -1,8 +1,11 @@
 """The ranks' own connections, on loopback."""
 
+import os
 import socket
 import sys
+import threading
 import time
+from types import SimpleNamespace
 from unittest import mock
 
 import launch
@@ -11,7 +14,7 @@ import torch
 from threads import on_ranks
 
 from hvd_sparse import ExchangeError
-from hvd_sparse.transport import mesh
+from hvd_sparse.transport import mesh, sockets
 from hvd_sparse.transport.direct import DirectWorld
 from hvd_sparse.transport.wait import Waiter
 
@@ -102,6 +105,77 @@ def test_a_stranger_is_turned_away():
     assert strangers[0].recv(1) == b""
     with pytest.raises(ConnectionRefusedError):
         socket.create_connection(second.connections[0].getpeername())
+
+
+def test_idle_connections_are_kept_alive():
+    (_, first), (_, second) = connected(2)
+    for connection in (first.connections[1], second.connections[0]):
+        assert connection.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE)
+        assert connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE) <= 120
+
+
+def test_keep_alives_leave_other_connections_and_every_blocking_mode_alone():
+    with (
+        socket.create_server(("127.0.0.2", 0)) as server,
+        socket.create_connection(server.getsockname()) as connection,
+    ):
+        socket.setdefaulttimeout(5)
+        try:
+            sockets.keep_alive({"127.0.0.3"})
+        finally:
+            socket.setdefaulttimeout(None)
+        assert not connection.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE)
+        assert os.get_blocking(connection.fileno())
+
+
+@pytest.mark.parametrize(
+    ("named", "used", "by_name", "listens_on"),
+    [
+        ("", "job", "public", "job"),
+        ("job,public", "public", "job", "public"),
+        ("job,public", None, "public", "job"),
+        ("", None, "job", "job"),
+        ("", None, "bridge", None),
+        ("absent", "job", "job", None),
+    ],
+)
+def test_a_rank_listens_only_on_the_interface_that_the_job_uses(
+    named, used, by_name, listens_on, monkeypatch
+):
+    """Two hosts with three interfaces each are made up, from addresses of the loopback."""
+    own = threading.local()
+
+    def address(interface, rank):
+        network = ["bridge", "job", "public"].index(interface)
+        return f"127.0.{network + 1}.{1 if interface == 'bridge' else rank + 1}"
+
+    def interfaces():
+        return {
+            name: [SimpleNamespace(family=socket.AF_INET, address=address(name, own.rank))]
+            for name in ("bridge", "job", "public")
+        }
+
+    def in_use():
+        return [sockets.Ends(address(used, own.rank), 1, address(used, 1 - own.rank), 1)]
+
+    def listen(place, create=socket.create_server, **options):
+        assert place[0].startswith("127.")
+        own.listened = place[0]
+        return create(place, **options)
+
+    def work(world):
+        own.rank, own.listened = world.rank, None
+        return mesh.connect(Waiter(world, 30, 0), "ab"), own.listened
+
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", named)
+    monkeypatch.setattr(mesh.psutil, "net_if_addrs", interfaces)
+    monkeypatch.setattr(mesh.ipaddress.IPv4Address, "is_loopback", False)
+    monkeypatch.setattr(sockets, "connections", in_use if used else list)
+    monkeypatch.setattr(socket, "gethostbyname", lambda _: address(by_name, own.rank))
+    monkeypatch.setattr(socket, "create_server", listen)
+    for rank, (made, listened) in enumerate(on_ranks(work, "ab")):
+        assert listened == (listens_on and address(listens_on, rank))
+        assert (made is None) == (listens_on is None)
 
 
 def test_if_two_ranks_cannot_connect_none_has_a_mesh():

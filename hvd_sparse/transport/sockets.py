@@ -1,0 +1,65 @@
+"""This process's TCP connections, including those that Gloo or MPI made and offer no handle on."""
+
+import contextlib
+import os
+import socket
+from collections.abc import Collection, Iterator
+from typing import NamedTuple
+
+# A probe each idle minute keeps a NAT's entry. The kernel gives up after 15 unanswered ones, which
+# is about as long as it goes on resending data.
+_KEEP_ALIVE = {socket.TCP_KEEPIDLE: 60, socket.TCP_KEEPINTVL: 60, socket.TCP_KEEPCNT: 15}
+
+
+class Ends(NamedTuple):
+    """The two ends of a connection."""
+
+    own_address: str
+    own_port: int
+    peer_address: str
+    peer_port: int
+
+
+def connections() -> set[Ends]:
+    return {ends for _, ends in _borrow_each()}
+
+
+def keep_alive(peer_addresses: Collection[str]) -> None:
+    """Turns keep-alives on for every connection to these hosts, so that a NAT drops no idle one.
+
+    That takes in the script's own process groups, which fall idle once we carry the gradients.
+    """
+    for connection, ends in _borrow_each():
+        with contextlib.suppress(OSError):  # Its owner may have closed it meanwhile.
+            is_on = connection.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE)
+            if ends.peer_address in peer_addresses and not is_on:
+                for option, value in _KEEP_ALIVE.items():
+                    connection.setsockopt(socket.IPPROTO_TCP, option, value)
+                connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+
+
+def _borrow_each() -> Iterator[tuple[socket.socket, Ends]]:
+    descriptors = []
+    with contextlib.suppress(OSError):  # A sandbox may have no /proc.
+        descriptors = os.listdir("/proc/self/fd")
+    for descriptor in map(int, descriptors):
+        try:
+            # With this flag, Python leaves the owner's blocking mode alone.
+            borrowed = socket.socket(type=socket.SOCK_NONBLOCK, fileno=descriptor)
+        except OSError:
+            continue
+        try:
+            if borrowed.proto == socket.IPPROTO_TCP:
+                yield (
+                    borrowed,
+                    Ends(*_plain(borrowed.getsockname()), *_plain(borrowed.getpeername())),
+                )
+        except OSError:  # It is a listener, or has been closed.
+            pass
+        finally:
+            borrowed.detach()
+
+
+def _plain(end: tuple[str, int]) -> tuple[str, int]:
+    """An IPv6 socket, such as torch's store has, gives an IPv4 address a prefix."""
+    return end[0].removeprefix("::ffff:"), end[1]
