@@ -44,16 +44,25 @@ def chosen_isa() -> _native.Isa:
 
 
 def resolve_timeout(timeout: float | Default | None) -> float:
-    """In seconds, with infinity for None."""
+    """The timeout in seconds, for a transport that has no default of its own."""
+    return chosen_timeout(timeout) or DEFAULT_TIMEOUT_S
+
+
+def chosen_timeout(timeout: float | Default | None) -> float | None:
+    """The seconds that the argument or else the variable sets, or None if neither does.
+
+    An argument of None, or the variable's "none", gives infinity.
+    """
     if timeout is None:
         return math.inf
     if timeout is not Default.DEFAULT:
         if not isinstance(timeout, Real) or not timeout > 0:
             raise ValueError(f"timeout must be a positive number of seconds or None: {timeout!r}")
         return float(timeout)
-    text = read_variable("HVD_SPARSE_TIMEOUT").lower() or str(DEFAULT_TIMEOUT_S)
+    if not (text := read_variable("HVD_SPARSE_TIMEOUT").lower()):
+        return None
     try:
-        return resolve_timeout(None if text == "none" else float(text.removesuffix("s")))
+        return chosen_timeout(None if text == "none" else float(text.removesuffix("s")))
     except ValueError:
         raise ValueError(
             f"HVD_SPARSE_TIMEOUT={text!r} is not valid. Give a positive number of seconds, or none."

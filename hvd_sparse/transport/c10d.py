@@ -10,8 +10,10 @@ A stream can be put behind NCCL's work before that has run. So there a result co
 soon as its collective has left, and a hook queues all phases of a bucket at once.
 """
 
+import contextlib
 import functools
 import hashlib
+import math
 import time
 import weakref
 from collections.abc import Callable, Iterable, Sequence
@@ -24,6 +26,7 @@ from torch import Tensor
 from torch._C._distributed_c10d import AllreduceCoalescedOptions, PrefixStore
 
 from hvd_sparse.devices import device_of
+from hvd_sparse.environment import DEFAULT_TIMEOUT_S
 from hvd_sparse.errors import ExchangeError, NotInitializedError, StallError
 from hvd_sparse.transport import closing, sockets
 from hvd_sparse.transport.base import Collective, World
@@ -253,6 +256,21 @@ def check_group(group: Any) -> Any:
             " torch.distributed.new_group() or of a device mesh's get_group()."
         )
     return group
+
+
+def timeout_of(group: Any) -> float:
+    """A process group's own timeout in seconds, or the default group's for None.
+
+    It is `DEFAULT_TIMEOUT_S` where there is no such group, or its back end has none, as with MPI.
+    """
+    if group is None and dist.is_available() and dist.is_initialized():
+        group = dist.group.WORLD
+    for device in getattr(group, "_device_types", ()):
+        backend = group._get_backend(device)
+        backend = getattr(backend, "wrapped_pg", backend)  # under TORCH_DISTRIBUTED_DEBUG=DETAIL
+        with contextlib.suppress(AttributeError, RuntimeError):
+            return float(backend.options._timeout.total_seconds()) or math.inf
+    return DEFAULT_TIMEOUT_S
 
 
 def shared_world(group: Any, timeout_s: float) -> C10dWorld:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from hvd_sparse.environment import DEFAULT_TIMEOUT_S
 from hvd_sparse.transport.base import World
 
 
@@ -20,6 +21,15 @@ def world_of(ranks: Any, timeout_s: float) -> World | None:
     from hvd_sparse.transport import horovod
 
     return horovod.world_of(horovod.ALL_RANKS if ranks is None else ranks)
+
+
+def timeout_of(ranks: Any) -> float:
+    """The default timeout in seconds for what `world_of` takes: a process group has its own."""
+    if _means_torch_distributed(ranks):
+        from hvd_sparse.transport import c10d
+
+        return c10d.timeout_of(ranks)
+    return DEFAULT_TIMEOUT_S
 
 
 def _means_torch_distributed(ranks: Any) -> bool:
