@@ -16,7 +16,7 @@ from hvd_sparse.ddp.local_sync import LocalDdpSync, check_whole_replicas
 from hvd_sparse.engine.config import check_exclude
 from hvd_sparse.engine.metrics import Stats
 from hvd_sparse.engine.rules import matches, read_rules
-from hvd_sparse.environment import Default, resolve_timeout
+from hvd_sparse.environment import Default, chosen_timeout
 from hvd_sparse.training import stopping
 from hvd_sparse.training.launch_check import check_sees_all_ranks
 from hvd_sparse.training.parameters import Parameters, optimizers_within, parameters_of
@@ -116,7 +116,7 @@ def compress(
         local_steps: with H above 1, each node steps by itself, and every H steps the nodes exchange
             their weights' changes, compressed. Call `flush()` before you evaluate or save.
         timeout: seconds of waiting before `StallError`, or None. The default is
-            `HVD_SPARSE_TIMEOUT`, or else 1800.
+            `HVD_SPARSE_TIMEOUT`, or else the process group's own.
         group: for a sharded model, the ranks that hold the same shard as this one. For DDP, it is
             the wrapper's own group.
     """
@@ -136,7 +136,8 @@ def compress(
         momentum=momentum,
         staleness=staleness,
         local_steps=local_steps,
-        timeout_s=resolve_timeout(timeout),
+        timeout_s=chosen_timeout(timeout)
+        or c10d.timeout_of(model.process_group if is_ddp else group),
     )
     if config.local_steps > 1:
         check_whole_replicas(model, optimizers)
@@ -179,7 +180,7 @@ def should_stop() -> bool:
 
     From the first call on, these signals no longer end the process. Once true, it stays true.
     """
-    timeout_s = resolve_timeout(Default.DEFAULT)
+    timeout_s = chosen_timeout(Default.DEFAULT) or c10d.timeout_of(None)
     if dist.is_available() and dist.is_initialized():
         return stopping.should_stop(lambda: c10d.shared_world(None, timeout_s), timeout_s)
     return stopping.should_stop(lambda: make_local_worlds(["here"])[0], timeout_s)

@@ -18,11 +18,11 @@ from hvd_sparse.collective.residuals import Residuals
 from hvd_sparse.collective.route import Nodes, as_equals, group_into_nodes
 from hvd_sparse.collective.splits import Entry, check_limits
 from hvd_sparse.devices import device_of
-from hvd_sparse.environment import Default, resolve_timeout
+from hvd_sparse.environment import Default, chosen_timeout
 from hvd_sparse.errors import StallError
 from hvd_sparse.transport import handshake, wait
 from hvd_sparse.transport.base import World
-from hvd_sparse.transport.lookup import world_of
+from hvd_sparse.transport.lookup import timeout_of, world_of
 
 _HOROVOD_OPS = {0: "Average", 1: "Sum"}
 
@@ -94,7 +94,7 @@ class CompressedAllreduce:
         op: `"average"` or `"sum"`, or Horovod's or torch.distributed's constant for either.
         process_set: a Horovod process set or a torch.distributed group. The default is all ranks.
         timeout: seconds of waiting before `StallError`, or None. The default is
-            `HVD_SPARSE_TIMEOUT`, or else 1800.
+            `HVD_SPARSE_TIMEOUT`, or else a torch.distributed group's own, or else 1800.
     """
 
     def __init__(
@@ -108,7 +108,7 @@ class CompressedAllreduce:
         if not isinstance(name, str) or not name:
             raise ValueError(f"name must be some text, not {name!r}.")
         spec = self._spec = parse_spec(compression)
-        self._timeout_s = resolve_timeout(timeout)
+        self._timeout_s = chosen_timeout(timeout)
         if isinstance(spec, Auto):
             raise ValueError(
                 f"{spec} follows the steps of a training job, which only DistributedOptimizer sees."
@@ -136,7 +136,8 @@ class CompressedAllreduce:
 
     def start(self, tensor: Tensor) -> Handle:
         """Reads the tensor, which is then free to change, and begins its reduction."""
-        world = world_of(self._process_set, self._timeout_s)
+        timeout_s = self._timeout_s or timeout_of(self._process_set)
+        world = world_of(self._process_set, timeout_s)
         if world is None:
             raise ValueError(f"This rank is not in {self._process_set}, so it cannot reduce.")
         self._check(tensor)
@@ -156,7 +157,7 @@ class CompressedAllreduce:
                 self._residuals.replace({})  # the exchange is of no further use
                 raise
             exchange.drive()
-            waiter = wait.Waiter(world, self._timeout_s, self._step)
+            waiter = wait.Waiter(world, timeout_s, self._step)
             self._pending = _Pending(exchange, waiter, tensor.dtype)
             handle = Handle(self, self._pending)
             self._pending.handle = weakref.ref(handle)

@@ -5,6 +5,7 @@ import os
 import socket
 import tempfile
 import time
+from datetime import timedelta
 from unittest import mock
 
 import psutil
@@ -63,6 +64,35 @@ def case_gloos_connections_are_kept_alive_and_the_scripts_own_too():
     hvd_sparse.ddp.compress(model, optimizer)
     assert all(after := are_kept_alive())
     assert len(after) > len(before)
+
+
+def case_the_default_timeout_is_the_groups_own():
+    """Rank 0 reduces alone, and the others join in once it has given up."""
+    group = dist.new_group()
+    hvd_sparse.CompressedAllreduce("none", "connects", process_set=group)(torch.ones(9))
+    group._get_backend(torch.device("cpu")).options._timeout = timedelta(seconds=0.5)
+    op = hvd_sparse.CompressedAllreduce("none", process_set=group)
+    if dist.get_rank() == 0:
+        handle, begun = op.start(torch.ones(9)), time.monotonic()
+        with pytest.raises(hvd_sparse.StallError):
+            handle.wait()
+        assert time.monotonic() - begun < 10
+    dist.barrier()
+    if dist.get_rank() > 0:
+        hvd_sparse.CompressedAllreduce("none", process_set=group, timeout=60)(torch.ones(9))
+    else:
+        while not handle.done():
+            time.sleep(0.01)
+
+    def timeout_s(**options):
+        exchange = hvd_sparse.ddp.compress(model, optimizer, **options)
+        return exchange._sync.engine.waiter().timeout_s
+
+    model, optimizer = wrap(dist.new_group(timeout=timedelta(seconds=77)))
+    assert timeout_s() == 77
+    assert timeout_s(timeout=88) == 88
+    with mock.patch.dict(os.environ, HVD_SPARSE_TIMEOUT="99"):
+        assert timeout_s() == 99
 
 
 def held():
