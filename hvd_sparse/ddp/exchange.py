@@ -1,5 +1,6 @@
 """`compress`, and the object that it returns."""
 
+import sys
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -157,6 +158,7 @@ def compress(
         world = c10d.connect(sharded.check_shards(model, group), config.timeout_s, weights)
         sync = sharded.ShardedSync(model, parameters, world, config)
     elif dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
+        _refuse_replicate(model)
         raise TypeError(
             f"compress() got a {type(model).__name__}, whose gradients nothing reduces. Wrap it in"
             " DistributedDataParallel first, or pass what accelerator.prepare() returned."
@@ -184,6 +186,15 @@ def should_stop() -> bool:
     if dist.is_available() and dist.is_initialized():
         return stopping.should_stop(lambda: c10d.shared_world(None, timeout_s), timeout_s)
     return stopping.should_stop(lambda: make_local_worlds(["here"])[0], timeout_s)
+
+
+def _refuse_replicate(model: nn.Module) -> None:
+    composable = sys.modules.get("torch.distributed._composable.replicate")
+    if any(isinstance(part, getattr(composable, "DDP", ())) for part in model.modules()):
+        raise TypeError(
+            "replicate() makes its DDP only in the first forward pass, so compress() has nothing to"
+            " hook into. Use model = DistributedDataParallel(model) in its place."
+        )
 
 
 def _check_optimizers(optimizer: Any) -> list[Optimizer]:

@@ -14,6 +14,7 @@ import ranks
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed._composable.replicate import replicate
 from torch.nn.parallel import DistributedDataParallel
 
 import hvd_sparse.ddp
@@ -93,6 +94,13 @@ def case_the_default_timeout_is_the_groups_own():
     assert timeout_s(timeout=88) == 88
     with mock.patch.dict(os.environ, HVD_SPARSE_TIMEOUT="99"):
         assert timeout_s() == 99
+
+
+def case_replicate_is_refused_with_its_remedy():
+    for model in (replicate(nn.Linear(2, 2)), nn.Sequential(replicate(nn.Linear(2, 2)))):
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        with pytest.raises(TypeError, match=r"replicate\(\) .* DistributedDataParallel\(model\)"):
+            hvd_sparse.ddp.compress(model, optimizer)
 
 
 def held():
