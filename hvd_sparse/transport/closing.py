@@ -127,20 +127,23 @@ def sweep(*, gives_up: bool = False) -> None:
             each.advance(gives_up=gives_up)
 
 
-class _GroupRanks(dict[int, int]):
-    """torch's record of a group's ranks, whose end is the only sign of `destroy_process_group`."""
+class _GroupRecord(str):
+    """Stands in for the text in which torch records a group's back ends.
 
-    def __init__(self, ranks: dict[int, int]) -> None:
-        super().__init__(ranks)
+    `destroy_process_group` has no hook, and a DDP wrapper keeps the group itself alive. But that
+    call drops this record.
+    """
+
+    def __init__(self, _: str) -> None:
         self.dependents: weakref.WeakSet[Connections] = weakref.WeakSet()
         weakref.finalize(self, close, self.dependents).atexit = False
 
 
 def close_with_group(group: Any, connections: Connections) -> None:
     """Closes the connections when the script destroys that process group."""
-    records: Any = dist.distributed_c10d._world.pg_group_ranks
-    if not isinstance(records[group], _GroupRanks):
-        records[group] = _GroupRanks(records[group])
+    records: Any = dist.distributed_c10d._world.pg_backend_config
+    if not isinstance(records[group], _GroupRecord):
+        records[group] = _GroupRecord(records[group])
     records[group].dependents.add(connections)
 
 
