@@ -100,7 +100,8 @@ def _in_a_thread(call: Callable[[], None], patience_s: float) -> Future[None]:
 
     def run() -> None:
         try:
-            outcome.set_result(call())
+            call()
+            outcome.set_result(None)
         except Exception as error:
             outcome.set_exception(error)
 
