@@ -14,9 +14,12 @@ import contextlib
 import functools
 import hashlib
 import math
+import os
+import threading
 import time
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -25,16 +28,122 @@ import torch.distributed as dist
 from torch import Tensor
 from torch._C._distributed_c10d import AllreduceCoalescedOptions, PrefixStore
 
-from hvd_sparse.devices import device_of
+from hvd_sparse.devices import Mark, device_of
 from hvd_sparse.environment import DEFAULT_TIMEOUT_S
-from hvd_sparse.errors import ExchangeError, NotInitializedError, StallError
+from hvd_sparse.errors import ExchangeError, NotInitializedError, StallError, TransportError
 from hvd_sparse.transport import closing, sockets
 from hvd_sparse.transport.base import Collective, World
 from hvd_sparse.transport.nccl import Nccl
-from hvd_sparse.transport.queues import CLOSED, Calls, Queue, Ticket
 
 HOST_QUEUES = 4  # the phases of an exchange across nodes of several ranks
 _NEVER = timedelta(days=20)  # our own waits have the deadline, and can be resumed
+_CLOSED = (
+    "its connections have been closed. Call it before destroy_process_group(), and use only what"
+    " the model's latest compress() returned."
+)
+
+# Yields each c10d work that it starts, and whether that was its last.
+Calls = Generator[tuple[Any, bool], None, None]
+
+
+class _Ticket:
+    """One collective's place in a queue."""
+
+    def __init__(self, queue: "_Queue") -> None:
+        self.queue = queue
+        self.calls: Calls | None = None  # None while it is only reserved
+        self.work: Any = None
+        self.result: Tensor | None = None
+        self.on_its_stream: Callable[[], Any] = contextlib.nullcontext  # which made the tensor
+        self.error = ""
+        self.has_left = False  # it holds nothing up any more
+
+    def fail(self, error: str) -> None:
+        self.error = error
+        self.has_left = True
+
+    def try_to_leave(self) -> bool:
+        if self.queue.backend is None:
+            self.fail(_CLOSED)
+        try:
+            while self.calls is not None and not self.has_left and self._is_complete():
+                with self.on_its_stream():
+                    self.work, self.has_left = next(self.calls)
+        except RuntimeError as error:
+            self.fail(str(error))
+        return self.has_left
+
+    def poll(self) -> Tensor | None:
+        self.queue.advance()
+        try:
+            if not self.error:
+                return self.result if self.has_left and self._has_arrived() else None
+        except RuntimeError as error:
+            self.error = str(error)
+        raise TransportError(self.error)
+
+    def drop_work(self) -> None:
+        """Keeps only the outcome of work that is complete."""
+        try:
+            self._is_complete()
+        except RuntimeError as error:
+            self.error = str(error)
+        self.work = None
+
+    def _has_arrived(self) -> bool:
+        if not self.queue.is_on_streams:
+            return self._is_complete()
+        if self.work is not None and self.result is not None:
+            self.work.wait()  # which holds up the current stream, and not the host
+            self.queue.last_work = device_of(self.result.device).mark()
+            self.work = self.calls = None  # they hold buffers that later work may now reuse
+        return True
+
+    def _is_complete(self) -> bool:
+        if self.work is not None and not self.work.is_completed():
+            return False
+        if self.work is not None:
+            self.work.wait()  # raises its error, and orders the current stream behind it
+        return True
+
+
+class _Queue:
+    """Starts collectives on one process group, in the order of their tickets."""
+
+    def __init__(self, backend: Any, *, is_on_streams: bool = False) -> None:
+        self.backend = backend
+        self.is_on_streams = is_on_streams
+        self.last_work = Mark()
+        self.waiting: deque[_Ticket] = deque()
+        # Gloo's threads would need the GIL to free a tensor, and at exit that aborts the process.
+        self._started: deque[_Ticket] = deque()
+        self._tickets: weakref.WeakSet[_Ticket] = weakref.WeakSet()
+        self._lock = threading.RLock()
+
+    def add_ticket(self) -> _Ticket:
+        self.waiting.append(ticket := _Ticket(self))
+        self._tickets.add(ticket)
+        return ticket
+
+    def advance(self) -> None:
+        with self._lock:
+            while self.waiting and self.waiting[0].try_to_leave():
+                if (ticket := self.waiting.popleft()).work is not None and not self.is_on_streams:
+                    self._started.append(ticket)
+            while self._started and self._started[0].work.is_completed():
+                self._started.popleft()
+
+    def has_finished(self) -> bool:
+        """Tells whether all that was started is complete."""
+        self.advance()
+        return not self._started and self.last_work.has_passed()
+
+    def drop_backend(self) -> None:
+        """Lets go of the process group. Tickets that are still waiting then fail."""
+        with self._lock:
+            self.backend = None
+            for ticket in [] if self.is_on_streams else list(self._tickets):
+                ticket.drop_work()  # Gloo's work keeps its group's sockets open.
 
 
 class C10dWorld(World):
@@ -49,10 +158,10 @@ class C10dWorld(World):
         self.nccl = nccl
         self.has_nccl = nccl is not None
         self.connections: closing.Connections | None = None  # A simulation has none.
-        self._reserved: dict[str, Ticket] = {}
-        self._host_queues = self._device_queues = [Queue(backend) for backend in gloos]
+        self._reserved: dict[str, _Ticket] = {}
+        self._host_queues = self._device_queues = [_Queue(backend) for backend in gloos]
         if nccl is not None:
-            self._device_queues = [Queue(nccl, is_on_streams=True)]
+            self._device_queues = [_Queue(nccl, is_on_streams=True)]
         self.queues = list(dict.fromkeys([*self._host_queues, *self._device_queues]))
 
     def reserve(self, names: Sequence[str], device: torch.device) -> None:
@@ -70,7 +179,7 @@ class C10dWorld(World):
     def alltoall(
         self, name: str, sent: Tensor, splits: Sequence[int], incoming: Sequence[int]
     ) -> Collective:
-        def calls(ticket: Ticket) -> Calls:
+        def calls(ticket: _Ticket) -> Calls:
             yield _alltoall(ticket, sent, splits, incoming), True
 
         return self._start(name, sent, calls)
@@ -81,7 +190,7 @@ class C10dWorld(World):
         """As an alltoall, which takes one hop and unequal lengths."""
         splits = [len(sent)] * self.size
 
-        def calls(ticket: Ticket) -> Calls:
+        def calls(ticket: _Ticket) -> Calls:
             counts = incoming
             if counts is None:
                 own, ones = torch.tensor(splits, device=sent.device), [1] * self.size
@@ -101,7 +210,7 @@ class C10dWorld(World):
         if prescale * postscale != 1:
             tensor.mul_(prescale * postscale)
 
-        def calls(ticket: Ticket) -> Calls:
+        def calls(ticket: _Ticket) -> Calls:
             ticket.result = tensor
             yield ticket.queue.backend.allreduce([tensor]), True
 
@@ -111,7 +220,7 @@ class C10dWorld(World):
         options: Any = AllreduceCoalescedOptions()
         options.reduceOp = dist.ReduceOp.AVG if averages else dist.ReduceOp.SUM
 
-        def calls(ticket: Ticket) -> Calls:
+        def calls(ticket: _Ticket) -> Calls:
             ticket.result = tensors[0]
             yield ticket.queue.backend.allreduce_coalesced(list(tensors), options), True
 
@@ -119,22 +228,22 @@ class C10dWorld(World):
 
     def is_running(self) -> bool:
         own = self.connections
-        return own is None or (own.is_open and not own.is_inherited)
+        return own is None or (own.is_open and own.process_id == os.getpid())
 
     def explain(self, reason: str) -> str:
         if self.connections is not None and self.connections.is_inherited:
             return "this process was forked from a rank. Reduce in the rank's own process."
         if not self.is_running():
-            return CLOSED
+            return _CLOSED
         if "NCCL" in reason:
             return f"{self.blame('may have died')} NCCL says: {reason}"
         return super().explain(reason)
 
-    def _start(self, name: str, sent: Tensor, calls: Callable[[Ticket], Calls]) -> Ticket:
+    def _start(self, name: str, sent: Tensor, calls: Callable[[_Ticket], Calls]) -> _Ticket:
         self.reserve([name], sent.device)
         if (ticket := self._reserved.pop(name, None)) is None:
-            ticket = Ticket(self.queues[0])
-            ticket.fail(CLOSED)
+            ticket = _Ticket(self.queues[0])
+            ticket.fail(_CLOSED)
             return ticket
         device = device_of(sent.device)
         ticket.on_its_stream = functools.partial(device.on, device.stream())
@@ -224,12 +333,12 @@ def _connect_gloo(
     return backend
 
 
-def _alltoall(ticket: Ticket, sent: Tensor, splits: Sequence[int], counts: Sequence[int]) -> Any:
+def _alltoall(ticket: _Ticket, sent: Tensor, splits: Sequence[int], counts: Sequence[int]) -> Any:
     ticket.result = sent.new_empty((sum(counts), *sent.shape[1:]))
     return ticket.queue.backend.alltoall_base(ticket.result, sent, list(counts), list(splits))
 
 
-def _swap(ticket: Ticket, sent: Tensor, rank: int, counts: Sequence[int]) -> Any:
+def _swap(ticket: _Ticket, sent: Tensor, rank: int, counts: Sequence[int]) -> Any:
     """Two ranks' allgather, which copies a third as much."""
     ticket.result = sent.new_empty((sum(counts), *sent.shape[1:]))
     halves = ticket.result.split(list(counts))

@@ -12,20 +12,32 @@ import ctypes
 import os
 import time
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from datetime import timedelta
-from typing import Any
+from typing import Any, Protocol
 
 import torch.distributed as dist
 
 from hvd_sparse.transport import wait
 from hvd_sparse.transport.base import World
 from hvd_sparse.transport.nccl import Nccl
-from hvd_sparse.transport.queues import Queue
 
 GRACE_S = 3.0  # how long closing, or the exit, waits for work in flight and for the peers
 
 _unfreed: list["Connections"] = []
+
+
+class Queue(Protocol):
+    """A process group with the collectives that wait for their turn on it."""
+
+    backend: Any
+
+    @property
+    def waiting(self) -> Collection[object]: ...
+
+    def has_finished(self) -> bool: ...
+
+    def drop_backend(self) -> None: ...
 
 
 class Connections:
@@ -39,14 +51,14 @@ class Connections:
         self._size = world.size
         self._queues = queues
         self._timeout = timeout
-        self._process_id = os.getpid()
+        self.process_id = os.getpid()
         self._barriers: list[Any] = []
         _unfreed.append(self)
 
     @property
     def is_inherited(self) -> bool:
         """Whether this process is a fork, which has none of the groups' threads."""
-        return os.getpid() != self._process_id
+        return os.getpid() != self.process_id
 
     @property
     def is_unused(self) -> bool:
