@@ -1,4 +1,4 @@
-# make demo | test | test-gpu | test-rdma | test-mpis | lint | setup.
+# make demo | test | test-gpu | test-rdma | test-mpis | test-oldest-torch | lint | setup.
 # PYTHON=python3.12 chooses the interpreter for .venv.
 
 PYTHON ?= python3
@@ -10,6 +10,8 @@ DEVICE ?= cuda
 # For test-mpis.
 MPIS ?= openmpi=5 mpich
 TORCH_VERSION := 2.13.0
+# The minimum in pyproject.toml.
+OLDEST_TORCH_VERSION := 2.7.0
 # Those of torch 2.11 and 2.13, and the newest.
 TRITON_VERSIONS := 3.6.0 3.7.1 3.9.0
 
@@ -26,7 +28,7 @@ CXX_FILES = $(shell find csrc tests -name '*.cc' -o -name '*.c' -o -name '*.h')
 SHELL_FILES = .ci/run hvd_sparse/cluster/slurm_ssh/ssh $(shell find * -path build -prune -o \( -name '*.sh' -o -name '*.sbatch' \) -print)
 
 .PHONY: torch tritons setup demo test test-extra test-gpu test-kernels soak soak-elastic growth \
-	test-rdma test-mpis lint always
+	test-rdma test-mpis test-oldest-torch lint always
 .NOTPARALLEL:
 
 setup: $(STAMPS)/package $(STAMPS)/horovod
@@ -67,6 +69,14 @@ test-mpis: setup
 		$$folder/venv/bin/python -m pytest -o 'pythonpath=tests tests/cluster' $(PYTEST_ARGS) \
 			tests/cluster/other_mpis/mpi_cases.py || exit; \
 	done
+
+# The tests that need no Horovod but real torch.distributed ranks. It is not part of CI either.
+# That torch's own DDP cannot broadcast complex parameters over Gloo.
+OLDEST := build/torch-$(OLDEST_TORCH_VERSION)
+test-oldest-torch: $(OLDEST)/stamp | $(STAMPS)/package
+	$(OLDEST)/bin/python -m pytest -m 'not extra' tests/ddp tests/transport/test_groups.py \
+		--ignore tests/ddp/test_both_front_ends.py \
+		--deselect 'tests/ddp/test_ddp.py::test_on_two_ranks[complex_parameters]' $(PYTEST_ARGS)
 
 # Long proofs, outside CI. docs/testing.md has their figures.
 soak growth: setup
@@ -124,6 +134,22 @@ $(STAMPS)/horovod: $(STAMPS)/torch-$(TORCH_VERSION) $(wildcard hvd_sparse/instal
 $(STAMPS)/triton-%: $(STAMPS)/venv
 	$(PIP) --upgrade --target .venv/triton-$* triton==$*
 	@touch $@
+
+# conda-forge has a build for the CPU alone, where PyPI's needs gigabytes of CUDA. The op includes
+# no torch header, so the one that .venv's Python built in the checkout serves here too.
+TEST_TOOLS := import importlib.metadata as m; print(*(r.split(";")[0] \
+	for r in m.requires("hvd_sparse") if ";" not in r or r.endswith("\"test\"")), sep="\n")
+
+$(OLDEST)/stamp: pyproject.toml | $(STAMPS)/package
+	@command -v micromamba > /dev/null || { \
+		echo "micromamba is missing. Install it, as it fetches the old torch." >&2; exit 1; }
+	micromamba create --yes --quiet --prefix "$$PWD/$(OLDEST)" --override-channels -c conda-forge \
+		python=$$($(BIN)/python -c 'import sys; print(*sys.version_info[:2], sep=".")') pip \
+		'pytorch=$(OLDEST_TORCH_VERSION)=cpu*'
+	@$(BIN)/python -c '$(TEST_TOOLS)' > $@.partial
+	$(OLDEST)/bin/python -m pip install --quiet --requirement $@.partial torch==$(OLDEST_TORCH_VERSION)
+	pwd > "$$($(OLDEST)/bin/python -c 'import site; print(site.getsitepackages()[0])')/hvd_sparse.pth"
+	@mv $@.partial $@
 
 # The extra's requirements are read out, since asking pip for it would compile the op again.
 LINT_TOOLS := import importlib.metadata as m; print(*(r.split(";")[0] \
