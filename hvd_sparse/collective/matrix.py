@@ -63,7 +63,7 @@ class Matrices:
         self._probes = self.new(self.probes_shape)  # weighted, like the coefficients that travel
         self.lack_probes = set(range(len(names)))
         self._basis = self._coefficients = self._scales = self.new((0,))
-        self._reached: Tensor
+        self._reached = torch.ones((), dtype=torch.bool, device=device)
 
     def entries(self, factor_shape: Sequence[int]) -> list[Entry]:
         return [Entry(name, math.prod(factor_shape), self._factor_spec) for name in self.names]

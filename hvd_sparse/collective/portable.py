@@ -287,8 +287,9 @@ class PortableBucket:
         return State.pending
 
     def _accept(self, frame: Frame, received: Tensor, status: Status) -> Tensor:
-        self._world.await_on_device(received)
-        self._streams.take([received])
+        if not self._device.is_host:
+            self._world.await_on_device(received)
+            self._streams.take([received])
         return frame.fit(received, status)
 
     def _send_copies(

@@ -14,9 +14,9 @@ import torch
 
 from hvd_sparse.engine.config import Config
 from hvd_sparse.engine.engine import StepState
-from hvd_sparse.training.loss_scale import calling_scaler
 from hvd_sparse.training.parameters import Gradients, Parameters, replace_closure
 from hvd_sparse.training.replica import Folder, Replica
+from hvd_sparse.training.script_changes import calling_scaler
 from hvd_sparse.training.snapshots import Snapshot, has_values
 from hvd_sparse.transport.base import World
 
@@ -68,6 +68,8 @@ class BackwardSync(Replica):
             for stepped in (optimizer, parameters.wrappers[index]) if self.local else ():
                 if not getattr(stepped, _SUPPORTS_SCALING, False):
                     vars(stepped)[_SUPPORTS_SCALING] = _SkipWatch(self, index)
+        for hook in self.step_hooks:
+            hook.come_last()
 
     def detach(self) -> None:
         super().detach()
@@ -191,6 +193,9 @@ class BackwardSync(Replica):
 
 class WrapperlessSync(BackwardSync):
     """For a job of one process, which only applies what a larger job left unsent."""
+
+    def _order_hooks(self) -> None:
+        """It reduces while the optimizer runs its hooks, which must not move then."""
 
     def _use_result(self, index: int) -> None:
         if not self._undecided:

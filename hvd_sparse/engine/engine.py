@@ -433,13 +433,15 @@ class Engine:
     def _apply_rescalings(self) -> None:
         rescalings, self._rescalings = self._rescalings, []
         for reading, names in rescalings:
-            factors = reading.value().tolist()
+            factors = reading.value().view(-1).tolist()
+            if all(factor == 1 for factor in factors):
+                continue
             if names is not None:
                 self._follow(dict(zip(names, factors, strict=True)))
-            elif factors != 1:
-                self.residuals.scale(dict.fromkeys(self.residuals.pieces(), factors))
-                for (piece,) in self.delayed.feedback().values():
-                    piece.values.mul_(factors)
+                continue
+            self.residuals.scale(dict.fromkeys(self.residuals.pieces(), factors[0]))
+            for (piece,) in self.delayed.feedback().values():
+                piece.values.mul_(factors[0])
 
     def _follow(self, factors: Mapping[str, float]) -> None:
         """Follows the script's change of a result.

@@ -88,8 +88,10 @@ def broadcast_optimizer_state(
         for inner in optimizers:
             _copy_state(inner, root_rank)
     for sync, position in zip(syncs, positions, strict=False):
-        sync.engine.planner.go_to(position)
+        if position.step > sync.engine.planner.position.step:  # it catches up, as after a join
+            sync.rewrites.note_step(())
         sync.rewrites.note_load()
+        sync.engine.planner.go_to(position)
     keep_common_delayed_gradients(syncs)
 
 

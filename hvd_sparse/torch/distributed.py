@@ -1,18 +1,20 @@
 """What `DistributedOptimizer` adds to an optimizer's class."""
 
 import contextlib
+import functools
 import warnings
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
+import horovod.torch as hvd
 import torch
 
 from hvd_sparse.engine.metrics import Stats
 from hvd_sparse.torch.arguments import check_passes, read_compression, warn_of_ddp
 from hvd_sparse.training.gradient_sync import GradientSync
-from hvd_sparse.training.loss_scale import calling_scaler
 from hvd_sparse.training.parameters import parameters_of, replace_closure
 from hvd_sparse.training.replica import Folder
+from hvd_sparse.training.script_changes import calling_scaler
 from hvd_sparse.transport.wait import shielded
 
 if TYPE_CHECKING:
@@ -20,7 +22,7 @@ if TYPE_CHECKING:
 else:
     _Optimizer = object
 
-# wrapping.py hides these methods from torch.compile. A decorator would import that in every job.
+# These methods are hidden from torch.compile. A decorator would import that in every job.
 UNCOMPILED = ("synchronize", "_before_update", "_after_update", "_end_step", "_evaluate")
 SCALER_ORDER = """Use this order:
     scaler.scale(loss).backward()
@@ -45,7 +47,7 @@ def keeping_weights(optimizer: torch.optim.Optimizer) -> Iterator[None]:
 
 
 class Distributed(_Optimizer):
-    """Stands between the optimizer's own class and the outer one that wrapping.py makes."""
+    """Stands between the optimizer's own class and the outer one, `distributed_class`."""
 
     _plain_class: type[torch.optim.Optimizer]
     _sync: GradientSync
@@ -261,3 +263,22 @@ class Distributed(_Optimizer):
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         """A copy or a pickle is the plain optimizer: hooks and peers do not travel."""
         return object.__new__, (self._plain_class,), self.__getstate__()
+
+
+def distributed_class(plain_class: type[Any]) -> type[Any]:
+    """The class that an optimizer of `plain_class` is converted to."""
+
+    @functools.wraps(plain_class.step)  # GradScaler reads the signature
+    def step(self: Distributed, *args: Any, **kwargs: Any) -> Any:
+        return self._reduce_and_step(*args, **kwargs)
+
+    # Or else torch would wrap it, and step hooks would run twice.
+    vars(step).update(hooked=True, _wrapped_by_lr_sched=True)
+    members = {
+        "step": step,
+        "_plain_class": plain_class,
+        **{name: torch.compiler.disable(getattr(Distributed, name)) for name in UNCOMPILED},
+        # By this, Horovod's broadcast_optimizer_state knows that step() would wait for the peers.
+        "__module__": hvd.DistributedOptimizer.__module__,
+    }
+    return type(plain_class.__name__, (Distributed, plain_class), members)

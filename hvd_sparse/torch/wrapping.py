@@ -13,7 +13,7 @@ from hvd_sparse.engine.config import Groups, check_exclude
 from hvd_sparse.engine.op import op_name
 from hvd_sparse.environment import Default, resolve_timeout
 from hvd_sparse.torch import adasum, arguments, joining
-from hvd_sparse.torch.distributed import UNCOMPILED, Distributed
+from hvd_sparse.torch.distributed import Distributed, distributed_class
 from hvd_sparse.training.gradient_sync import GradientSync
 from hvd_sparse.training.parameters import OptimizerParameters
 from hvd_sparse.training.replica import make_config
@@ -100,7 +100,7 @@ def DistributedOptimizer(
     else:
         if hasattr(vars(optimizer).get("step"), "_wrapped_by_lr_sched"):
             del vars(optimizer)["step"]  # it would hide ours, and call the plain step
-        optimizer.__class__ = _distributed_class(type(optimizer))
+        optimizer.__class__ = distributed_class(type(optimizer))
     vars(optimizer).update(
         _sync=sync,
         op=op,
@@ -110,20 +110,3 @@ def DistributedOptimizer(
     )
     joining.register(sync)
     return cast(Distributed, optimizer)
-
-
-def _distributed_class(plain_class: type[Any]) -> type[Any]:
-    @functools.wraps(plain_class.step)  # GradScaler reads the signature
-    def step(self: Distributed, *args: Any, **kwargs: Any) -> Any:
-        return self._reduce_and_step(*args, **kwargs)
-
-    # Or else torch would wrap it, and step hooks would run twice.
-    vars(step).update(hooked=True, _wrapped_by_lr_sched=True)
-    members = {
-        "step": step,
-        "_plain_class": plain_class,
-        **{name: torch.compiler.disable(getattr(Distributed, name)) for name in UNCOMPILED},
-        # By this, Horovod's broadcast_optimizer_state knows that step() would wait for the peers.
-        "__module__": hvd.DistributedOptimizer.__module__,
-    }
-    return type(plain_class.__name__, (Distributed, plain_class), members)

@@ -19,7 +19,7 @@ from hvd_sparse.devices import device_of
 from hvd_sparse.engine.config import Config
 from hvd_sparse.errors import NotInitializedError
 from hvd_sparse.training import snapshots
-from hvd_sparse.training.parameters import Gradients, Parameters
+from hvd_sparse.training.parameters import Gradients, Parameters, version_of
 from hvd_sparse.training.replica import Replica
 from hvd_sparse.training.snapshots import Snapshot
 from hvd_sparse.transport.base import World
@@ -192,7 +192,7 @@ class GradientSync(Replica):
             )
         self._passes_done[name] += 1
         self.gradients.order[name] = None
-        if not self.overlaps and snapshots.version_of(gradient) == 0:
+        if not self.overlaps and version_of(gradient) == 0:
             self.gradients.disposable[name] = weakref.ref(gradient)
         if self._passes_done[name] < self.passes:
             return

@@ -24,7 +24,7 @@ from hvd_sparse.engine.tensors import Tensors
 from hvd_sparse.errors import StallError
 from hvd_sparse.training import snapshots
 from hvd_sparse.training.momentum import Momentum, family_of
-from hvd_sparse.training.parameters import Parameters
+from hvd_sparse.training.parameters import Parameters, version_of
 from hvd_sparse.training.shared_weights import TALLY, SharedWeights
 from hvd_sparse.transport import handshake
 from hvd_sparse.transport.base import World
@@ -182,11 +182,11 @@ class LocalSteps:
     def notice_writes(self) -> None:
         parameters = self.parameters.all()
         for name in self._versions.keys() & parameters.keys():
-            if snapshots.version_of(parameters[name]) != self._versions[name]:
+            if version_of(parameters[name]) != self._versions[name]:
                 self.period.written.add(name)
 
     def _note_versions(self) -> None:
-        self._versions = {name: snapshots.version_of(p) for name, p in self._followed().items()}
+        self._versions = {name: version_of(p) for name, p in self._followed().items()}
 
     def _followed(self) -> dict[str, Tensor]:
         return {n: p for n, p in self.parameters.all().items() if n in self.shared.weights}

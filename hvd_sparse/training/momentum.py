@@ -185,7 +185,7 @@ class Momentum:
         """Those of the other models that share this optimizer."""
         hooks = getattr(self._optimizer, "_optimizer_step_post_hooks", {}).values()
         found = (hook.momentum() for hook in hooks if isinstance(hook, _Restorer))
-        return [momentum for momentum in found if momentum not in (None, self)]  # type: ignore[misc]
+        return [momentum for momentum in found if momentum not in (None, self)]
 
     def _own_groups(self) -> Iterator[Group]:
         """Where a group also has another model's parameters, this one's are split off."""

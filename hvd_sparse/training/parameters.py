@@ -13,6 +13,8 @@ from torch.utils.hooks import RemovableHandle
 
 from hvd_sparse.engine.tensors import Tensors
 
+SAMPLED_VALUES = 256
+
 
 class Gradients(Tensors):
     """The `.grad` of each parameter."""
@@ -209,6 +211,22 @@ def replace_closure(
 def local_part(tensor: Any) -> Tensor:
     """This rank's shard of a tensor that FSDP has sharded, and any other as it is."""
     return getattr(tensor, "_local_tensor", tensor)  # type: ignore[no-any-return]
+
+
+def version_of(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def values_of(gradient: Tensor) -> Tensor:
+    return gradient._values() if gradient.is_sparse else gradient.detach()
+
+
+def sample_of(tensor: Tensor) -> Tensor:
+    """A few hundred evenly spaced values, as a view where that is possible."""
+    values = values_of(tensor)
+    while not values.is_contiguous() and values.dim() > 1:  # so that nothing large is copied
+        values = values[len(values) // 2]
+    return values.reshape(-1)[:: values.numel() // SAMPLED_VALUES | 1]
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:

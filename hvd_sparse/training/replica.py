@@ -20,12 +20,15 @@ from hvd_sparse.engine.rules import Rules
 from hvd_sparse.engine.tensors import Tensors
 from hvd_sparse.training import local_state, notices
 from hvd_sparse.training.local_steps import LocalSteps, Phase, gradient_config
-from hvd_sparse.training.loss_scale import LossScale, is_scaler_skipping
 from hvd_sparse.training.momentum import Momentum, family_of, has_momentum
 from hvd_sparse.training.parameters import Gradients, LastStepHook, Parameters
-from hvd_sparse.training.script_changes import GradientEdits, WeightRewrites
+from hvd_sparse.training.script_changes import (
+    GradientEdits,
+    LossScale,
+    WeightRewrites,
+    is_scaler_skipping,
+)
 from hvd_sparse.transport.base import World
-from hvd_sparse.transport.handshake import RollCall
 from hvd_sparse.transport.wait import shielded
 
 Folder = str | os.PathLike[str]
@@ -61,7 +64,7 @@ class Replica:
         self.loss_scale = LossScale()
         self.rewrites = WeightRewrites()
         self._edits = [GradientEdits() for _ in parameters.optimizers]
-        self._step_hooks = [
+        self.step_hooks = [
             LastStepHook(optimizer, self.prepare_update, index)
             for index, optimizer in enumerate(parameters.optimizers)
         ]
@@ -105,7 +108,7 @@ class Replica:
         """Leaves the parameters and optimizers alone from now on."""
         self._is_detached = True
         self.parameters.unwatch()
-        for hook in self._step_hooks:
+        for hook in self.step_hooks:
             hook.remove()
         for momentum in self.momenta:
             momentum.detach()
@@ -141,7 +144,7 @@ class Replica:
         lossy = self._followed if self.engine.is_lossy and self._followed else {}
         gradients = self.parameters.gradients() if lossy else Gradients({})
         templates = gradients.templates
-        optimizers = zip(self.parameters.wrappers, self._edits, self._step_hooks, strict=True)
+        optimizers = zip(self.parameters.wrappers, self._edits, self.step_hooks, strict=True)
         with torch.inference_mode(False), torch.no_grad():
             for optimizer, edits, hook in optimizers:
                 names = self.parameters.names_in(optimizer) if lossy else []
@@ -168,7 +171,7 @@ class Replica:
     def flush(self, gradients: Gradients) -> bool:
         """Puts the delayed gradient in `.grad`, and tells whether there was one."""
         if self.has_delayed_gradient and not self.engine.is_pending:
-            self._notice_going_back(together=True)
+            self._notice_going_back(before_flush=True)
             self._rescale(self.loss_scale.catch_up())
         if not self.engine.flush(gradients):
             return False
@@ -207,7 +210,7 @@ class Replica:
                 if (gradient := parameters[name].grad) is not None:
                     self._hidden.append((parameters[name], gradient))
                     parameters[name].grad = None
-        if self._step_hooks[optimizer_index].handle is None:
+        if self.step_hooks[optimizer_index].handle is None:
             self.prepare_update(optimizer_index)
 
     def prepare_update(self, optimizer_index: int) -> None:
@@ -265,8 +268,9 @@ class Replica:
     def script_state(self) -> dict[str, Any]:
         """What has been learned of the script, as JSON values that are alike on all ranks."""
         usual = {name: edit for edits in self._edits for name, edit in edits.state_dict().items()}
-        order = self.engine.planner.order
-        return {LOSS_SCALE: self.loss_scale.state_dict(), USUAL_EDITS: [*map(usual.get, order)]}
+        edits = [*map(usual.get, self.engine.planner.order)] if usual else None
+        state = {LOSS_SCALE: self.loss_scale.state_dict(), USUAL_EDITS: edits}
+        return {key: value for key, value in state.items() if value is not None}
 
     def load_script_state(self, state: Mapping[str, Any]) -> None:
         """Call it once the engine has the feedback that belongs to it, whatever the weights."""
@@ -308,23 +312,18 @@ class Replica:
             local_state.forget(self.local)
 
     def _order_hooks(self) -> None:
-        for hook in self._step_hooks:
+        for hook in self.step_hooks:
             hook.come_last()
 
     def _rescale(self, factor: Tensor | None) -> None:
         if factor is not None:
             self.engine.rescale(factor)
 
-    def _notice_going_back(self, *, together: bool = False) -> None:
-        """One rank may see it alone, so the next agreement or a vote `together` tells the rest."""
-        has_gone_back = self.rewrites.has_gone_back()
-        if together:
-            waiter = self.engine.waiter()
-            with shielded():
-                votes = RollCall(waiter.world, "hvd_sparse.went_back", (has_gone_back, 0))
-                has_gone_back = bool(waiter.result(votes.collective, (), "flush()"))
-        if has_gone_back:
-            self.engine.go_back()
+    def _notice_going_back(self, *, before_flush: bool = False) -> None:
+        may_flush = bool(self.engine.planner.config.staleness)
+        with torch.no_grad():
+            if self.rewrites.has_gone_back(before_flush=before_flush, may_flush=may_flush):
+                self.engine.go_back()
 
     def _follow_plan(self, *, has_feedback: bool, is_due: bool) -> None:
         planner = self.compressing.planner

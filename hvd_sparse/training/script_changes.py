@@ -1,26 +1,37 @@
 """Notices what a script does to gradients and weights, so that the residuals can follow it.
 
 A residual is a part of a gradient that will arrive later. If the script clips that gradient, drops
-it, or undoes its step, the same must happen to the part that is still to come.
+it, undoes its step or changes the loss scale, the part that is still to come must change too.
 """
 
+import functools
+import itertools
 import math
+import sys
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from types import FrameType
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.amp.grad_scaler import GradScaler
 
-from hvd_sparse.devices import device_of
-from hvd_sparse.training.parameters import local_part
-from hvd_sparse.training.snapshots import PROBED_TENSORS, sample_of, version_of
+from hvd_sparse.devices import Reading, device_of
+from hvd_sparse.training.parameters import local_part, sample_of, version_of
 
 UNUSUAL = 0.5  # of the usual factor, below which the residual follows
 DRIFT = 1.25  # the most that the usual factor moves in a step, so that it tracks a median
 HABIT_STEPS = 16  # a script that rewrites its weights this often clamps or averages them
+SAMPLED_WEIGHTS = 4
 Names = tuple[str, ...]
 Lookup = Callable[[str], Tensor | None]
+
+_clock = itertools.count()
+_last_uses: weakref.WeakKeyDictionary[GradScaler, int] = weakref.WeakKeyDictionary()
+_latest: Callable[[], GradScaler | None] = lambda: None  # noqa: E731
 
 
 @dataclass
@@ -128,6 +139,7 @@ class WeightRewrites:
     """
 
     def __init__(self) -> None:
+        self._changed_last_time: Reading | None = None
         self._versions: list[tuple[Tensor, int]] = []
         self._sampled: list[Tensor] = []
         self._sample: Tensor
@@ -141,7 +153,7 @@ class WeightRewrites:
         self._versions = [(weight, version_of(weight)) for weight in weights]
         self._has_loaded = False
         if self._versions:
-            every = self._versions[:: max(len(self._versions) // PROBED_TENSORS, 1)]
+            every = self._versions[:: max(len(self._versions) // SAMPLED_WEIGHTS, 1)]
             self._sampled = [weight for weight, _ in every]
             self._sample_device = self._sampled[0].device
             self._sample = self._take_sample()
@@ -149,8 +161,12 @@ class WeightRewrites:
     def note_load(self) -> None:
         self._has_loaded = True
 
-    def has_gone_back(self) -> bool:
-        """It answers once for each step, and waits for a GPU only after a load or a rare write."""
+    def has_gone_back(self, *, before_flush: bool = False, may_flush: bool = False) -> bool:
+        """It answers once for each step, and waits for a GPU only after a load or a rare write.
+
+        A rank may miss a write, such as a broadcast, until the next agreement tells it. A flush has
+        no agreement, so there the sample alone decides, unless it had changed a step earlier too.
+        """
         versions, self._versions = self._versions, []
         if not versions:
             return False
@@ -159,10 +175,119 @@ class WeightRewrites:
         )
         quiet = self._quiet_steps
         self._quiet_steps = 0 if is_written else math.inf if quiet is None else quiet + 1
-        if self._has_loaded or (is_written and (quiet or 0) >= HABIT_STEPS):
-            return not torch.equal(self._take_sample(), self._sample)
-        return False
+        is_suspect = self._has_loaded or (is_written and (quiet or 0) >= HABIT_STEPS)
+        if before_flush and self._changed_last_time is not None:
+            is_suspect |= not self._changed_last_time.value()
+        if not (is_suspect or may_flush):
+            return False
+        changed = device_of(self._sample_device).read((self._take_sample() != self._sample).any())
+        self._changed_last_time = changed
+        return is_suspect and bool(changed.value())
 
     def _take_sample(self) -> Tensor:
         device = self._sample_device
         return torch.cat([sample_of(local_part(weight)).to(device) for weight in self._sampled])
+
+
+@functools.cache
+def _watch_scalers() -> None:
+    """Wraps `GradScaler.scale`, only to note which scaler was used last.
+
+    A scaler leaves no mark on the gradients, and a new one shows itself only at `step()`. That is
+    too late, since the residuals join a gradient while it is still scaled.
+    """
+    plain = GradScaler.scale
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def note_use(scaler: GradScaler) -> None:
+        global _latest
+        if scaler.is_enabled():
+            _last_uses[scaler], _latest = next(_clock), weakref.ref(scaler)
+
+    @functools.wraps(plain)
+    def scale(self: GradScaler, outputs: Any) -> Any:
+        note_use(self)
+        return plain(self, outputs)
+
+    GradScaler.scale = scale  # type: ignore[method-assign]
+
+
+class LossScale:
+    """Knows the loss scale at which one set of residuals is held."""
+
+    def __init__(self) -> None:
+        _watch_scalers()
+        self.scaler: GradScaler | None = None  # of the latest backward pass
+        self.held: Tensor | None = None  # None until a step or a save has told
+        self._was_unscaled = False  # so a scaler that turns up may be another model's
+        self._stepped_at = next(_clock)
+
+    def begin_pass(self) -> Tensor | None:
+        """Returns the factor that brings the residuals to this pass's scale, if there is one."""
+        # A subclass with a `scale` of its own is never seen, and counts as always in use.
+        if self.scaler is None or _last_uses.get(self.scaler, math.inf) < self._stepped_at:
+            latest = None if self._was_unscaled else _latest()
+            is_in_use = latest is not None and _last_uses[latest] > self._stepped_at
+            self.scaler = latest if is_in_use else None
+        return None if self._was_unscaled else self._move_to(self.scaler)
+
+    def catch_up(self) -> Tensor | None:
+        """Does the same between two steps, for the scale that the next pass is likely to have."""
+        return None if self.scaler is None else self._move_to(self.scaler)
+
+    def note_step(self, optimizers: Iterable[object]) -> None:
+        """Call it within a step of these, which shows what scaler the gradients really had."""
+        unscaled = self.scaler._per_optimizer_states if self.scaler else {}
+        scaler = self.scaler if any(id(o) in unscaled for o in optimizers) else calling_scaler()
+        if scaler is not self.scaler or self.held is None:
+            self.scaler, self.held = scaler, _scale_of(scaler)
+        self._was_unscaled = scaler is None
+        self._stepped_at = next(_clock)
+
+    def state_dict(self) -> float | None:
+        return None if self.held is None else float(self.held)
+
+    def load_state_dict(self, held: float | None) -> None:
+        self.held = None if held is None else torch.tensor(held, dtype=torch.float32, device="cpu")
+        self._was_unscaled = False
+
+    def _move_to(self, scaler: GradScaler | None) -> Tensor | None:
+        if (before := self.held) is None:
+            return None
+        self.held = _scale_of(scaler)
+        return self.held / before
+
+
+def _scale_of(scaler: GradScaler | None) -> Tensor:
+    """A GPU's scale stays there, since reading it would wait for the device."""
+    if (
+        scaler is not None
+        and scaler._scale is not None
+        and device_of(scaler._scale.device).is_async
+    ):
+        return scaler._scale.clone()
+    return torch.tensor(scaler.get_scale() if scaler else 1, dtype=torch.float32, device="cpu")
+
+
+def calling_scaler() -> GradScaler | None:
+    """The enabled scaler from whose `step` we were called, if any."""
+    return _scaler_call().get("self")
+
+
+def is_scaler_skipping() -> bool:
+    """Whether the calling scaler will skip this step. It unscales, as the scaler would do next."""
+    if not (call := _scaler_call()):
+        return False
+    scaler, optimizer = call["self"], call["optimizer"]
+    state = scaler._per_optimizer_states[id(optimizer)]
+    if not state["found_inf_per_device"]:
+        scaler.unscale_(optimizer)
+    return any(found.item() for found in state["found_inf_per_device"].values())
+
+
+def _scaler_call() -> dict[str, Any]:
+    """The variables of an enabled scaler's `step`."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame.f_code is not GradScaler.step.__code__:
+        frame = frame.f_back
+    return frame.f_locals if frame is not None and frame.f_locals["self"].is_enabled() else {}

@@ -7,15 +7,11 @@ import torch
 from torch import Tensor
 
 from hvd_sparse.devices import Reading, device_of
+from hvd_sparse.training.parameters import sample_of, values_of, version_of
 from hvd_sparse.transport.handshake import digest32
 
-PROBED_VALUES = 256
 PROBED_TENSORS = 4
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-
-
-def version_of(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
 
 
 class Snapshot(NamedTuple):
@@ -55,7 +51,7 @@ def take_snapshots(gradients: Mapping[str, Tensor], *, probes: bool) -> dict[str
 
 
 def has_values(gradient: Tensor) -> bool:
-    return bool(_values(gradient).any())
+    return bool(values_of(gradient).any())
 
 
 def were_zeroed(snapshots: Iterable[Snapshot], gradients: Iterable[Tensor]) -> bool:
@@ -67,23 +63,11 @@ def checksum(gradients: Mapping[str, Tensor]) -> int:
     """Of the bits, which integers sum alike on every device."""
     sums = []
     for name, gradient in gradients.items():
-        values = _values(gradient).resolve_conj().resolve_neg()
+        values = values_of(gradient).resolve_conj().resolve_neg()
         values = torch.view_as_real(values) if values.is_complex() else values
         bits = values.reshape(-1).contiguous().view(_INTEGERS[values.element_size()])
         sums.append((name, int(bits.sum()), int(bits[::3].sum())))
     return digest32(sums)
-
-
-def _values(gradient: Tensor) -> Tensor:
-    return gradient._values() if gradient.is_sparse else gradient.detach()
-
-
-def sample_of(tensor: Tensor) -> Tensor:
-    """A few hundred evenly spaced values, as a view where that is possible."""
-    values = _values(tensor)
-    while not values.is_contiguous() and values.dim() > 1:  # so that nothing large is copied
-        values = values[len(values) // 2]
-    return values.reshape(-1)[:: values.numel() // PROBED_VALUES | 1]
 
 
 def _probe(gradient: Tensor) -> Reading:

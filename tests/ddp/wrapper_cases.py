@@ -358,7 +358,8 @@ def case_a_zero_redundancy_optimizer():
 
 
 def case_a_new_wrapper_replaces_the_old_ones_recipe():
-    job, fresh = Job("balanced", staleness=1).train([0]), Job("none")
+    job, fresh = Job("balanced", staleness=1), Job("none")
+    job.train([0], lambda *arguments: 0 * loss_of(*arguments))  # which leaves nothing to hand on
     job.model = DistributedDataParallel(job.module)
     compress(job.model, job.optimizer, "none")
     assert_close(job.train(), fresh.train())

@@ -113,7 +113,7 @@ def case_exclude_warns_of_a_glob_without_match():
 
 def case_small_and_flat_tensors_stay_exact():
     def make_model():
-        return nn.ParameterList([torch.randn(63, 65), torch.randn(5000), torch.randn(64, 64)])
+        return nn.ParameterList([torch.randn(63, 65), torch.randn(5000), torch.randn(64, 200)])
 
     def train(model, optimizer):
         loop(model, optimizer, loss_of=lambda m, s: sum((p * batch(s, p.shape)).sum() for p in m))

@@ -69,8 +69,7 @@ def test_what_never_has_a_gradient_never_moves(preset, hosts):
 
     for name, weight in on_ranks(work, hosts)[0].items():
         assert weight[used[name]].abs().mean() > 0.005
-        # A product of two factors cannot have zeros at will.
-        assert weight[~used[name]].any() == ((preset, name) == ("extreme", "pruned")), name
+        assert not weight[~used[name]].any(), name
 
 
 class MuonWithAdam(torch.optim.Optimizer):
