@@ -2,6 +2,7 @@
 
 import copy
 import os
+import sys
 import warnings
 from pathlib import Path
 
@@ -67,7 +68,7 @@ def case_feedback_moves_between_the_front_ends():
 
 def start_both():
     hvd.init()
-    store = Path(os.environ["TEST_FOLDER"], "store").as_uri()
+    store = Path(sys.argv[1], ".store").as_uri()  # each launch has its own folder of reports
     dist.init_process_group("gloo", store, rank=hvd.rank(), world_size=hvd.size())
 
 
