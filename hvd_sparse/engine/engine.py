@@ -93,6 +93,11 @@ class Engine:
     def is_known_finite(self) -> bool:
         return self.is_finite and self._is_checked
 
+    @property
+    def expects_commit(self) -> bool:
+        """Whether a result is undecided, in a script that does not keep discarding them."""
+        return self.state is StepState.REDUCED and not self._discards.is_habit(self.meter.steps)
+
     def waiter(self) -> Waiter:
         assert self.world is not None
         return Waiter(self.world, self.planner.config.timeout_s, self.planner.position.step)

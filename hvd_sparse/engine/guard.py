@@ -193,6 +193,10 @@ class DiscardWatch:
         self._count = 0
         self._has_warned = False
 
+    def is_habit(self, reductions: int) -> bool:
+        """Tells whether discards recur, if only as in a GAN with many critic steps in a turn."""
+        return self._count >= max(1, reductions / 20)
+
     def add(self, reductions: int, specs: Iterable[Spec], staleness: int) -> None:
         """Counts one more, among `reductions` in all."""
         self._count += 1

@@ -62,6 +62,8 @@ class Position:
     # JSON values, alike on all ranks and saved with the feedback. A missing key is a default.
     settings: dict[str, Any] = field(default_factory=dict)
     saved_ranks: int = 0  # of the loaded feedback, if that had a route
+    # The optimizer's counts when the loaded feedback was saved, until they have been compared.
+    optimizer_steps: dict[str, int] = field(default_factory=dict)
 
 
 class Inputs:

@@ -34,6 +34,7 @@ class World(ABC):
         self.rank = rank
         self.ranks = ranks  # every member's rank in the whole job, for messages
         self.size = len(ranks)
+        self.job_size = self.size  # larger for a group or a process set
         if host is None:
             is_hierarchical = is_enabled("HVD_SPARSE_HIERARCHY")
             host = diagnose.own_host() if is_hierarchical else f"rank {ranks[rank]}"

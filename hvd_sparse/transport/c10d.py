@@ -158,6 +158,8 @@ class C10dWorld(World):
         self.nccl = nccl
         self.has_nccl = nccl is not None
         self.connections: closing.Connections | None = None  # A simulation has none.
+        if dist.is_initialized():
+            self.job_size = dist.get_world_size()
         self._reserved: dict[str, _Ticket] = {}
         self._host_queues = self._device_queues = [_Queue(backend) for backend in gloos]
         if nccl is not None:

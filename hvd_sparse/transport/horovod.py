@@ -125,6 +125,7 @@ class HorovodWorld(World):
 
     def __init__(self, process_set: Any) -> None:
         super().__init__(process_set.rank(), tuple(process_set.ranks))
+        self.job_size = hvd.size()
         self._process_set = process_set
         self._id = process_set.process_set_id
         self._run = _current_run()
