@@ -35,7 +35,7 @@ _REMEDY = "Use another save, or start without saved feedback"
 
 
 class Index(NamedTuple):
-    """The description of a save, which is alike on all its ranks."""
+    """The description of a save, which is alike on all the ranks of one shard."""
 
     save: str  # the folder of the ranks' files
     ranks: int
@@ -43,17 +43,35 @@ class Index(NamedTuple):
     order: list[str]
     shapes: dict[str, list[int]]
     settings: dict[str, Any]  # a missing key means its default
+    job_size: int  # 0 if unknown
+    group: list[int]  # the ranks' numbers in that job, unless they were all of it
+    mesh: list[int]  # the shape of a sharded model's device mesh
+    shard: int  # the place in that mesh, flattened
 
     @property
     def version(self) -> int:
         return 2 if LOCAL_STEPS in self.settings else 1
 
 
+class RankState(NamedTuple):
+    """What one rank's file holds."""
+
+    feedback: Feedback
+    own: Any  # with local steps, or else None
+    optimizer_steps: dict[str, int]  # the optimizer's own counts, by parameter name
+
+
 def new_save_name() -> str:
     return f"feedback-ranks-{uuid.uuid4().hex}"
 
 
-def write_rank(root: Path, index: Index, rank: int, feedback: Feedback, own: object = None) -> None:
+def shard_folder(root: Path, shard: int) -> Path:
+    return root / f"shard-{shard}"
+
+
+def write_rank(root: Path, index: Index, rank: int, state: RankState) -> None:
+    """Writes a rank's file. For a sharded model, `root` is its shard's folder."""
+    feedback, own, optimizer_steps = state
     tensors: dict[str, Tensor] = {}
     if own is not None:
         torch.save(own, buffer := io.BytesIO())
@@ -63,13 +81,17 @@ def write_rank(root: Path, index: Index, rank: int, feedback: Feedback, own: obj
             # Feedback that was loaded from several ranks may hold one place twice.
             _add_piece(tensors, f"{role}/{start}/{name}", values.detach().cpu().contiguous())
     (root / index.save).mkdir(parents=True, exist_ok=True)
-    _write(_rank_path(root, index, rank), tensors, _identity(index, rank), index.version)
+    contents = _identity(index, rank) | {"optimizer_steps": optimizer_steps}
+    _write(rank_path(root, index, rank), tensors, contents, index.version)
+    if index.mesh and rank == 0:  # shards differ in their shapes and settings
+        _write(root / index.save / INDEX_FILE, {}, index._asdict(), index.version)
+        sync(root)
     sync(root / index.save)
 
 
 def write_index(root: Path, index: Index) -> None:
     """Makes `index` the save that loads, or else raises. `sync(root)` then makes that durable."""
-    draft = root / index.save / INDEX_FILE
+    draft = (shard_folder(root, 0) if index.mesh else root) / index.save / "feedback-index.draft"
     _write(draft, {}, index._asdict(), index.version)
     sync(root)
     try:
@@ -79,39 +101,63 @@ def write_index(root: Path, index: Index) -> None:
             raise
 
 
-def current_save(root: Path) -> str | None:
-    """None if there is no index that this release can read."""
+def current_index(root: Path) -> Index | None:
+    """Returns the folder's index, or None if it has none that this release can read."""
     try:
-        return read_index(root).save
+        return read_index(root)
     except (FeedbackError, OSError):
         return None
 
 
+def current_save(root: Path) -> str | None:
+    return index.save if (index := current_index(root)) else None
+
+
+def first_index_folder(root: Path) -> Path | None:
+    """Returns where the save in `root` has its index. Shards once had only one each."""
+    folders = (root, shard_folder(root, 0))
+    return next((folder for folder in folders if (folder / INDEX_FILE).exists()), None)
+
+
 def list_saves(root: Path) -> list[str]:
-    with contextlib.suppress(OSError):  # the next save tries again
-        return [path.name for path in root.iterdir() if _SAVE_NAME.fullmatch(path.name)]
-    return []
+    names = {path.name for folder in [root, *_shard_folders(root)] for path in _list(folder)}
+    return [name for name in names if _SAVE_NAME.fullmatch(name)]
 
 
-def ranks_held(root: Path, save: str | None) -> list[int]:
-    paths = (root / save).glob("rank-*.safetensors") if save else ()
-    return [int(number) for path in paths if (number := path.stem[len("rank-") :]).isdecimal()]
+def ranks_held(root: Path, save: str | None) -> list[str]:
+    """Returns the paths of a save's rank files that lie on this disk, relative to `root`."""
+    folders = [folder / save for folder in [root, *_shard_folders(root)]] if save else []
+    return [str(path.relative_to(root)) for folder in folders for path in _list(folder)]
+
+
+def remove_shard_indexes(root: Path) -> None:
+    """Gives up a save in which each shard had only an index of its own."""
+    for folder in _shard_folders(root):
+        with contextlib.suppress(OSError):
+            (folder / INDEX_FILE).unlink()
 
 
 def remove_saves(root: Path, saves: Iterable[str]) -> None:
-    """It never removes the one that this folder's index names."""
-    for save in set(saves) - {current_save(root)}:
+    """Removes saves from `root` and its shards' folders, but never one that an index names."""
+    obsolete = set(saves) - {current_save(root)}
+    for save in obsolete:
         shutil.rmtree(root / save, ignore_errors=True)
+    for folder in _shard_folders(root) if obsolete else ():
+        for save in obsolete - {current_save(folder)}:
+            shutil.rmtree(folder / save, ignore_errors=True)
 
 
 def read_index(root: Path) -> Index:
     path = root / INDEX_FILE
-    contents: dict[str, Any] = {"settings": {}} | _read(path)[1]
+    contents: dict[str, Any] = {"settings": {}, "job_size": 0, "group": [], "mesh": [], "shard": 0}
+    contents |= _read(path)[1]
     index = Index(*(contents.get(field) for field in Index._fields))  # type: ignore[arg-type]
     is_valid = (
         isinstance(index.save, str)
         and _SAVE_NAME.fullmatch(index.save)
-        and _are_counts([index.ranks, index.step])
+        and _are_counts([index.ranks, index.step, index.job_size, index.shard])
+        and _are_counts(index.group)
+        and _are_counts(index.mesh)
         and index.ranks > 0
         and isinstance(index.order, list)
         and all(isinstance(name, str) for name in index.order)
@@ -124,12 +170,14 @@ def read_index(root: Path) -> Index:
     return index
 
 
-def read_rank(root: Path, index: Index, rank: int) -> tuple[Feedback, Any]:
-    """Returns the feedback, and the rank's own state or None."""
-    path = _rank_path(root, index, rank)
+def read_rank(root: Path, index: Index, rank: int) -> RankState:
+    path = rank_path(root, index, rank)
     tensors, contents = _read(path)
     if any(contents.get(field) != value for field, value in _identity(index, rank).items()):
         raise FeedbackError(f"{path} belongs to another save or rank. {_REMEDY}")
+    steps = contents.get("optimizer_steps", {})
+    if not (isinstance(steps, dict) and all(type(count) is int for count in steps.values())):
+        raise FeedbackError(f"{path} holds optimizer steps that are no counts. {_REMEDY}")
     own = _unpack_own(path, tensors.pop(_OWN)) if index.version > 1 and _OWN in tensors else None
     feedback: Feedback = {}
     for key, values in sorted(tensors.items()):
@@ -144,7 +192,7 @@ def read_rank(root: Path, index: Index, rank: int) -> tuple[Feedback, Any]:
         if parts[1] != STALE and not values.isfinite().all():
             raise FeedbackError(f"{path} holds inf or NaN in {key!r}. {_REMEDY}")
         feedback.setdefault(parts[3], []).append(Piece(parts[1], int(parts[2]), values))
-    return feedback, own
+    return RankState(feedback, own, steps)
 
 
 def _unpack_own(path: Path, packed: Tensor) -> Any:
@@ -176,10 +224,21 @@ def _are_counts(values: object) -> bool:
 
 
 def _identity(index: Index, rank: int) -> dict[str, object]:
-    return {"save": index.save, "rank": rank, "ranks": index.ranks}
+    shard = {"shard": index.shard} if index.mesh else {}
+    return {"save": index.save, "rank": rank, "ranks": index.ranks, **shard}
 
 
-def _rank_path(root: Path, index: Index, rank: int) -> Path:
+def _shard_folders(root: Path) -> list[Path]:
+    return [path for path in _list(root) if re.fullmatch("shard-[0-9]+", path.name)]
+
+
+def _list(folder: Path) -> list[Path]:
+    with contextlib.suppress(OSError):  # the next save tries again
+        return list(folder.iterdir())
+    return []
+
+
+def rank_path(root: Path, index: Index, rank: int) -> Path:
     return root / index.save / f"rank-{rank:05}.safetensors"
 
 

@@ -1,6 +1,8 @@
 """Every release must open the samples beside this file. Never rewrite one.
 
 Two ranks saved format-1/ from `pieces_of`, and format-2/ after six steps of `with_local_steps`.
+lightning.ckpt and fsdp-shards/ are of the jobs in tests/ddp/tiny_jobs.py, and are loaded in
+tests/ddp/, by framework_lightning_cases.py and saving_cases.py.
 """
 
 import io

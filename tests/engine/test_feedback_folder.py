@@ -236,6 +236,7 @@ def test_a_discarded_reduction_is_not_saved(tmp_path):
         ledger.feed(world.rank, world.size, range(1))
         ledger.weights["w"].sum().backward()
         ledger.optimizer.synchronize()
+        ledger.optimizer.zero_grad()
         ledger.optimizer.save_feedback(tmp_path)
 
     on_ranks("ab", run)

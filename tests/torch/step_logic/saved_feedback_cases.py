@@ -122,6 +122,22 @@ def feedback_loads_under_another_prefix(wrapper, wrapped):
         assert next_move(new_model, new_optimizer) == next_move(model, optimizer)
 
 
+def case_two_process_sets_share_a_folder():
+    own = [hvd.add_process_set([rank]) for rank in range(2)][hvd.rank()]
+
+    def start_own():
+        model = torch.nn.ModuleDict({f"stage{hvd.rank()}": Slopes()})
+        return wrap(sgd(model.parameters()), model, SPEC, process_set=own)
+
+    with shared_folder() as folder:
+        for rank in range(2):
+            if rank == hvd.rank():
+                start_own().save_feedback(folder)
+            hvd.barrier()
+        start_own().load_feedback(folder)  # another stage's names would be refused
+        assert len(list(folder.glob("*/feedback-index.safetensors"))) == 2
+
+
 def case_feedback_is_refused_under_a_prefix_that_is_no_wrappers():
     model = Slopes()
     optimizer = wrap(sgd(model.parameters()), torch.nn.ModuleDict({"teacher": model}), SPEC)
