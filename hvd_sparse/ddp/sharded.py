@@ -6,7 +6,6 @@ gets the node's mesh alone, and each rank reduces its shards with the ranks that
 
 import dataclasses
 import sys
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,9 +14,9 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from hvd_sparse.ddp.backward_sync import BackwardSync, after_backward
+from hvd_sparse.engine.checkpoint import Shard
 from hvd_sparse.engine.config import Config
 from hvd_sparse.training.parameters import Gradients, Parameters, local_part
-from hvd_sparse.training.replica import Folder
 from hvd_sparse.transport import c10d, wait
 from hvd_sparse.transport.base import World
 from hvd_sparse.transport.handshake import gather_json
@@ -113,11 +112,16 @@ class ShardedSync(BackwardSync):
         on_output = torch.compiler.disable(lambda _, __, output: self._watch_output(output))
         self.handles.append(model.register_forward_hook(on_output))
 
-    def save_feedback(self, directory: Folder) -> None:
-        super().save_feedback(Path(directory, f"shard-{self._shard_index}"))
-
-    def load_feedback(self, directory: Folder) -> None:
-        super().load_feedback(Path(directory, f"shard-{self._shard_index}"))
+    def shard(self) -> Shard:
+        # With tensor parallelism, only the weights that it splits know the whole mesh.
+        weights = self.parameters.all().values()
+        meshes: list[Any] = [w.device_mesh for w in weights if hasattr(w, "device_mesh")]
+        mesh, own = max(meshes, key=lambda mesh: mesh.size()), self.engine.waiter()
+        groups = [group for group in mesh.get_all_groups() if group.size() > 1]
+        worlds = [c10d.shared_world(group, own.timeout_s) for group in groups]
+        axes = [dataclasses.replace(own, world=world) for world in worlds]
+        number = mesh.mesh.flatten().tolist().index(dist.get_rank())
+        return Shard(axes, list(mesh.shape), number, self._shard_index)
 
     def _watch_output(self, output: Any) -> None:
         """A shard has no hook that comes before FSDP adds to its gradient."""

@@ -18,7 +18,7 @@ from hvd_sparse.engine.metrics import Stats
 from hvd_sparse.engine.planner import Counter
 from hvd_sparse.engine.rules import Rules
 from hvd_sparse.engine.tensors import Tensors
-from hvd_sparse.training import local_state, notices
+from hvd_sparse.training import local_state, notices, resuming
 from hvd_sparse.training.local_steps import LocalSteps, Phase, gradient_config
 from hvd_sparse.training.momentum import Momentum, family_of, has_momentum
 from hvd_sparse.training.parameters import Gradients, LastStepHook, Parameters
@@ -115,6 +115,7 @@ class Replica:
 
     def begin(self, tensors: Tensors, *, is_present: bool = True) -> None:
         """Begins a reduction. A rank that is not present only serves the others'."""
+        resuming.drop_feedback_of_another_step(self.engine, self.parameters)
         planner = self.engine.planner
         # The rates are read now, so that it does not matter when a bucket leaves.
         rescales = any(spec.rescale for spec in planner.config.specs)
@@ -173,6 +174,7 @@ class Replica:
         if self.has_delayed_gradient and not self.engine.is_pending:
             self._notice_going_back(before_flush=True)
             self._rescale(self.loss_scale.catch_up())
+        resuming.drop_feedback_of_another_step(self.engine, self.parameters)
         if not self.engine.flush(gradients):
             return False
         # Not by the last plan, which a job that has just resumed would lack.
@@ -283,6 +285,10 @@ class Replica:
         self.loss_scale.load_state_dict(state.get(LOSS_SCALE))
         self.rewrites.note_step(())
 
+    def shard(self) -> checkpoint.Shard | None:
+        """This rank's place in a sharded model. Every rank must call it, and it may wait."""
+        return None
+
     def save_feedback(self, directory: Folder) -> None:
         local, shapes = self.local, self.parameters.shapes()
         if local is None and self.engine.round is None:
@@ -292,13 +298,22 @@ class Replica:
         with shielded():
             if local is not None and local.is_apart():
                 state = local_state.to_save(local, self.buffers())
-                checkpoint.save(local.engine, shapes, directory, state)
+                checkpoint.save(local.engine, shapes, directory, local=state)
             else:
-                checkpoint.save(self.engine, shapes, directory)
+                resuming.drop_feedback_of_another_step(self.engine, self.parameters)
+                checkpoint.save(
+                    self.engine,
+                    shapes,
+                    directory,
+                    optimizer_steps=resuming.count_steps_by_name(self.parameters),
+                    gradients=resuming.held_gradients(self.parameters),
+                    shard=self.shard(),
+                )
 
     def load_feedback(self, directory: Folder) -> None:
         with shielded():
-            saved = checkpoint.load(self.compressing, self.parameters.shapes(), directory)
+            shapes = self.parameters.shapes()
+            saved = checkpoint.load(self.compressing, shapes, directory, self.shard())
         saved.position.dummy_steps = self.engine.planner.position.dummy_steps
         if LOCAL_STEPS in saved.position.settings:
             if self.local is not None:

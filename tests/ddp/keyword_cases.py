@@ -191,7 +191,7 @@ def case_one_process_takes_over_feedback_that_is_at_the_loss_scale():
     scaled_steps(job, scaler, range(2))
     job.exchange.save_feedback(folder)
     alone = copy.deepcopy(job.module)
-    optimizer = torch.optim.SGD(alone.parameters(), lr=1 / dist.get_world_size())
+    optimizer = torch.optim.SGD(alone.parameters(), lr=1)
     with mock.patch.object(dist, "get_world_size", return_value=1):
         compress(alone, optimizer, "topk:0.01").load_feedback(folder)
     optimizer.zero_grad()
