@@ -1,6 +1,7 @@
 """What the frameworks that own their training loop have in common."""
 
 import contextlib
+import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -8,7 +9,9 @@ from torch import nn
 from torch.optim import Optimizer
 
 from hvd_sparse.ddp.exchange import GradientExchange, compress
+from hvd_sparse.engine.checkpoint import MidStepError
 from hvd_sparse.engine.metrics import Stats
+from hvd_sparse.training.replica import Folder
 
 
 class FrameworkCompression:
@@ -63,6 +66,23 @@ class FrameworkCompression:
             yield
         finally:
             _set_rates(scheduled)
+
+
+def save_unless_mid_step(exchange: GradientExchange, folder: Folder) -> bool:
+    """Saves the feedback if there is any to resume from, and tells whether it did.
+
+    A framework may checkpoint between `backward()` and `step()`, and the weights must not be lost.
+    """
+    try:
+        exchange.save_feedback(folder)
+    except MidStepError:
+        warnings.warn(
+            "This checkpoint is made between backward() and step(), so it gets no feedback, and a"
+            " resume from it loses what was unsent. Make checkpoints after a step.",
+            stacklevel=1,
+        )
+        return False
+    return True
 
 
 def _set_rates(groups: Sequence[tuple[dict[str, Any], Any]]) -> None:
