@@ -7,7 +7,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from hvd_sparse.ddp.framework import FrameworkCompression
+from hvd_sparse.ddp.framework import FrameworkCompression, save_unless_mid_step
 from hvd_sparse.environment import Default
 from hvd_sparse.training.launch_check import check_sees_all_ranks
 
@@ -83,7 +83,7 @@ class TrainerCompression(FrameworkCompression, TrainerCallback):
     def _save(self, save_optimizer: Callable[[str], None], output_dir: str) -> None:
         save_optimizer(output_dir)
         if self.exchange is not None:
-            self.exchange.save_feedback(Path(output_dir, FEEDBACK_FOLDER))
+            save_unless_mid_step(self.exchange, Path(output_dir, FEEDBACK_FOLDER))
 
 
 def compress(

@@ -1,23 +1,31 @@
 """`CompressionCallback` on the real Lightning, under both of its names."""
 
 import os
+import shutil
 import signal
+from pathlib import Path
 from unittest import mock
 
+import fsspec
 import lightning.pytorch as lightning
 import pytest
 import pytorch_lightning
 import ranks
+import tiny_jobs
 import torch
 import torch.distributed as dist
 from ddp_training import adam, assert_delivered, loss_of, mlp, noise, sgd
 from framework_checks import assert_close, assert_different, assert_same, assert_wire_agrees, folder
+from fsspec.implementations.local import LocalFileSystem
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
+from lightning.pytorch.plugins import AsyncCheckpointIO
+from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.trainer.connectors import signal_connector
 from tcp_counters import bytes_sent_by
 
-from hvd_sparse.ddp.lightning import FEEDBACK_KEY, CompressionCallback
+from hvd_sparse.ddp.lightning import CompressionCallback
+from hvd_sparse.ddp.lightning_files import FEEDBACK_FOLDER, FEEDBACK_KEY, FOLDER_KEY
 from hvd_sparse.errors import FeedbackError
 
 LATE = {"staleness": 1, "warmup_steps": 0, "timeout": 60}
@@ -100,17 +108,92 @@ def case_lightning_resumes_exactly():
     path = folder("epochs") / "epoch=1.ckpt"
     assert_same(train(resume=path), whole)
 
-    checkpoint = torch.load(path, weights_only=True)
-    changed = folder(f"changed-{dist.get_rank()}.ckpt")
+    moved = shutil.copy(path, folder(f"moved-{dist.get_rank()}.ckpt"))
+    with pytest.warns(UserWarning, match="copy that folder along with the checkpoint"):
+        assert_different(forgetful := train(resume=moved), whole)
+    ranks.assert_identical(forgetful.parameters())
+
+
+def sloped(spec, epochs, *callbacks, resume=None, validation=None, **settings):
+    """Trains a model whose weights show what was delivered. Returns its trainer."""
+    settings = {"accumulate_grad_batches": 1, "gradient_clip_val": None} | settings
+    callback = CompressionCallback(spec, **tiny_jobs.OPTIONS)
+    trainer = make_trainer(callback, *callbacks, max_epochs=epochs, **settings)
+    module = tiny_jobs.lightning_module(lightning)
+    if validation:
+        type(module).validation_step = lambda self, batch, index: None
+    trainer.fit(module, [0], validation, ckpt_path=resume)
+    dist.barrier()
+    return trainer
+
+
+def assert_nothing_is_lost(checkpoint):
+    weight = sloped("none", 9, resume=checkpoint).lightning_module.slope.weight.detach()
+    torch.testing.assert_close(weight, tiny_jobs.owed(weight.shape), rtol=0, atol=1e-4)
+
+
+def saves_beside(root):
+    """The name of the checkpoint, for each save of two ranks' files."""
+    dist.barrier()
+    saves = list((root / FEEDBACK_FOLDER).glob("*/*"))
+    assert all(len(list(save.glob("*/rank-*"))) == 2 for save in saves)
+    dist.barrier()
+    return sorted(save.parent.name for save in saves)
+
+
+def case_lightning_loads_the_feedback_inside_a_released_checkpoint():
+    sample = Path(__file__).parents[1] / "checkpoints/lightning.ckpt"
+    assert_nothing_is_lost(sample)
+    checkpoint = torch.load(sample, weights_only=True)
     for files in checkpoint[FEEDBACK_KEY]:
         files["../outside"] = torch.zeros(1, dtype=torch.uint8)
-    torch.save(checkpoint, changed)
+    torch.save(checkpoint, changed := folder(f"changed-{dist.get_rank()}.ckpt"))
     with pytest.raises(FeedbackError, match=r"is damaged: it names the file '\.\./outside'"):
-        train(resume=changed)
-    del checkpoint[FEEDBACK_KEY]
-    torch.save(checkpoint, changed)
-    assert_different(forgetful := train(resume=changed), whole)
-    ranks.assert_identical(forgetful.parameters())
+        sloped("none", 3, resume=changed)
+
+
+def case_lightning_keeps_and_removes_each_ranks_file_with_its_checkpoint():
+    for name, last, plugins in [("linked", "link", []), ("copied", True, [AsyncCheckpointIO()])]:
+        root = folder(name)
+        saving = ModelCheckpoint(root, "{epoch}", save_last=last, save_top_k=-1 if plugins else 1)
+        trainer = sloped("topk:0.05", 2, saving, plugins=plugins)
+        kept = sorted(path.name for path in root.glob("*.ckpt") if not path.is_symlink())
+        assert saves_beside(root) == kept
+        assert len(kept) == (3 if plugins else 1)
+        assert_nothing_is_lost(root / "last.ckpt")
+
+    trainer, root = sloped("topk:0.05", 2), folder("by_hand")
+    trainer.save_checkpoint(root / f"of-rank-{dist.get_rank()}.ckpt")
+    path = root / "of-rank-0.ckpt"
+    assert saves_beside(root) == [path.name]
+    assert path.stat().st_size < 1.5 * trainer.lightning_module.slope.weight.nbytes
+    assert_nothing_is_lost(path)
+    trainer.save_checkpoint(path, weights_only=True)
+    assert saves_beside(root) == []
+
+
+def case_lightning_keeps_feedback_on_a_remote_file_system():
+    class Remote(LocalFileSystem):
+        protocol = "remote"
+
+        @classmethod
+        def _strip_protocol(cls, path):
+            return super()._strip_protocol(str(path).removeprefix("remote://"))
+
+    fsspec.register_implementation("remote", Remote)
+    trainer, path = sloped("topk:0.05", 2), f"remote://{folder('remote')}/last.ckpt"
+    for _ in range(2):
+        trainer.save_checkpoint(path)
+    assert saves_beside(folder("remote")) == ["last.ckpt"]
+    assert_nothing_is_lost(path)
+
+
+def case_lightning_checkpoints_before_a_step_without_feedback():
+    path = folder("mid_step") / "early.ckpt"
+    early = LambdaCallback(on_before_optimizer_step=lambda own, *_: own.save_checkpoint(path))
+    with pytest.warns(UserWarning, match="between backward"):
+        sloped("topk:0.05", 2, early)
+    assert FOLDER_KEY not in torch.load(path, weights_only=True)
 
 
 def case_lightning_takes_local_steps_resumes_them_and_ends_with_identical_replicas():
@@ -133,31 +216,43 @@ def case_lightning_flushes_clipped_and_at_the_last_rate():
     assert trainer.global_step == 1
     checkpoint = torch.load(folder("flushed") / "last.ckpt", weights_only=True)
     torch.testing.assert_close(checkpoint["state_dict"], stock.state_dict())
-    assert FEEDBACK_KEY not in checkpoint
+    assert FOLDER_KEY not in checkpoint
+    assert not (folder("flushed") / FEEDBACK_FOLDER).exists()
 
     stopper = LambdaCallback(on_train_epoch_end=lambda own, _: setattr(own, "should_stop", True))
     assert_close(fitted(make_trainer(late(), stopper)), stock)
 
 
-def case_lightning_requeues_in_the_middle_of_a_step():
-    def interrupt(trainer, _):
-        trainer._signal_connector._slurm_sigusr_handler_fn(signal.SIGUSR1, None)
-
-    class Interrupter(lightning.Callback):
-        def on_before_backward(self, trainer, module, loss):
-            if trainer.global_step == 1:
-                weight = module.network[0][0].weight
-                self.handle = weight.register_hook(lambda gradient: interrupt(trainer, gradient))
-
-    root = folder("requeued")
-    callbacks = CompressionCallback("sign", warmup_steps=0, timeout=60), Interrupter()
-    settings = {"accumulate_grad_batches": 1, "max_epochs": 1, "default_root_dir": root}
+def requeue(root, signaller, **fitting):
+    """Trains as under Slurm, but for `scontrol`. Returns the step of the one checkpoint."""
+    rank = str(dist.get_rank())
+    slurm = {"JOB_ID": "1", "NTASKS": "2", "NTASKS_PER_NODE": "2", "NODEID": "0"}
+    slurm |= {"PROCID": rank, "LOCALID": rank}
     with (
-        mock.patch.object(signal_connector, "call", return_value=0),
-        mock.patch.dict(os.environ, SLURM_JOB_ID="1"),
+        mock.patch.object(signal_connector, "call", return_value=0) as scontrol,
+        mock.patch.dict(os.environ, {f"SLURM_{key}": value for key, value in slurm.items()}),
     ):
-        ranks.assert_identical(fitted(make_trainer(*callbacks, **settings)).parameters())
-    assert FEEDBACK_KEY not in torch.load(root / "hpc_ckpt_1.ckpt", weights_only=True)
+        settings = {"plugins": [SLURMEnvironment()], "default_root_dir": root}
+        sloped("topk:0.05", 5, signaller, **settings, **fitting)
+    assert scontrol.call_count == (dist.get_rank() == 0)
+    assert saves_beside(root) == ["hpc_ckpt_1.ckpt"]
+    assert_nothing_is_lost(root / "hpc_ckpt_1.ckpt")
+    return torch.load(root / "hpc_ckpt_1.ckpt", weights_only=True)["global_step"]
+
+
+def case_lightning_requeues_with_feedback_when_one_rank_is_signalled_at_any_moment():
+    def in_backward(trainer, module, loss):
+        if trainer.global_step == 1 and dist.get_rank() == 1:
+            loss.register_hook(lambda _: signal.raise_signal(signal.SIGUSR1))
+
+    def in_validation(trainer, module, batch, index):
+        if (trainer.global_step, index, dist.get_rank()) == (2, 0, 1):
+            signal.raise_signal(signal.SIGUSR1)
+
+    assert requeue(folder("requeued"), LambdaCallback(on_before_backward=in_backward)) == 3
+    signaller = LambdaCallback(on_validation_batch_start=in_validation)
+    uneven = [0] * (2 + dist.get_rank())
+    assert requeue(folder("validating"), signaller, validation=uneven) == 2
 
 
 class Rivals(lightning.LightningModule):

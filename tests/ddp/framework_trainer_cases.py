@@ -136,6 +136,20 @@ def case_trainer_leaves_the_best_model_as_it_was_saved():
     assert_same(model, GPT2LMHeadModel.from_pretrained(trainer.state.best_model_checkpoint))
 
 
+def case_trainer_checkpoints_before_a_step_without_feedback():
+    class Early(TrainerCallback):
+        """Saves where the Trainer's own just-in-time checkpoints may."""
+
+        def on_pre_optimizer_step(self, args, state, control, **_):
+            trainer._save_checkpoint(trainer.model, trial=None)
+
+    trainer = make_trainer("early", [Early()], max_steps=2)
+    with pytest.warns(UserWarning, match="between backward"):
+        trained(trainer, "sign", warmup_steps=0)
+    assert (folder("early") / "checkpoint-1/optimizer.pt").exists()
+    assert not (folder("early") / "checkpoint-1" / FEEDBACK_FOLDER).exists()
+
+
 def case_trainer_refusals():
     trainer = make_trainer()
     with pytest.raises(TypeError, match=r"takes a transformers\.Trainer, not GPT2LMHeadModel"):

@@ -1,0 +1,183 @@
+"""Keeps each rank's feedback beside a Lightning checkpoint, for as long as that exists.
+
+The feedback of `runs/last.ckpt` lies in `runs/hvd_sparse_feedback/last.ckpt/<32 hex digits>/`, and
+the checkpoint names that folder. The folder is written first and is new each time, so a kill at any
+moment leaves a checkpoint that finds its own feedback. Only `hvd_sparse_feedback` stands among the
+checkpoints, since Lightning takes every name there with `hpc_ckpt_` in it for one.
+"""
+
+import contextlib
+import functools
+import os
+import posixpath
+import tempfile
+import uuid
+import warnings
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from fsspec.core import url_to_fs
+from torch import Tensor
+
+from hvd_sparse.ddp.exchange import GradientExchange
+from hvd_sparse.ddp.framework import save_unless_mid_step
+from hvd_sparse.engine.feedback_files import INDEX_FILE
+from hvd_sparse.errors import FeedbackError
+
+FEEDBACK_FOLDER = "hvd_sparse_feedback"
+FOLDER_KEY = "hvd_sparse_feedback_folder"  # in a checkpoint: a path within FEEDBACK_FOLDER
+RANKS_KEY = "hvd_sparse_feedback_ranks"
+FEEDBACK_KEY = "hvd_sparse_feedback"  # in an older checkpoint: each rank's files, as bytes
+Loader = Callable[[GradientExchange], None]
+
+
+class FeedbackFolders:
+    """Stands in for a strategy's methods that save and remove a checkpoint.
+
+    No callback hears a checkpoint's path, or of its removal.
+    """
+
+    def __init__(self, strategy: Any) -> None:
+        self.exchange: GradientExchange | None = None  # whose feedback is saved
+        self._strategy = strategy
+        self._save_checkpoint = strategy.save_checkpoint
+        self._remove_checkpoint = strategy.remove_checkpoint
+        strategy.save_checkpoint, strategy.remove_checkpoint = self._save, self._remove
+
+    @classmethod
+    def of(cls, strategy: Any) -> "FeedbackFolders":
+        if not hasattr(strategy, "_hvd_sparse_folders"):
+            strategy._hvd_sparse_folders = cls(strategy)
+        return strategy._hvd_sparse_folders  # type: ignore[no-any-return]
+
+    def _save(self, checkpoint: dict[str, Any], filepath: Any, *args: Any, **options: Any) -> None:
+        strategy, path, name = self._strategy, str(filepath), uuid.uuid4().hex
+        exchange = self.exchange if "optimizer_states" in checkpoint else None
+        if exchange is not None:
+            # Only rank 0's path counts. Another's may differ, by a metric in its name.
+            path, name = strategy.broadcast((_absolute(path), name))
+        earlier = [save for save in _list_saves(path) if posixpath.basename(save) != name]
+        if exchange is not None and _write(exchange, f"{_folder_of(path)}/{name}", strategy):
+            checkpoint[FOLDER_KEY] = f"{posixpath.basename(path)}/{name}"
+            checkpoint[RANKS_KEY] = strategy.world_size
+        self._save_checkpoint(checkpoint, filepath, *args, **options)
+        if exchange is not None:
+            strategy.barrier()  # the checkpoint that names the earlier feedback is now replaced
+        # With AsyncCheckpointIO that is so only once its one thread has come this far.
+        if (writer := getattr(strategy.checkpoint_io, "_executor", None)) is not None:
+            writer.submit(self._remove_saves, path, earlier)
+        else:
+            self._remove_saves(path, earlier)
+
+    def _remove(self, filepath: Any) -> None:
+        self._remove_checkpoint(filepath)
+        self._remove_saves(str(filepath), _list_saves(str(filepath)))
+
+    def _remove_saves(self, path: str, saves: Sequence[str]) -> None:
+        """Rank 0 removes what it sees. A folder without an index is on another node's own disk."""
+        if self._strategy.local_rank or not saves:
+            return
+        system, folder = url_to_fs(_folder_of(path))
+        for save in saves:
+            if self._strategy.is_global_zero or not system.exists(f"{save}/{INDEX_FILE}"):
+                with contextlib.suppress(OSError):  # a peer may be removing it too
+                    system.rm(save, recursive=True)
+        if _is_local(path):
+            with contextlib.suppress(OSError):  # unless it is empty
+                os.rmdir(folder)
+
+
+def find_feedback(trainer: Any, checkpoint: dict[str, Any]) -> Loader | None:
+    """Returns what loads a checkpoint's feedback, if it has any. Every rank must call that."""
+    if saved := checkpoint.get(FEEDBACK_KEY):
+        own = [saved[rank] for rank in _ranks_to_read(trainer, len(saved))]
+        return functools.partial(_load_bytes, own)
+    if FOLDER_KEY not in checkpoint:
+        return None
+    path = str(trainer.ckpt_path)
+    if _is_local(path):
+        path = os.path.realpath(_absolute(path))  # last.ckpt may be a link
+    folder = posixpath.join(posixpath.dirname(path), FEEDBACK_FOLDER, checkpoint[FOLDER_KEY])
+    ranks = _ranks_to_read(trainer, checkpoint[RANKS_KEY])
+    return functools.partial(_load_folder, trainer.strategy, folder, ranks)
+
+
+def _write(exchange: GradientExchange, folder: str, strategy: Any) -> bool:
+    if _is_local(folder):
+        return save_unless_mid_step(exchange, folder)
+    system, remote = url_to_fs(folder)
+    with tempfile.TemporaryDirectory() as staged:
+        is_saved = save_unless_mid_step(exchange, staged)
+        for path in Path(staged).rglob("*.safetensors"):
+            target = f"{remote}/{path.relative_to(staged)}"
+            system.makedirs(posixpath.dirname(target), exist_ok=True)
+            system.put_file(str(path), target)
+    strategy.barrier()  # no checkpoint may name files that are still on their way
+    return is_saved
+
+
+def _load_folder(
+    strategy: Any, folder: str, ranks: Sequence[int], exchange: GradientExchange
+) -> None:
+    system, path = url_to_fs(folder)
+    if not strategy.broadcast(strategy.is_global_zero and system.exists(path)):
+        warnings.warn(
+            f"This checkpoint's feedback, {folder}, is not there, so what was unsent is lost. For"
+            " an exact resume, copy that folder along with the checkpoint.",
+            stacklevel=1,
+        )
+    elif _is_local(folder):
+        exchange.load_feedback(path)
+    else:
+        wanted = {INDEX_FILE, *(f"rank-{rank:05}.safetensors" for rank in ranks)}
+        with tempfile.TemporaryDirectory() as staged:
+            for remote in system.find(path):
+                if posixpath.basename(remote) in wanted:
+                    relative = posixpath.relpath(remote, path)
+                    system.get_file(remote, str(_make_place(staged, relative)))
+            exchange.load_feedback(staged)
+
+
+def _load_bytes(saved: Sequence[dict[str, Tensor]], exchange: GradientExchange) -> None:
+    with tempfile.TemporaryDirectory() as staged:
+        for files in saved:
+            for relative, contents in files.items():
+                contents.cpu().numpy().tofile(_make_place(staged, relative))
+        exchange.load_feedback(staged)
+
+
+def _make_place(folder: str, relative: str) -> Path:
+    if not (path := Path(folder, relative).resolve()).is_relative_to(Path(folder).resolve()):
+        raise FeedbackError(
+            f"The checkpoint's {FEEDBACK_KEY!r} is damaged: it names the file {relative!r}. Delete"
+            " that key to resume without feedback."
+        )
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return path
+
+
+def _ranks_to_read(trainer: Any, saved_ranks: int) -> Sequence[int]:
+    """Returns the saved ranks whose files `load_feedback` opens on this rank."""
+    rank = trainer.global_rank
+    return range(rank, saved_ranks, trainer.world_size) or [rank % saved_ranks]
+
+
+def _list_saves(path: str) -> list[str]:
+    system, folder = url_to_fs(_folder_of(path))
+    with contextlib.suppress(OSError):
+        return list(system.ls(folder, detail=False))
+    return []
+
+
+def _folder_of(path: str) -> str:
+    parent, name = posixpath.split(path)
+    return posixpath.join(parent, FEEDBACK_FOLDER, name)
+
+
+def _absolute(path: str) -> str:
+    return url_to_fs(path)[1] if _is_local(path) else path
+
+
+def _is_local(path: str) -> bool:
+    return "://" not in path or path.startswith("file://")

@@ -1,0 +1,72 @@
+"""Makes Lightning answer Slurm's requeue signal between two batches, on all ranks at once.
+
+Lightning's own handler saves a checkpoint wherever each rank happens to be. In the middle of a step
+there is no feedback to save. So we note the signal, let the ranks vote, and then call that handler.
+"""
+
+import signal
+from typing import Any
+
+from hvd_sparse.transport import c10d
+from hvd_sparse.transport.base import Collective
+from hvd_sparse.transport.handshake import RollCall
+from hvd_sparse.transport.wait import Waiter, shielded
+
+
+class DeferredRequeue:
+    """Holds the signal back during one `fit`. Every rank must call each method."""
+
+    def __init__(self, number: int, timeout_s: float) -> None:
+        self._number = number
+        self._is_signalled = False
+        self._handler: Any = signal.signal(number, self._note)
+        self._waiter = Waiter(c10d.shared_world(None, timeout_s), timeout_s, 0)
+        self._votes: Collective | None = None  # cast after the latest training batch
+        self._has_voted_in_validation = False
+
+    @classmethod
+    def if_needed(cls, strategy: Any, timeout_s: float) -> "DeferredRequeue | None":
+        environment: Any = getattr(strategy, "cluster_environment", None)
+        if strategy.world_size == 1 or not getattr(environment, "auto_requeue", False):
+            return None
+        # A handler of the script's own, which Lightning leaves in place, lacks this attribute.
+        is_lightnings = hasattr(signal.getsignal(environment.requeue_signal), "signal_handlers")
+        return cls(environment.requeue_signal, timeout_s) if is_lightnings else None
+
+    def after_training_batch(self) -> None:
+        """Counts the votes of the batch before, so that no batch waits for a round trip."""
+        self._count_votes()
+        self._vote()
+
+    def after_validation_batch(self) -> None:
+        """Ranks may have unequal numbers of these, so each votes once: now, or at the end."""
+        if self._is_signalled and not self._has_voted_in_validation:
+            self._has_voted_in_validation = True
+            self._decide_now()
+
+    def after_validation(self) -> None:
+        if not self._has_voted_in_validation:
+            self._decide_now()
+        self._has_voted_in_validation = False
+
+    def after_training(self) -> None:
+        self._decide_now()
+        signal.signal(self._number, self._handler)
+
+    def _note(self, *_: object) -> None:
+        self._is_signalled = True
+
+    def _decide_now(self) -> None:
+        self.after_training_batch()
+        self._count_votes()
+
+    def _vote(self) -> None:
+        with shielded():
+            vote = (self._is_signalled, 0)
+            self._votes = RollCall(self._waiter.world, "hvd_sparse.requeue", vote).collective
+
+    def _count_votes(self) -> None:
+        votes, self._votes = self._votes, None
+        if votes is not None and self._waiter.result(votes, (), "the vote on a requeue"):
+            self._handler(self._number, None)
+            self._is_signalled = False
