@@ -9,6 +9,8 @@ import ranks
 import saved_feedback_cases
 import steered_optimizer_cases
 
+import hvd_sparse.torch as hvd
+
 MODULES = (
     message_cases,
     fresh_broadcast_cases,
@@ -22,4 +24,4 @@ for module in MODULES:
     globals().update({name: case for name, case in vars(module).items() if name[:5] == "case_"})
 
 if __name__ == "__main__":
-    ranks.main(globals())
+    ranks.main(globals(), lambda: hvd.init(process_sets="dynamic"))
