@@ -291,11 +291,13 @@ class Engine:
             self._rescalings = []
         self.planner.restore(position, order)
 
-    def take_over(self, earlier: "Engine") -> None:
+    def take_over(self, earlier: "Engine", *, keeps_step: bool) -> None:
         """Waits. Inherits the feedback of an engine that this one replaces."""
         order, feedback = earlier.saved_state()
-        masks = earlier.planner.position.settings.get(MASKS)
-        self.restore(Position(settings={MASKS: masks} if masks else {}), order, feedback)
+        before = earlier.planner.position
+        settings = {MASKS: before.settings[MASKS]} if MASKS in before.settings else {}
+        position = dataclasses.replace(before if keeps_step else Position(), settings=settings)
+        self.restore(position, order, feedback)
         self.planner.signature = earlier.planner.signature
 
     def drop_step(self) -> None:

@@ -128,8 +128,8 @@ class Guard:
         while self._unread:
             (device, stream), pairs = self._unread.popitem()
             labels, norms = zip(*pairs, strict=True)
-            with device.on(stream):
-                self._measured.append((labels, device.read(torch.stack(norms))))
+            device.follow(stream, norms)
+            self._measured.append((labels, device.read(torch.stack(norms))))
 
     def judge(self) -> None:
         """Reads the norms after the reduction, and warns if a residual is running away."""

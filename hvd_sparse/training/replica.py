@@ -85,9 +85,7 @@ class Replica:
     def check_successor(self, parameters: Parameters, config: Config) -> None:
         """Local steps leave each node's optimizers with a state of their own."""
         is_apart = self.local is not None and self.local.phase is Phase.APART
-        own = {id(optimizer.state) for optimizer in self.parameters.optimizers}
-        is_shared = any(id(optimizer.state) in own for optimizer in parameters.optimizers)
-        if is_apart and is_shared and config.local_steps == 1:
+        if is_apart and self._steps_any_of(parameters) and config.local_steps == 1:
             raise ValueError(
                 "This optimizer has taken local steps, so its state differs by node, and without"
                 " local_steps the replicas would drift apart. Call flush(), make a new optimizer,"
@@ -98,7 +96,7 @@ class Replica:
         """Replaces the replica that these parameters had, and goes on with its feedback."""
         is_at_rest = not earlier._is_detached and earlier.engine.round is None
         if is_at_rest and self.local is None and earlier.local is None:
-            self.engine.take_over(earlier.engine)
+            self.engine.take_over(earlier.engine, keeps_step=earlier._steps_any_of(self.parameters))
             self.load_script_state(earlier.script_state())
             self.loss_scale, self.rewrites = earlier.loss_scale, earlier.rewrites
             self._has_inherited = bool(earlier.engine.meter.steps)
@@ -325,6 +323,11 @@ class Replica:
         self.load_script_state(saved.position.settings)
         if self.local is not None:
             local_state.forget(self.local)
+
+    def _steps_any_of(self, parameters: Parameters) -> bool:
+        """Whether this replica has one of their optimizers."""
+        own = {id(optimizer.state) for optimizer in self.parameters.optimizers}
+        return any(id(optimizer.state) in own for optimizer in parameters.optimizers)
 
     def _order_hooks(self) -> None:
         for hook in self.step_hooks:

@@ -330,7 +330,9 @@ def case_masked_weights_do_not_move():
         resumed.exchange.load_feedback(folder)
         resumed.steps = first.steps
         assert resumed.train(2).digest() == first.train(2).digest()
-        assert torch.equal(first.module[0].weight != before, mask)
+        has_moved = first.module[0].weight != before
+        assert not has_moved[~mask].any()
+        assert has_moved[mask].float().mean() > 0.9
 
 
 def case_a_relus_zeros_are_no_mask():

@@ -192,7 +192,10 @@ def case_one_process_takes_over_feedback_that_is_at_the_loss_scale():
     job.exchange.save_feedback(folder)
     alone = copy.deepcopy(job.module)
     optimizer = torch.optim.SGD(alone.parameters(), lr=1)
-    with mock.patch.object(dist, "get_world_size", return_value=1):
+    with (
+        mock.patch.object(dist, "get_world_size", return_value=1),
+        mock.patch.dict(os.environ, HVD_SPARSE_LAUNCH_CHECK="0"),
+    ):
         compress(alone, optimizer, "topk:0.01").load_feedback(folder)
     optimizer.zero_grad()
     scaler.scale(0 * alone(0)).backward()

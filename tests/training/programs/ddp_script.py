@@ -1,7 +1,7 @@
 """Runs a program through `hvd_sparse.ddp`, in the loop of any DDP script."""
 
 import contextlib
-from unittest import mock
+from types import SimpleNamespace
 
 import torch
 import torch.distributed as dist
@@ -41,7 +41,7 @@ class Script(CommonScript):
             bucket_cap_mb=0.01 if self.program.several_buckets else None,
         )
         if self.program.compression is None:
-            return mock.Mock(spec=["flush", "set_compression"])  # stock DDP has nothing to flush
+            return SimpleNamespace(flush=lambda **_: False, set_compression=lambda _: None)
         return ddp.compress(self.parallel_model, self.optimizer, **options)
 
     def zero_gradients(self, step):
