@@ -2,10 +2,13 @@
 
 FSDP's own hybrid sharding would make a dense allreduce before any hook of ours could run. So FSDP
 gets the node's mesh alone, and each rank reduces its shards with the ranks that hold the same ones.
+That happens where hybrid sharding would make its allreduce: after a unit's reduce-scatter, unless
+the script has deferred it. The results are in `.grad` when FSDP ends its backward pass.
 """
 
 import dataclasses
-import sys
+from collections import Counter
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -13,14 +16,20 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
+from hvd_sparse.ddp import fsdp_internals
 from hvd_sparse.ddp.backward_sync import BackwardSync, after_backward
+from hvd_sparse.ddp.first_weights import broadcast_weights
+from hvd_sparse.ddp.fsdp_internals import Call, Unit, is_in_backward
+from hvd_sparse.devices import device_of
 from hvd_sparse.engine.checkpoint import Shard
 from hvd_sparse.engine.config import Config
+from hvd_sparse.errors import DisagreementError
 from hvd_sparse.training.parameters import Gradients, Parameters, local_part
 from hvd_sparse.transport import c10d, wait
-from hvd_sparse.transport.base import World
+from hvd_sparse.transport.base import Collective, World
 from hvd_sparse.transport.handshake import gather_json
 
+_UNUSED = "unused"  # in saved feedback: the shards that no rank used in the delayed step
 _EXAMPLE = """
     mesh = init_device_mesh(device, (nodes, ranks_per_node), mesh_dim_names=("across", "within"))
     fully_shard(model, mesh=mesh["within"])
@@ -28,8 +37,7 @@ _EXAMPLE = """
 
 
 def is_sharded(model: nn.Module) -> bool:
-    fsdp = sys.modules.get("torch.distributed.fsdp")  # importing it takes a second
-    return any(isinstance(part, getattr(fsdp, "FSDPModule", ())) for part in model.modules())
+    return bool(fsdp_internals.sharded_modules(model))
 
 
 def check_shards(model: nn.Module, group: Any) -> Any:
@@ -96,6 +104,20 @@ class _Shards(Parameters):
         return {name: list(local_part(weight).shape) for name, weight in self.all().items()}
 
 
+@dataclasses.dataclass
+class _Pass:
+    """What has happened since the last backward pass ended."""
+
+    # Each unit's forward calls that the backward pass has not come through yet.
+    calls: Counter[Unit] = dataclasses.field(default_factory=Counter)
+    # The shards that FSDP has just added to, and the stream on which it did.
+    added: dict[str, Any] = dataclasses.field(default_factory=dict)
+    used: dict[str, Any] = dataclasses.field(default_factory=dict)  # the same, once we took them
+    ready: set[str] = dataclasses.field(default_factory=set)  # which the engine may be sending
+    late: set[str] = dataclasses.field(default_factory=set)  # got more after they were ready
+    is_finish_queued: bool = False
+
+
 class ShardedSync(BackwardSync):
     """Reduces the gradients of a model that `fully_shard` has sharded."""
 
@@ -106,11 +128,24 @@ class ShardedSync(BackwardSync):
         super().__init__(
             _Shards(parameters.optimizers, parameters.all(), parameters.wrappers), world, config
         )
-        self._is_finish_queued = False
-        self._overlaps = not config.staleness
+        self._overlaps = not (config.staleness or self.engine.is_alone)
+        self._has_first_weights = self.engine.is_alone
+        self._units = fsdp_internals.units_of(model, parameters.all())
+        # Sums within the node that may not cross to the others yet. The script cannot see them.
+        self._deferred: dict[str, Tensor] = {}
+        self._pass = _Pass()
         self.parameters.watch(self._on_gradient)
         on_output = torch.compiler.disable(lambda _, __, output: self._watch_output(output))
         self.handles.append(model.register_forward_hook(on_output))
+        self._interceptions = fsdp_internals.intercept_passes(
+            model, end=self._around_end, reset=self._around_reset
+        )
+        for unit in self._units:
+            self._interceptions += unit.intercept(
+                pre_forward=self._around_pre_forward,
+                post_forward=self._around_post_forward,
+                post_backward=self._around_post_backward,
+            )
 
     def shard(self) -> Shard:
         # With tensor parallelism, only the weights that it splits know the whole mesh.
@@ -123,46 +158,208 @@ class ShardedSync(BackwardSync):
         number = mesh.mesh.flatten().tolist().index(dist.get_rank())
         return Shard(axes, list(mesh.shape), number, self._shard_index)
 
+    def detach(self) -> None:
+        super().detach()
+        while self._interceptions:
+            self._interceptions.pop().remove()
+
+    def flush(self, gradients: Gradients) -> bool:
+        if not super().flush(gradients):
+            return False
+        unused = self.engine.planner.position.settings.get(_UNUSED, ())
+        self._give_back({name: None for name in unused if name in gradients.templates})
+        self.note_results()
+        return True
+
+    def _around_pre_forward(self, _: Unit, pre_forward: Call) -> Any:
+        if not is_in_backward() and (self._pass.is_finish_queued or self.engine.is_pending):
+            self._drop_pass()  # it raised
+        # Only now are the weights sure to be loaded. An evaluation may run on one node alone.
+        if not self._has_first_weights and torch.is_grad_enabled():
+            for unit in self._units:
+                unit.reshard()
+            broadcast_weights(self.engine.waiter(), self.parameters.all())
+            self._has_first_weights = True
+        return pre_forward()
+
+    def _around_post_forward(self, unit: Unit, post_forward: Call) -> Any:
+        if fsdp_internals.may_have_backward() and not is_in_backward():
+            self._pass.calls[unit] += 1
+        return post_forward()
+
     def _watch_output(self, output: Any) -> None:
-        """A shard has no hook that comes before FSDP adds to its gradient."""
-        if torch._C._current_graph_task_id() == -1:  # and so no recomputation
-            self.engine.drop_step()  # of a backward pass that raised
-            self._is_finish_queued = False
+        """A reentrant checkpoint has a backward pass of its own, so we wait for the output's."""
         for leaf in tree_leaves(vars(output) if dataclasses.is_dataclass(output) else output):
             if isinstance(leaf, Tensor) and leaf.requires_grad:
-                leaf.register_hook(lambda _: self._begin_backward())
+                leaf.register_hook(lambda _: self._queue_finish())
 
-    def _begin_backward(self) -> None:
-        """Best called from the output, since a reentrant checkpoint has a pass of its own."""
+    def _queue_finish(self) -> None:
         with self.lock:
-            if not self._is_finish_queued:
-                self._is_finish_queued = True
-                self.review_last_result()
-                after_backward(self._finish_backward)  # and so after FSDP's own last work
+            if is_in_backward() and not self._pass.is_finish_queued:
+                self._pass.is_finish_queued = True
+                # FSDP may queue its own last work later, and that runs between these two.
+                after_backward(lambda: after_backward(self._finish_pass))
 
     def _on_gradient(self, name: str) -> None:
-        """FSDP calls a shard's hooks after its reduce-scatter."""
-        with self.lock:
-            engine = self.engine
-            engine.meter.charge(*(("backward", name) if engine.is_pending else ("forward",)))
-            if not engine.is_pending:
-                self._begin_backward()
-                self.begin(self.parameters.gradients())
-            if name in engine.tensors.order and engine.round and name in engine.round.started:
-                raise RuntimeError(
-                    f"FSDP reduced {name} twice in one backward pass, and its first part has left."
-                    " Checkpoint with use_reentrant=False, and call each sharded block only once."
-                )
-            engine.tensors.order[name] = None
-            if self._overlaps and not engine.is_alone and name in engine.tensors.templates:
-                engine.offer(name)
-            engine.poll()
-            engine.meter.charge("overhead")
+        """FSDP calls a shard's hooks after its reduce-scatter, and on the same stream."""
+        self._pass.added[name] = device_of(self.parameters.all()[name].device).stream()
 
-    def _finish_backward(self) -> None:
+    def _around_post_backward(self, unit: Unit, post_backward: Call) -> None:
+        """Lets FSDP reduce-scatter a unit, and marks its shards ready if no more is to come."""
         with self.lock:
-            self._is_finish_queued = False
-            if self.engine.is_pending:  # which it is not after set_requires_gradient_sync(False)
-                self.engine.meter.charge("backward")
-                self.reduce()
-                self.note_results()
+            current, defers = self._pass, not unit.requires_all_reduce
+            self._queue_finish()
+            current.calls[unit] -= 1
+            if not defers and not self.engine.is_pending:
+                self.review_last_result()
+            aside = [n for n in unit.names if defers or n in current.ready or n in self._deferred]
+            self._swap_with_deferred(aside)
+            try:
+                post_backward()
+            finally:
+                self._swap_with_deferred(aside)
+            added = {name: current.added.pop(name) for name in unit.names if name in current.added}
+            if defers:
+                return
+            for name, stream in added.items():
+                self._take(name, stream)
+            if self._overlaps and current.calls[unit] <= 0:
+                for name in unit.names:
+                    if name in current.used and name not in current.ready:
+                        self._mark_ready(name)
+            self.engine.poll()
+            self.engine.meter.charge("overhead")
+
+    def _swap_with_deferred(self, names: Collection[str]) -> None:
+        """FSDP adds to whatever is in `.grad`."""
+        for name in names:
+            weight = self.parameters.all()[name]
+            gradient, weight.grad = weight.grad, self._deferred.pop(name, None)
+            if gradient is not None:
+                self._deferred[name] = gradient
+
+    def _take(self, name: str, stream: Any) -> None:
+        """Counts a shard's new gradient, and what was deferred of it, into this reduction."""
+        engine, weight = self.engine, self.parameters.all()[name]
+        engine.meter.charge(*(("backward", name) if engine.is_pending else ("forward",)))
+        if not engine.is_pending:
+            self.begin(self.parameters.gradients())
+        engine.tensors.order[name] = None
+        self._pass.used[name] = stream
+        if name in self._pass.ready:
+            self._pass.late.add(name)
+        elif (deferred := self._deferred.pop(name, None)) is not None:
+            if weight.grad is None:
+                weight.grad = deferred
+            else:
+                with device_of(weight.device).on(stream), torch.no_grad():
+                    local_part(weight.grad).add_(local_part(deferred))
+
+    def _mark_ready(self, name: str) -> None:
+        weight: Any = self.parameters.all()[name]
+        # FSDP may still be copying an offloaded gradient to the host.
+        is_offloaded = weight.device.type != weight.device_mesh.device_type
+        if name in self.engine.tensors.templates and not is_offloaded:
+            self._pass.ready.add(name)
+            with device_of(weight.device).on(self._pass.used[name]):
+                self.engine.offer(name)
+            self.engine.poll()
+
+    def _around_end(self, end: Call) -> None:
+        end()
+        if not is_in_backward():  # a pipeline reduces after its last backward pass
+            self._finish_pass()
+
+    def _around_reset(self, reset: Call) -> None:
+        reset()
+        self._drop_pass()
+
+    def _drop_pass(self) -> None:
+        self.engine.drop_step()
+        self._deferred = {}
+        self._pass = _Pass()
+
+    @torch.no_grad()
+    def _finish_pass(self) -> None:
+        with self.lock:
+            for name, stream in self._pass.added.items():  # of shards that are in none of our units
+                self._take(name, stream)
+            finished, self._pass = self._pass, _Pass()
+            if not finished.used:
+                return
+            self.engine.meter.charge("backward")
+            self._reduce_pass(finished)
+            if finished.late:
+                # A graph from before the last backward pass called some units once more. Those
+                # parts are reduced as a further pass of an accumulation would be.
+                self.review_last_result()
+                for name in sorted(finished.late):
+                    self._take(name, finished.used[name])
+                self._finish_pass()
+
+    def _reduce_pass(self, finished: _Pass) -> None:
+        engine, weights = self.engine, self.parameters.all()
+        # FSDP has not done this after set_is_last_backward(False).
+        for where, stream in {(weights[name].device, on) for name, on in finished.used.items()}:
+            device_of(where).follow(stream)
+        idle = {}  # each `.grad` that this rank has not added to, as it is
+        for name in engine.tensors.templates.keys() - finished.used.keys():
+            gradient = engine.tensors.get(name)
+            idle[name] = None if gradient is None else gradient.clone()
+
+        # Collectives match by order, so this one goes where all ranks have launched the same ones.
+        usage = None if self._overlaps else self._share_usage(finished)
+        self.reduce()
+        usage = usage or self._share_usage(finished)
+        unused = {}
+        if idle or finished.late:  # otherwise the answer cannot matter, and we do not wait for it
+            *users, late = engine.waiter().result(usage, list(idle), "unused parameters").tolist()
+            users_of = dict(zip(weights, users, strict=True))
+            unused = {name: before for name, before in idle.items() if not users_of[name]}
+            if finished.late and late < engine.waiter().world.size:
+                raise DisagreementError(
+                    f"FSDP reduced {min(finished.late)} once more than on another node. If a"
+                    " backward pass reuses an earlier one's graph, it must do so on all nodes."
+                )
+        self._withhold(unused)
+        self.note_results()
+
+    def _withhold(self, unused: Mapping[str, Tensor | None]) -> None:
+        """Keeps the results of the shards that no rank used for a step that does use them."""
+        engine, position = self.engine, self.engine.planner.position
+        unused_before = position.settings.pop(_UNUSED, ())
+        if not unused:
+            return
+        withheld = set(unused)
+        if engine.is_compressed and engine.planner.config.delays(position.step):
+            # A delayed result belongs to the step before, which may have used the shard.
+            withheld &= {*unused_before, *engine.empty}
+            position.settings[_UNUSED] = sorted(unused)
+        self._give_back({name: unused[name] for name in withheld})
+        # An optimizer whose turn it was not has no result to drop, and keeps its feedback.
+        used = engine.tensors.templates.keys() - unused.keys()
+        held = [self.parameters.names_in(wrapper) for wrapper in self.parameters.wrappers]
+        self._undecided = {index for index in self._undecided if not used.isdisjoint(held[index])}
+
+    def _share_usage(self, finished: _Pass) -> Collective:
+        """Starts to count the ranks that used each shard, and those that have late parts."""
+        flags = [*(name in finished.used for name in self.parameters.all()), bool(finished.late)]
+        counts = torch.tensor(flags, dtype=torch.int32, device="cpu")
+        return self.engine.waiter().world.allreduce("hvd_sparse.usage", counts)
+
+    @torch.no_grad()
+    def _give_back(self, before: Mapping[str, Tensor | None]) -> None:
+        """Puts each `.grad` back as it was, and returns the difference to the residuals."""
+        returned = {}
+        for name, earlier in before.items():
+            weight = self.parameters.all()[name]
+            if weight.grad is None:
+                continue
+            result = local_part(weight.grad)
+            if earlier is None:
+                returned[name], weight.grad = result, None
+            else:
+                returned[name] = result.float() - earlier.float()
+                result.copy_(earlier)
+        if self.engine.is_finite and not self.engine.is_alone:
+            self.engine.give_back(returned)

@@ -3,31 +3,29 @@
 import copy
 import functools
 import os
+import time
 import warnings
 from pathlib import Path
 
 import pytest
 import ranks
+import sharded_programs
 import torch
 import torch.distributed as dist
-from ddp_training import STEPS, WIDTH, adam, loss_of, mlp, sgd
+from ddp_training import STEPS, WIDTH, adam, loss_of, mlp, noise, sgd
+from sharded_programs import SWITCHES, Backward, Forward, Run, Step, across, mesh
 from tcp_counters import bytes_sent_by
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
 from torch.utils.checkpoint import checkpoint
 
-from hvd_sparse import LoadBalancingBatchSampler
+from hvd_sparse import DisagreementError, LoadBalancingBatchSampler
 from hvd_sparse.ddp import compress
 
-
-@functools.cache
-def mesh():
-    return init_device_mesh("cpu", (2, 2), mesh_dim_names=("across", "within"))
-
-
-def across():
-    return mesh().get_group("across")
+PROGRAMS = round(6 * float(os.environ.get("HVD_SPARSE_TEST_PROGRAMS", "1")))
+SEED = os.environ.get("HVD_SPARSE_TEST_SEED", "")
 
 
 class Network(nn.Module):
@@ -172,6 +170,215 @@ def case_a_dropped_result_never_reaches_the_weights():
     job = Job("sign", momentum="keep")
     loss_of(job.model, 9).backward()
     assert_close(job.train(), Job("sign", momentum="keep").train(), 0)
+
+
+def plain_step(data, expert=0):
+    return Step([Backward([Forward(data, expert)])])
+
+
+def assert_matches_stock(script, **options):
+    """Under `none` a script's gradients must be those of hybrid sharding."""
+    stock, lossless = (script(Run(spec, **options)) for spec in (None, "none"))
+    torch.testing.assert_close(lossless, stock, rtol=1e-4, atol=1e-4)
+
+
+def case_buckets_leave_during_the_backward_pass():
+    run = Run("safe")
+    in_flight = []
+
+    def pause(*_):
+        dist.barrier()
+        time.sleep(0.1)  # for the status allreduce
+
+    def watch(_, __, output):
+        if output.requires_grad:
+            output.register_hook(lambda _: in_flight.append(len(engine.round.in_flight)))
+
+    engine = run.exchange._sync.engine
+    run.model.experts[1:].requires_grad_(False)
+    run.step(plain_step(0))
+    run.model.experts[0].register_full_backward_pre_hook(pause)
+    run.model.first[0].register_forward_hook(watch)
+    for is_reentrant in (None, False, True):
+        run.step(Step([Backward([Forward(1, is_reentrant=is_reentrant)])], evaluates=True))
+    assert len(in_flight) == 3
+    assert min(in_flight) > 0
+
+
+def case_an_accumulation_crosses_the_nodes_once():
+    run = Run("safe")
+    run.step(plain_step(0))
+    once = run.exchange.stats().bytes_sent
+    for count, switch in enumerate(SWITCHES, 2):
+        # Each pass has two forward passes, as a preference loss has.
+        pair = [Forward(1, repeats=2), Forward(2)]
+        run.step(Step([Backward(pair, switch), Backward(pair, switch), Backward(pair)]))
+        assert run.exchange.stats().bytes_sent == count * once
+
+
+def case_a_graph_from_before_the_last_backward_pass():
+    def script(run, reuses=True):
+        run.step(plain_step(0))
+        run.optimizer.zero_grad()
+        early = run.loss(Forward(1))
+        run.backward(Backward([Forward(2)], "set_requires_gradient_sync"))
+        run.model.set_requires_gradient_sync(True)
+        (run.loss(Forward(3)) + (early if reuses else 0)).backward()
+        return run.gradients()
+
+    assert_matches_stock(script)
+    ranks.assert_identical(script(Run("sign")).values(), across())
+    if across().rank() == 0:
+        with pytest.raises(DisagreementError, match="it must do so on all nodes"):
+            script(Run("sign"))
+    else:
+        script(Run("sign"), reuses=False)
+
+
+def case_a_pass_that_raises_is_dropped_with_what_was_deferred():
+    def fail(*_):
+        raise MemoryError
+
+    def script(run):
+        run.step(plain_step(0))
+        for register in (
+            nn.Module.register_full_backward_pre_hook,
+            nn.Module.register_forward_hook,
+        ):
+            run.backward(Backward([Forward(1)], "set_requires_all_reduce"))
+            with register(run.model.first[2], fail), pytest.raises(MemoryError):
+                run.backward(Backward([Forward(2)]))
+            run.model.reset_iter_state()
+            gradients = run.step(plain_step(3))
+        return gradients
+
+    if hasattr(FSDPModule, "reset_iter_state"):  # without it, FSDP itself does not recover
+        assert_matches_stock(script)
+
+
+def case_an_unused_expert_keeps_its_residual():
+    def second_gradient(steps_between, sets_to_none):
+        run = Run("sign", momentum="keep")
+        start = run.shards()
+        run.step(plain_step(0))
+        for data in range(steps_between):
+            gradients = run.step(Step([Backward([Forward(data, expert=1)])], sets_to_none))
+            assert (name not in gradients) if sets_to_none else not gradients[name].any()
+        run.set_shards(start)
+        sent = run.step(plain_step(0))[name]
+        run.exchange.set_compression("none")
+        run.optimizer.zero_grad()
+        (0 * run.loss(Forward(0))).backward()
+        return sent + run.gradients()[name]
+
+    name = "experts.0.0.weight"
+    for sets_to_none in (True, False):
+        torch.testing.assert_close(second_gradient(2, sets_to_none), second_gradient(0, True))
+
+
+def case_an_expert_that_one_node_used_is_updated_on_both():
+    """Hybrid sharding would hang or mix the experts up, so the oracle is each node's own FSDP."""
+    step = plain_step(1, expert=across().rank())
+    alone = Run("none")
+    singles = [dist.new_group([rank]) for rank in range(dist.get_world_size())]
+    compress(alone.model, alone.optimizer, "none", group=singles[dist.get_rank()])
+    own = alone.step(step)
+    assert len(own) == len(alone.weights) - 4
+    expected = {}
+    for name, shard in alone.shards().items():
+        if not name.startswith("experts.2"):
+            expected[name] = own.get(name, torch.zeros_like(shard)) / 2
+            dist.all_reduce(expected[name], group=across())
+    torch.testing.assert_close(Run("none").step(step), expected)
+
+
+def case_a_delayed_gradient_reaches_an_expert_and_no_other():
+    run = Run("none", staleness=1, momentum="keep")
+    steps = [run.step(plain_step(data, expert)) for data, expert in enumerate([0, 1, 1])]
+    assert run.exchange.flush(step=False)
+    steps.append(run.gradients())
+    assert ["experts.0.0.bias" in step for step in steps[1:]] == [True, False, False]
+    assert not any("experts.2.0.bias" in step for step in steps)
+    stock = Run(None).step(plain_step(0))
+    torch.testing.assert_close({name: steps[1][name] for name in stock}, stock)
+
+
+def case_unequal_first_weights_are_the_first_nodes():
+    node = across().rank()
+    first, own = Run(None).shards(), Run(None, seed=node).shards()
+    expected = Run(None).step(plain_step(0))
+
+    def made_so():
+        return Run("none", seed=node)
+
+    def evaluated_on_one_node():
+        run = made_so()
+        if node == 1:
+            with torch.no_grad():
+                run.loss(Forward(0))
+        return run
+
+    def gathered_ahead():
+        (run := evaluated_on_one_node()).model.first.unshard(async_op=True)
+        return run
+
+    def loaded_later():
+        (run := Run("none", seed=7)).set_shards(own)
+        return run
+
+    def materialized_later():
+        (run := Run("none", device="meta")).model.to_empty(device="cpu")
+        run.set_shards(own)
+        return run
+
+    for make in (made_so, evaluated_on_one_node, gathered_ahead, loaded_later, materialized_later):
+        run = make()
+        run.backward(plain_step(0).passes[0])
+        torch.testing.assert_close(run.shards(), first, rtol=0, atol=0)
+        torch.testing.assert_close(run.gradients(), expected)
+
+
+def case_equal_first_weights_are_not_sent():
+    equal, unequal = (Run("safe", seed=seed) for seed in (0, across().rank()))
+    sent = [bytes_sent_by(lambda run=run: run.loss(Forward(0))) for run in (equal, unequal)]
+    assert sent[1] - sent[0] > 0.9 * sum(shard.nbytes for shard in equal.shards().values())
+
+
+def case_in_a_pipeline():
+    """Two stages, each replicated on two nodes."""
+    grid = init_device_mesh("cpu", (2, 2, 1), mesh_dim_names=("stage", "across", "within"))
+    index, replicas = grid["stage"].get_local_rank(), grid.get_group("across")
+
+    def train(spec, schedule_type):
+        torch.manual_seed(index)
+        part = mlp(2)
+        for module in (*part, part):
+            fully_shard(module, mesh=grid["within"] if spec else grid["across", "within"])
+        optimizer = sgd(part.parameters())
+        if spec:
+            exchange = compress(part, optimizer, spec, group=replicas, timeout=60)
+        stage = PipelineStage(part, index, 2, torch.device("cpu"), group=grid.get_group("stage"))
+        schedule = schedule_type(stage, 2, loss_fn=nn.MSELoss(reduction="sum"))
+        for step in range(3):
+            optimizer.zero_grad()
+            inputs = noise((8, WIDTH), step, replicas.rank())
+            schedule.step(target=inputs.abs()) if index else schedule.step(inputs)
+            optimizer.step()
+        assert not spec or exchange.stats().steps == 3
+        return [weight.detach().to_local() for weight in part.parameters()]
+
+    for schedule_type in (Schedule1F1B, ScheduleGPipe):
+        torch.testing.assert_close(train("none", schedule_type), train(None, schedule_type))
+    ranks.assert_identical(train("safe", Schedule1F1B), replicas)
+
+
+def check_program(seed):
+    folder = Path(os.environ["TEST_FOLDER"], "programs", *seed.split("/"))
+    sharded_programs.check(sharded_programs.generate(seed), folder)
+
+
+for _index in range(PROGRAMS):
+    globals()[f"case_program_{_index}"] = functools.partial(check_program, f"{SEED}/{_index}")
 
 
 def case_refusals():

@@ -1,0 +1,52 @@
+"""Gives all replicas the first one's weights, as DDP's wrapper does and FSDP does not."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hvd_sparse.devices import device_of
+from hvd_sparse.training.snapshots import checksum
+from hvd_sparse.transport import handshake
+from hvd_sparse.transport.wait import Waiter, shielded
+
+_PHASE = "broadcast of the first weights"
+
+
+def broadcast_weights(waiter: Waiter, weights: Mapping[str, Tensor]) -> None:
+    """Overwrites the weights with rank 0's. Every rank must call it, and it waits.
+
+    The link may be slow, so only the tensors whose checksums differ are sent.
+    """
+    with shielded():
+        plain = dict(pair for name, weight in weights.items() for pair in _plain(name, weight))
+        shapes = {name: f"{list(tensor.shape)} of {tensor.dtype}" for name, tensor in plain.items()}
+        handshake.agree(waiter, "the model's shards", shapes)
+        own = [checksum({name: tensor}) for name, tensor in plain.items()]
+        everyones = handshake.gather_json(waiter, "hvd_sparse.checksums", own, _PHASE)
+        sums = {}
+        for (name, tensor), *checksums in zip(plain.items(), *everyones, strict=True):
+            if len(set(checksums)) > 1:
+                # A sum of rank 0's bytes and the others' zeros is exact, whatever the type.
+                sent = tensor.reshape(-1).view(torch.uint8)
+                if waiter.world.rank != 0:
+                    sent.zero_()
+                sums[name] = waiter.world.allreduce(f"hvd_sparse.weights.{name!a}", sent)
+        for name, collective in sums.items():
+            tensor, received = plain[name], waiter.result(collective, [name], _PHASE)
+            tensor.copy_(received.view(tensor.dtype).view(tensor.shape))
+        for device in {plain[name].device for name in sums}:
+            waiter.for_device(device_of(device), list(sums))  # FSDP reads on streams of its own
+
+
+def _plain(name: str, tensor: Any) -> Iterator[tuple[str, Tensor]]:
+    """The ordinary tensors inside a `DTensor`, a quantized weight or another subclass."""
+    if hasattr(tensor, "__tensor_flatten__"):
+        parts = tensor.__tensor_flatten__()[0]
+        inner = {part: getattr(tensor, part) for part in parts}
+        inner = {part: value for part, value in inner.items() if isinstance(value, Tensor)}
+        for part, value in inner.items():
+            yield from _plain(name if len(inner) == 1 else f"{name}.{part}", value)
+    elif tensor.numel():
+        yield name, tensor.data
