@@ -32,6 +32,7 @@ class DelayedGradient:
         self.state = DelayState.EMPTY
         self._meter = meter
         self.in_flight: Background | None = None
+        self.given_back: list[dict[str, Tensor]] = []  # for the residuals, once none is in flight
         self._scale = 1.0
         self._results: list[Result] = []
         self._overflow: Overflow | None = None
@@ -107,6 +108,7 @@ class DelayedGradient:
         sums = {name: pieces[0].values for name, pieces in with_roles(feedback, STALE).items()}
         self.state = DelayState.ARRIVED if sums else DelayState.EMPTY
         self.in_flight = self._overflow = None
+        self.given_back = []
         self._sizes = _sizes_of(sums)
         self._results = [
             Decoded([name], [values], _known(bool(values.isfinite().all())))

@@ -213,7 +213,10 @@ class Engine:
     def give_back(self, means: Mapping[str, Tensor]) -> None:
         """Returns averages that nobody could use to the feedback. Every rank must pass the same."""
         with shielded():
-            self.residuals.add(means)
+            if self.delayed.in_flight is None:
+                self.residuals.add(means)
+            else:  # lowrank's second phase has yet to read the residuals
+                self.delayed.given_back.append({name: mean.clone() for name, mean in means.items()})
 
     def rescale(self, factors: Tensor, names: tuple[str, ...] | None = None) -> None:
         """Multiplies the residuals, as the script did the result, by a factor for each name.
@@ -238,6 +241,8 @@ class Engine:
         if self.delayed.in_flight is not None:
             with self._resumably():
                 is_finite = self.delayed.wait(skips_overflows=self.skips_overflows)
+                while self.delayed.given_back:
+                    self.residuals.add(self.delayed.given_back.pop(0))
                 if self.skips_overflows and not is_finite:
                     self.residuals.clear()
                 self._apply_rescalings()
