@@ -7,7 +7,7 @@ comes first, the result was either kept in `.grad` to be added to, or zeroed and
 import functools
 import threading
 import warnings
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Set
 from typing import Any
 
 import torch
@@ -21,6 +21,7 @@ from hvd_sparse.training.snapshots import Snapshot, has_values
 from hvd_sparse.transport.base import World
 
 MOST_DISCARDS_IN_A_ROW = 10
+_UNUSED = "unused"  # its key in saved feedback
 _SUPPORTS_SCALING = "_step_supports_amp_scaling"
 
 
@@ -80,6 +81,23 @@ class BackwardSync(Replica):
             watch = vars(optimizer).get(_SUPPORTS_SCALING)
             if isinstance(watch, _SkipWatch) and watch.sync is self:
                 del vars(optimizer)[_SUPPORTS_SCALING]
+
+    @property
+    def unused(self) -> set[str]:
+        """The parameters that no rank used in the step whose result is delayed. It is saved."""
+        return set(self.engine.planner.position.settings.get(_UNUSED, ()))
+
+    @unused.setter
+    def unused(self, names: set[str]) -> None:
+        planner = self.engine.planner
+        planner.position.settings.pop(_UNUSED, None)
+        if names and planner.config.staleness:
+            planner.position.settings[_UNUSED] = sorted(names)
+
+    def spare_idle_optimizers(self, used: Set[str]) -> None:
+        """An optimizer whose turn it was not has no result to drop, and keeps its feedback."""
+        held = [self.parameters.names_in(wrapper) for wrapper in self.parameters.wrappers]
+        self._undecided = {index for index in self._undecided if not used.isdisjoint(held[index])}
 
     def reduce(self, **options: Any) -> None:
         super().reduce(**options)

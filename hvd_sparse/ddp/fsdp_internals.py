@@ -4,9 +4,10 @@ FSDP has no public hook before a reduce-scatter, or at the end of a backward pas
 torch.distributed.pipelining drives. So we intercept the methods that the pipeline itself calls.
 """
 
+import contextlib
 import functools
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -47,6 +48,18 @@ class Unit:
     def requires_all_reduce(self) -> bool:
         """False after `set_requires_all_reduce(False)` or `set_requires_gradient_sync(False)`."""
         return bool(self._group.all_reduce_grads)
+
+    @contextlib.contextmanager
+    def sharing_its_divisor_with(self, nodes: int) -> Iterator[None]:
+        """A factor from `set_gradient_divide_factor` is for all ranks, and we divide by `nodes`."""
+        names = ("gradient_divide_factor", "reduce_scatter_divide_factor")  # the new and the old
+        fields = vars(self._group)
+        given = {name: fields[name] for name in names if fields.get(name) is not None}
+        fields.update({name: factor / nodes for name, factor in given.items()})
+        try:
+            yield
+        finally:
+            fields.update(given)
 
     def reshard(self) -> None:
         """Drops the all-gathered weights, so that the next forward pass reads the shards again."""

@@ -91,7 +91,6 @@ class DdpSync(BackwardSync):
         # they would launch at different points of the pass, which NCCL does not allow.
         varies_by_rank = model.find_unused_parameters and world.has_nccl
         self._runs_ahead = self._overlaps and not varies_by_rank
-        self._unused: set[str] = set()  # by every rank, in the latest step
         # Tells the parameters that are frozen only for the turn of another optimizer.
         self.awaits_its_turn: Callable[[Tensor], bool] = lambda _: False
         parameters.watch(self._on_gradient)
@@ -123,7 +122,7 @@ class DdpSync(BackwardSync):
     def flush(self, gradients: Gradients) -> bool:
         if not super().flush(gradients):
             return False
-        held = {name: gradients.get(name) for name in self._unused & gradients.templates.keys()}
+        held = {name: gradients.get(name) for name in self.unused & gradients.templates.keys()}
         self.engine.give_back({name: value for name, value in held.items() if value is not None})
         for name in held:
             gradients.templates[name].grad = None
@@ -173,7 +172,7 @@ class DdpSync(BackwardSync):
         finds_unused = model.find_unused_parameters and not model.static_graph
         idle = views.templates.keys() - arrived.keys() if finds_unused else set()
         if not idle:
-            self._unused = set()
+            self.unused = set()
         before = {name: _snapshot(views.templates[name]) for name in idle}
 
         def after_copies() -> None:
@@ -188,7 +187,7 @@ class DdpSync(BackwardSync):
     def _return_unused(self, idle: Mapping[str, Snapshot | None]) -> None:
         """DDP drops the result of a parameter that no rank used, so its feedback takes it back."""
         engine, views = self.engine, self._views
-        unused = set()
+        unused, unused_before = set(), self.unused
         returned = {}
         is_late = (
             engine.planner.config.delays(engine.planner.position.step) and engine.is_compressed
@@ -203,16 +202,13 @@ class DdpSync(BackwardSync):
             unused.add(name)
             if not (weight.requires_grad or self.awaits_its_turn(weight)):
                 continue  # a frozen parameter's feedback must not move it later
-            if is_late and name not in self._unused and name not in engine.empty:
+            if is_late and name not in unused_before and name not in engine.empty:
                 weight.grad = result.clone() if gradient is None else gradient.copy_(result)
             elif engine.is_finite:
                 returned[name] = result if gradient is None else result.float() - gradient.float()
-        self._unused = unused
+        self.unused = unused
         engine.give_back(returned)
-        # An optimizer whose turn it was not has no result to drop, and keeps its feedback.
-        used = views.templates.keys() - unused
-        held = [self.parameters.names_in(wrapper) for wrapper in self.parameters.wrappers]
-        self._undecided = {index for index in self._undecided if not used.isdisjoint(held[index])}
+        self.spare_idle_optimizers(views.templates.keys() - unused)
 
 
 def _register(model: DistributedDataParallel, sync: DdpSync) -> None:

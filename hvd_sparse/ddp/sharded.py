@@ -29,7 +29,6 @@ from hvd_sparse.transport import c10d, wait
 from hvd_sparse.transport.base import Collective, World
 from hvd_sparse.transport.handshake import gather_json
 
-_UNUSED = "unused"  # in saved feedback: the shards that no rank used in the delayed step
 _EXAMPLE = """
     mesh = init_device_mesh(device, (nodes, ranks_per_node), mesh_dim_names=("across", "within"))
     fully_shard(model, mesh=mesh["within"])
@@ -166,8 +165,7 @@ class ShardedSync(BackwardSync):
     def flush(self, gradients: Gradients) -> bool:
         if not super().flush(gradients):
             return False
-        unused = self.engine.planner.position.settings.get(_UNUSED, ())
-        self._give_back({name: None for name in unused if name in gradients.templates})
+        self._give_back({name: None for name in self.unused if name in gradients.templates})
         self.note_results()
         return True
 
@@ -215,7 +213,8 @@ class ShardedSync(BackwardSync):
             aside = [n for n in unit.names if defers or n in current.ready or n in self._deferred]
             self._swap_with_deferred(aside)
             try:
-                post_backward()
+                with unit.sharing_its_divisor_with(self.engine.waiter().world.size):
+                    post_backward()
             finally:
                 self._swap_with_deferred(aside)
             added = {name: current.added.pop(name) for name in unit.names if name in current.added}
@@ -327,19 +326,16 @@ class ShardedSync(BackwardSync):
     def _withhold(self, unused: Mapping[str, Tensor | None]) -> None:
         """Keeps the results of the shards that no rank used for a step that does use them."""
         engine, position = self.engine, self.engine.planner.position
-        unused_before = position.settings.pop(_UNUSED, ())
+        unused_before, self.unused = self.unused, set()
         if not unused:
             return
         withheld = set(unused)
         if engine.is_compressed and engine.planner.config.delays(position.step):
             # A delayed result belongs to the step before, which may have used the shard.
             withheld &= {*unused_before, *engine.empty}
-            position.settings[_UNUSED] = sorted(unused)
+            self.unused = set(unused)
         self._give_back({name: unused[name] for name in withheld})
-        # An optimizer whose turn it was not has no result to drop, and keeps its feedback.
-        used = engine.tensors.templates.keys() - unused.keys()
-        held = [self.parameters.names_in(wrapper) for wrapper in self.parameters.wrappers]
-        self._undecided = {index for index in self._undecided if not used.isdisjoint(held[index])}
+        self.spare_idle_optimizers(engine.tensors.templates.keys() - unused.keys())
 
     def _share_usage(self, finished: _Pass) -> Collective:
         """Starts to count the ranks that used each shard, and those that have late parts."""

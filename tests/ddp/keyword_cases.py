@@ -180,6 +180,21 @@ def case_calls_work_in_inference_mode():
     )
 
 
+def case_a_resume_knows_which_delayed_gradients_nobody_used():
+    def make():
+        return slopes("sign", staleness=1, ddp={"find_unused_parameters": True})
+
+    def without_second(model, step):
+        return model(step, uses_second=False)
+
+    first, resumed, folder = make(), make(), shared_folder()
+    first.train([0], lambda model, step: model(step)).train([1], without_second)
+    first.exchange.save_feedback(folder)
+    resumed.module.load_state_dict(first.module.state_dict())
+    resumed.exchange.load_feedback(folder)
+    assert_same(resumed.train([2], without_second), first.train([2], without_second))
+
+
 def case_a_step_runs_few_of_our_files():
     job = Job("safe").train()
     assert_few_files_run(lambda: job.train([STEPS]))

@@ -96,6 +96,16 @@ def case_plain_training():
     check(specs=["safe", "balanced", "extreme"])
 
 
+def case_a_divide_factor_is_for_all_ranks():
+    def train(job):
+        for part in (*job.model.blocks, job.model):
+            part.set_force_sum_reduction_for_comms(True)  # Gloo cannot multiply as it sums
+            part.set_gradient_divide_factor(16.0)
+        job.train()
+
+    check(train, specs=())
+
+
 def case_the_wire_carries_what_stats_says():
     stock, job = (Job(spec).train([0]) for spec in (None, "safe"))
     before = job.exchange.stats()
