@@ -96,7 +96,7 @@ class Residuals:
             if self.exchanges and not with_roles(held, CARRIED_OVER):  # the others stay in place
                 self._scalers[names] = scalers
         for where, scale in scalers.items():
-            scale(factors.to(where))
+            scale(factors.view(-1).to(where))
 
     def add_unsent_to(self, names: Iterable[str], target: Callable[[str], Tensor]) -> None:
         unsent = with_roles(self.pieces(), *UNSENT_ROLES)

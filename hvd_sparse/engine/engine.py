@@ -71,7 +71,8 @@ class Engine:
         self.planner = Planner(config, self.residuals, self.meter, count_steps)
         self.tensors = Tensors({}, {})
         self.round: Round | None = None
-        self.skips_overflows = False  # as a GradScaler does, for which inf is no more use than NaN
+        self.has_scaler = False  # on this rank, which will skip a step that overflows
+        self.skips_overflows = False  # all ranks said so, in the latest step
         self._rescalings: list[tuple[Reading, tuple[str, ...] | None]] = []  # wait for `settle`
         # Of the latest result.
         self.is_lossy = False  # whether it left residuals
@@ -335,6 +336,7 @@ class Engine:
             self.meter,
             is_present=is_present,
             checksum=checksum,
+            has_scaler=self.has_scaler,
         )
         return self.round
 
@@ -344,6 +346,7 @@ class Engine:
         current.start_groups()
         found = current.hear_roll_call()
         self.settle()
+        self.skips_overflows = found.have_scalers
         are_all_present = found.present == current.waiter.world.size
         if not are_all_present:
             planner.outdate()

@@ -36,6 +36,7 @@ class Attendance(NamedTuple):
     wants_agreement: bool
     is_in_step: bool
     has_same_checksum: bool
+    have_scalers: bool
 
 
 class Round:
@@ -50,6 +51,7 @@ class Round:
         *,
         is_present: bool = True,
         checksum: int = 0,
+        has_scaler: bool = False,
     ) -> None:
         self.waiter = waiter
         self.tensors = tensors
@@ -94,6 +96,7 @@ class Round:
             f"{self._channel}.roll_call",
             (is_present, self._step_digest * is_present),
             (planner.state is not PlanState.CURRENT, checksum),
+            (is_present and has_scaler, 0),
         ).collective
 
     def assign(self, exchanges: list[AnyExchange]) -> None:
@@ -261,10 +264,14 @@ class Round:
             self._awaited.update(dict.fromkeys(names, shared))
 
     def _read(self, result: Tensor) -> Attendance:
-        (present, steps), (discontent, checksums) = RollCall.read(result)
+        (present, steps), (discontent, checksums), (scalers, _) = RollCall.read(result)
         is_in_step = steps == present * self._step_digest
         return Attendance(
-            present, discontent > 0, is_in_step, checksums == present * self._checksum
+            present,
+            discontent > 0,
+            is_in_step,
+            checksums == present * self._checksum,
+            scalers == present,
         )
 
     def _may_send(self) -> bool:

@@ -121,7 +121,7 @@ class Replica:
         if is_present:
             self._notice_going_back()
             self._rescale(self.loss_scale.begin_pass())
-            self.engine.skips_overflows = self.loss_scale.scaler is not None
+            self.engine.has_scaler = self.loss_scale.scaler is not None
         for optimizer in self.parameters.optimizers:
             if isinstance(optimizer, torch.optim.SparseAdam):
                 planner.sparse = (
@@ -290,7 +290,9 @@ class Replica:
     def save_feedback(self, directory: Folder) -> None:
         local, shapes = self.local, self.parameters.shapes()
         if local is None and self.engine.round is None:
-            self._notice_going_back()
+            with torch.no_grad():
+                if self.rewrites.has_loaded_others():
+                    self.engine.go_back()
             self._rescale(self.loss_scale.catch_up())
             self.engine.planner.position.settings.update(self.script_state())
         with shielded():

@@ -18,9 +18,16 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.amp.grad_scaler import GradScaler
+from torch.utils._pytree import tree_leaves
 
 from hvd_sparse.devices import Reading, device_of
-from hvd_sparse.training.parameters import local_part, sample_of, version_of
+from hvd_sparse.training.parameters import (
+    SAMPLED_VALUES,
+    local_part,
+    sample_of,
+    values_of,
+    version_of,
+)
 
 UNUSUAL = 0.5  # of the usual factor, below which the residual follows
 DRIFT = 1.25  # the most that the usual factor moves in a step, so that it tracks a median
@@ -28,10 +35,6 @@ HABIT_STEPS = 16  # a script that rewrites its weights this often clamps or aver
 SAMPLED_WEIGHTS = 4
 Names = tuple[str, ...]
 Lookup = Callable[[str], Tensor | None]
-
-_clock = itertools.count()
-_last_uses: weakref.WeakKeyDictionary[GradScaler, int] = weakref.WeakKeyDictionary()
-_latest: Callable[[], GradScaler | None] = lambda: None  # noqa: E731
 
 
 @dataclass
@@ -41,7 +44,7 @@ class _Watched:
     names: Names
     device: torch.device
     usual: Tensor | None  # the factors, once a step has shown them
-    peaks: Tensor | None = None  # of the result, until the step has been compared with it
+    sizes: Tensor | None = None  # of the result, until the step has been compared with it
 
 
 class GradientEdits:
@@ -65,7 +68,7 @@ class GradientEdits:
             self.load_state_dict(self.state_dict())
             self._names, self._watched = names, list(self._group(templates))
         for watched in self._watched:
-            watched.peaks = _peaks(watched, gradient_of) if templates and gradient_of else None
+            watched.sizes = _sizes(watched, gradient_of) if templates and gradient_of else None
             if templates and gradient_of is None and watched.usual is None:
                 watched.usual = torch.ones(
                     len(watched.names), dtype=torch.float32, device=watched.device
@@ -77,15 +80,16 @@ class GradientEdits:
         """Call it as the optimizer reads the gradients. Returns the residuals' factors."""
         found = []
         for watched in self._watched:
-            before, watched.peaks = watched.peaks, None
+            before, watched.sizes = watched.sizes, None
             if before is None:
                 continue
-            after = _peaks(watched, gradient_of)
+            after = _sizes(watched, gradient_of)
+            if device_of(watched.device).is_host:
+                edits = _compare_samples(before, after, map(gradient_of, watched.names))
+            else:
+                edits = after / before
             if unscaled_by is not None:
-                after *= unscaled_by if unscaled_by.is_cpu else unscaled_by.to(watched.device)
-            edits = after / before
-            if device_of(watched.device).is_host:  # where a sample may be all zeros
-                edits = edits.where(before > 0, after.max() / before.max())
+                edits *= unscaled_by if unscaled_by.is_cpu else unscaled_by.to(watched.device)
             if watched.usual is None:
                 watched.usual = edits.where((edits > 0) & edits.isfinite(), 1.0)
             ratios = edits.div_(watched.usual).nan_to_num_(1.0)
@@ -118,16 +122,36 @@ class GradientEdits:
             yield _Watched(tuple(names), device, usual)
 
 
-def _peaks(watched: _Watched, gradient_of: Lookup) -> Tensor:
-    """Each gradient's largest magnitude. The host reads a sample, and a GPU all in a few calls."""
-    is_host = device_of(watched.device).is_host
+def _sizes(watched: _Watched, gradient_of: Lookup) -> Tensor:
+    """Each gradient's magnitudes: a row of samples on the host, and on a GPU the largest.
+
+    A GPU reads all its gradients in a few calls, where a sample would take a call for each.
+    """
     tensors = []
     for gradient in map(gradient_of, watched.names):
-        if gradient is None or gradient.is_sparse:
-            nothing = torch.zeros(1, device=watched.device)
-            gradient = nothing if gradient is None else torch.cat([sample_of(gradient), nothing])
-        tensors.append(sample_of(gradient) if is_host else gradient)
-    return torch.stack(torch._foreach_norm(tensors, math.inf)).float()
+        if gradient is None:
+            gradient = torch.zeros(1, device=watched.device)
+        tensors.append(gradient.to_dense() if gradient.is_sparse else gradient)
+    if not device_of(watched.device).is_host:
+        return torch.stack(torch._foreach_norm(tensors, math.inf)).float()
+    return torch.stack([tensor.take(_places(tensor.numel())) for tensor in tensors]).float().abs_()
+
+
+@functools.lru_cache(maxsize=1024)
+def _places(count: int) -> Tensor:
+    """The stride is odd, so that it does not keep to one column."""
+    return torch.arange(SAMPLED_VALUES, device="cpu") * (count // SAMPLED_VALUES | 1) % count
+
+
+def _compare_samples(before: Tensor, after: Tensor, gradients: Iterable[Tensor | None]) -> Tensor:
+    """The factor of each row's largest value, among those that no mask has zeroed."""
+    edits = after.amax(1) / before.where(after > 0, 0.0).amax(1)
+    have_vanished = (edits.isnan() & (before.amax(1) > 0)).tolist()
+    for index, (has_vanished, gradient) in enumerate(zip(have_vanished, gradients, strict=True)):
+        if has_vanished and (gradient is None or not values_of(gradient).any()):
+            edits[index] = 0
+    # A sample may have missed all that counts, as in an embedding. The other tensors then tell.
+    return edits.where(~edits.isnan(), edits.nanmedian())
 
 
 class WeightRewrites:
@@ -170,9 +194,8 @@ class WeightRewrites:
         versions, self._versions = self._versions, []
         if not versions:
             return False
-        is_written = 2 * sum(version_of(weight) != then for weight, then in versions) > len(
-            versions
-        )
+        written = sum(version_of(weight) != then for weight, then in versions)
+        is_written = 2 * written > len(versions)
         quiet = self._quiet_steps
         self._quiet_steps = 0 if is_written else math.inf if quiet is None else quiet + 1
         is_suspect = self._has_loaded or (is_written and (quiet or 0) >= HABIT_STEPS)
@@ -180,56 +203,92 @@ class WeightRewrites:
             is_suspect |= not self._changed_last_time.value()
         if not (is_suspect or may_flush):
             return False
-        changed = device_of(self._sample_device).read((self._take_sample() != self._sample).any())
-        self._changed_last_time = changed
+        self._changed_last_time = changed = self._compare()
         return is_suspect and bool(changed.value())
+
+    def has_loaded_others(self) -> bool:
+        """Whether a load has gone back. A save asks only this, since it may be of an average."""
+        return bool(self._versions and self._has_loaded and self._compare().value())
+
+    def _compare(self) -> Reading:
+        now, device = self._take_sample(), device_of(self._sample_device)
+        if now.shape != self._sample.shape:  # a weight has been resized, which is no going back
+            return device.read(now.new_zeros((), dtype=torch.bool))
+        return device.read((now != self._sample).any())
 
     def _take_sample(self) -> Tensor:
         device = self._sample_device
         return torch.cat([sample_of(local_part(weight)).to(device) for weight in self._sampled])
 
 
-@functools.cache
-def _watch_scalers() -> None:
-    """Wraps `GradScaler.scale`, only to note which scaler was used last.
+class _ScalerWatch:
+    """Wraps `GradScaler.scale`, to note which backward passes go through its results.
 
     A scaler leaves no mark on the gradients, and a new one shows itself only at `step()`. That is
     too late, since the residuals join a gradient while it is still scaled.
     """
-    plain = GradScaler.scale
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def note_use(scaler: GradScaler) -> None:
-        global _latest
-        if scaler.is_enabled():
-            _last_uses[scaler], _latest = next(_clock), weakref.ref(scaler)
+    def __init__(self) -> None:
+        self.clock = itertools.count()
+        self.last_uses: weakref.WeakKeyDictionary[GradScaler, int] = weakref.WeakKeyDictionary()
+        self._passes: dict[int, list[GradScaler]] = {}  # those that are running, by their id
+        plain = GradScaler.scale
 
-    @functools.wraps(plain)
-    def scale(self: GradScaler, outputs: Any) -> Any:
-        note_use(self)
-        return plain(self, outputs)
+        @functools.wraps(plain)
+        def scale(scaler: GradScaler, outputs: Any) -> Any:
+            scaled = plain(scaler, outputs)
+            if scaler.is_enabled() and not torch.compiler.is_compiling():
+                self.last_uses[scaler] = next(self.clock)
+                for leaf in tree_leaves(scaled):
+                    if isinstance(leaf, Tensor) and leaf.requires_grad:
+                        leaf.register_hook(lambda _: self._note_pass(scaler))
+            return scaled
 
-    GradScaler.scale = scale  # type: ignore[method-assign]
+        GradScaler.scale = scale  # type: ignore[assignment, method-assign]
+
+    def in_this_pass(self) -> list[GradScaler]:
+        """A reentrant checkpoint runs a pass of its own within the one that was scaled."""
+        own, passes = torch._C._current_graph_task_id(), dict(self._passes)
+        return passes.get(max((number for number in passes if number <= own), default=-1), [])
+
+    def forget_passes(self, scaler: GradScaler) -> None:
+        """Call it at the scaler's step, since a pass that raised has not taken itself out."""
+        for number, scalers in dict(self._passes).items():
+            if scaler in scalers:
+                self._passes.pop(number, None)
+
+    def _note_pass(self, scaler: GradScaler) -> None:
+        number = torch._C._current_graph_task_id()
+        self._passes.setdefault(number, []).append(scaler)
+        torch.autograd.Variable._execution_engine.queue_callback(
+            lambda: self._passes.pop(number, None)
+        )
+
+
+_scaler_watch = functools.cache(_ScalerWatch)
 
 
 class LossScale:
     """Knows the loss scale at which one set of residuals is held."""
 
     def __init__(self) -> None:
-        _watch_scalers()
+        self._watch = _scaler_watch()
         self.scaler: GradScaler | None = None  # of the latest backward pass
         self.held: Tensor | None = None  # None until a step or a save has told
-        self._was_unscaled = False  # so a scaler that turns up may be another model's
-        self._stepped_at = next(_clock)
+        self._was_seen: bool | None = None  # the scaler, in the pass since the last step, if any
+        # The scaled pass may be out of our sight: autograd.grad()'s, or a pipeline's last stage's.
+        self._is_scaled_unseen = False
+        self._stepped_at = next(self._watch.clock)
 
     def begin_pass(self) -> Tensor | None:
         """Returns the factor that brings the residuals to this pass's scale, if there is one."""
-        # A subclass with a `scale` of its own is never seen, and counts as always in use.
-        if self.scaler is None or _last_uses.get(self.scaler, math.inf) < self._stepped_at:
-            latest = None if self._was_unscaled else _latest()
-            is_in_use = latest is not None and _last_uses[latest] > self._stepped_at
-            self.scaler = latest if is_in_use else None
-        return None if self._was_unscaled else self._move_to(self.scaler)
+        seen = self._watch.in_this_pass()
+        self._was_seen = bool(seen)
+        if seen:
+            self.scaler = self.scaler if self.scaler in seen else seen[-1]
+        else:
+            self.scaler = calling_scaler() or (self._guess() if self._is_scaled_unseen else None)
+        return self._move_to(self.scaler)
 
     def catch_up(self) -> Tensor | None:
         """Does the same between two steps, for the scale that the next pass is likely to have."""
@@ -237,19 +296,42 @@ class LossScale:
 
     def note_step(self, optimizers: Iterable[object]) -> None:
         """Call it within a step of these, which shows what scaler the gradients really had."""
-        unscaled = self.scaler._per_optimizer_states if self.scaler else {}
-        scaler = self.scaler if any(id(o) in unscaled for o in optimizers) else calling_scaler()
+        was_seen, self._was_seen = self._was_seen, None
+        scaler = calling_scaler() or (self.scaler if was_seen else self._unscaler_of(optimizers))
+        if scaler is None and was_seen is None:
+            return  # a step that only creates the optimizer's state
         if scaler is not self.scaler or self.held is None:
             self.scaler, self.held = scaler, _scale_of(scaler)
-        self._was_unscaled = scaler is None
-        self._stepped_at = next(_clock)
+        if scaler is not None:
+            self._watch.forget_passes(scaler)
+        self._is_scaled_unseen = scaler is not None and not was_seen
+        self._stepped_at = next(self._watch.clock)
 
-    def state_dict(self) -> float | None:
-        return None if self.held is None else float(self.held)
+    def state_dict(self) -> dict[str, Any] | None:
+        if self.held is None:
+            return None
+        return {"scale": float(self.held), "is_unseen": self._is_scaled_unseen}
 
-    def load_state_dict(self, held: float | None) -> None:
-        self.held = None if held is None else torch.tensor(held, dtype=torch.float32, device="cpu")
-        self._was_unscaled = False
+    def load_state_dict(self, state: Mapping[str, Any] | None) -> None:
+        self.held = None
+        if state is not None:
+            self.held = torch.tensor(state["scale"], dtype=torch.float32, device="cpu")
+            self._is_scaled_unseen = state["is_unseen"]
+
+    def _guess(self) -> GradScaler | None:
+        """The last step's scaler, unless another, or none, has scaled a loss in its place."""
+        uses = self._watch.last_uses
+        # A subclass with a `scale` of its own is never seen, and counts as always in use.
+        if self.scaler is not None and uses.get(self.scaler, math.inf) > self._stepped_at:
+            return self.scaler
+        recent = {scaler: use for scaler, use in uses.copy().items() if use > self._stepped_at}
+        return max(recent, key=recent.__getitem__, default=None)
+
+    def _unscaler_of(self, optimizers: Iterable[object]) -> GradScaler | None:
+        """For a script that calls `unscale_`, and then the optimizer's own `step()`."""
+        own = set(map(id, optimizers))
+        scalers = self._watch.last_uses.copy()
+        return next((s for s in scalers if not own.isdisjoint(s._per_optimizer_states)), None)
 
     def _move_to(self, scaler: GradScaler | None) -> Tensor | None:
         if (before := self.held) is None:

@@ -16,7 +16,7 @@ import pytest
 import ranks
 import torch
 import torch.distributed as dist
-from ddp_training import noise
+from ddp_training import Slopes, noise
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -121,6 +121,25 @@ def case_an_edit_in_every_step_costs_no_residual():
         assert edited.digest() == Run(*way, functools.partial(sgd, lr=0.25)).train(6).digest(), way
 
 
+def case_a_mask_on_the_reduced_gradient_costs_no_residual():
+    """The gradients do not depend on the weights, so the mask must change no other entry."""
+
+    def keep_one_row(run):
+        run.module.first.grad[1:] = 0
+        run.module.first.grad[0, 0] = 0  # which leaves nothing where a sample would look
+
+    class Sloped(Run):
+        def loss(self, model):
+            return model(self.steps)
+
+    for front_end, staleness in itertools.product(FRONT_ENDS, (0, 1)):
+        masked, whole = (
+            Sloped(front_end, "topk:0.1", sgd, Slopes, staleness=staleness) for _ in "ab"
+        )
+        rows = masked.train(5, keep_one_row), whole.train(5)
+        assert torch.equal(*(run.module.first[0, 1:] for run in rows))
+
+
 def case_only_the_gradient_that_is_dropped_loses_its_residual():
     def drop_first(run):
         run.module[0].weight.grad = None
@@ -148,7 +167,9 @@ def case_going_back_leaves_nothing_of_the_abandoned_steps():
     def recovered(way, spike, loads_optimizer, staleness):
         run = Run(*way, sgd, staleness=staleness).train(3)
         weights, state = run.copy_state()
-        run.train(2, spike=spike)
+        run.train(2, spike=spike).exchange.save_feedback(
+            Path(os.environ["TEST_FOLDER"], "abandoned")
+        )
         run.module.load_state_dict(weights)
         if loads_optimizer:
             run.optimizer.load_state_dict(state)
@@ -195,6 +216,7 @@ def case_writing_the_weights_is_not_always_going_back():
     def evaluate_an_average(run):
         weights, state = run.copy_state()
         run.module.load_state_dict({name: weight / 2 for name, weight in weights.items()})
+        run.exchange.save_feedback(Path(os.environ["TEST_FOLDER"], "average"))
         run.module.load_state_dict(weights)
         run.optimizer.load_state_dict(state)
 
@@ -212,19 +234,31 @@ def case_writing_the_weights_is_not_always_going_back():
         assert seen.digest() == unseen.digest()
 
 
+def case_a_weight_may_be_resized_while_a_gradient_is_delayed():
+    run = Run("horovod", "safe", sgd, staleness=1).train(3)
+    first, last = run.module[::2]
+    run.optimizer.zero_grad()
+    first.weight.data, first.bias.data = (
+        first.weight.data[:90].clone(),
+        first.bias.data[:90].clone(),
+    )
+    last.weight.data = last.weight.data[:, :90].clone()
+    ranks.assert_identical(run.train(2).module.parameters())
+
+
 def case_a_power_of_two_as_the_loss_scale_changes_no_bit():
     def trained(way, scalers, **options):
         run = Run(*way, **options)
         for run.scaler in scalers:
-            run.train(3)
+            run.train(2)
         return run.digest()
 
     def scaler(scale, **options):
         return torch.amp.GradScaler("cpu", scale or 1, enabled=bool(scale), **options)
 
     for way, staleness in itertools.product(EVERY_WAY, (0, 1)):
-        changing = [scaler(2.0**12, growth_interval=1), scaler(2.0**4), scaler(None)]
-        steady = [scaler(None)] * 3
+        changing = [scaler(None), scaler(2.0**12, growth_interval=1), scaler(2.0**4), scaler(None)]
+        steady = [scaler(None)] * 4
         assert trained(way, changing, staleness=staleness) == trained(
             way, steady, staleness=staleness
         ), way
@@ -234,9 +268,38 @@ def case_a_scaler_of_another_model_is_not_followed():
     for front_end in FRONT_ENDS:
         run, other = Run(front_end, "balanced"), Run("ddp", None)
         other.scaler = torch.amp.GradScaler("cpu")
+        run.scaler = other.scaler
+        run.train(1).scaler = torch.amp.GradScaler("cpu", enabled=False)
         for steps in (1, 2, 1):
+            run.exchange.save_feedback(folder := Path(os.environ["TEST_FOLDER"], "unscaled"))
+            run.exchange.load_feedback(folder)
             other.train(1), run.train(steps)
-        assert run.digest() == Run(front_end, "balanced").train(4).digest()
+        assert run.digest() == Run(front_end, "balanced").train(5).digest()
+
+
+def case_a_scale_is_followed_where_the_pass_does_not_show_it():
+    def trained(scaler):
+        run = Run("horovod", "balanced")
+        weights = list(run.module.parameters())
+        for run.steps in range(4):
+            gradients = torch.autograd.grad(scaler.scale(run.loss(run.model)), weights)
+            for weight, gradient in zip(weights, gradients, strict=True):
+                weight.grad = gradient
+            run.optimizer.synchronize()
+            with run.optimizer.skip_synchronize():
+                scaler.step(run.optimizer)
+            scaler.update()
+        return run.digest()
+
+    growing = torch.amp.GradScaler("cpu", 4.0, growth_interval=1)
+    assert trained(growing) == trained(torch.amp.GradScaler("cpu", enabled=False))
+
+
+def case_ranks_need_not_agree_on_whether_they_have_a_scaler():
+    run = Run("ddp", "safe")
+    run.scaler = torch.amp.GradScaler("cpu", enabled=dist.get_rank() == 0)
+    run.train(1, lambda run: run.optimizer.zero_grad(), spike=math.inf)
+    assert run.exchange.stats().bytes_sent > run.exchange.stats().dense_bytes / 2
 
 
 def with_one_inf(way, value, **options):

@@ -19,6 +19,8 @@ from hvd_sparse import DisagreementError
 from hvd_sparse.bench.simulated_gpu import SimulatedGpu
 from hvd_sparse.codecs.basis import eliminate
 from hvd_sparse.collective import triton_coder
+from hvd_sparse.collective.feedback import SENDER, Piece
+from hvd_sparse.collective.residuals import Residuals
 from hvd_sparse.devices import device_of
 from hvd_sparse.transport.wait import Waiter, advance_all
 
@@ -164,6 +166,18 @@ def case_the_elimination_kernel_equals_the_torch_code(device):
         eliminate(systems)
         assert launched
         assert torch.equal(found.cpu(), systems)
+
+
+def case_residuals_are_scaled_on_the_device_with_and_without_triton(device):
+    for triton in "10":
+        residuals = Residuals()
+        held = {name: draw((size,), size) for name, size in (("a", 70_001), ("b", 5), ("c", 9))}
+        residuals.replace({n: [Piece(SENDER, 0, v.to(device, copy=True))] for n, v in held.items()})
+        with mock.patch.dict(os.environ, HVD_SPARSE_TRITON=triton):
+            residuals.scale_on_device(torch.tensor([1, 0.25], device=device), ("b", "a"))
+            residuals.scale_on_device(torch.tensor(2.0, device=device), None)
+        for name, factor in (("a", 0.5), ("b", 2), ("c", 2)):
+            assert bits(residuals.pieces()[name][0].values) == bits(held[name] * factor)
 
 
 def case_lowrank_is_alike_on_all_ranks_and_loses_nothing(device):

@@ -24,4 +24,4 @@ def test_the_kernels_compile_once_and_with_exact_arithmetic(tmp_path, version, c
     environment = {"PYTHONPATH": triton_folder(version), "TRITON_HOME": str(tmp_path)}
     done = launch.run(command, env=environment, timeout=500)
     assert done.returncode == 0, done.stdout
-    assert f"Triton {version} compiled 26 for sm_{capability}" in done.stdout
+    assert f"Triton {version} compiled 27 for sm_{capability}" in done.stdout
