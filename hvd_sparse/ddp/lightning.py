@@ -99,10 +99,6 @@ class CompressionCallback(FrameworkCompression, Callback):
         if self._requeue is not None:
             self._requeue.after_training_batch()
 
-    def on_validation_batch_end(self, trainer: Any, pl_module: Any, *_: Any, **__: Any) -> None:
-        if self._requeue is not None:
-            self._requeue.after_validation_batch()
-
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
         if self._requeue is not None:
             self._requeue.after_validation()

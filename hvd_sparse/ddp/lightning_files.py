@@ -57,6 +57,13 @@ class FeedbackFolders:
         if exchange is not None:
             # Only rank 0's path counts. Another's may differ, by a metric in its name.
             path, name = strategy.broadcast((_absolute(path), name))
+            if not _is_reachable(path):
+                exchange = None
+                warnings.warn(
+                    f"The checkpoint {path} has no feedback, since fsspec cannot reach that place."
+                    " Install its fsspec package, or pass checkpoint_feedback=False.",
+                    stacklevel=1,
+                )
         earlier = [save for save in _list_saves(path) if posixpath.basename(save) != name]
         if exchange is not None and _write(exchange, f"{_folder_of(path)}/{name}", strategy):
             checkpoint[FOLDER_KEY] = f"{posixpath.basename(path)}/{name}"
@@ -64,9 +71,10 @@ class FeedbackFolders:
         self._save_checkpoint(checkpoint, filepath, *args, **options)
         if exchange is not None:
             strategy.barrier()  # the checkpoint that names the earlier feedback is now replaced
-        # With AsyncCheckpointIO that is so only once its one thread has come this far.
-        if (writer := getattr(strategy.checkpoint_io, "_executor", None)) is not None:
-            writer.submit(self._remove_saves, path, earlier)
+        # With AsyncCheckpointIO that is so only once its one thread has come this far, unharmed.
+        plugin = strategy.checkpoint_io
+        if (writer := getattr(plugin, "_executor", None)) is not None:
+            writer.submit(lambda: plugin._error or self._remove_saves(path, earlier))
         else:
             self._remove_saves(path, earlier)
 
@@ -164,10 +172,18 @@ def _ranks_to_read(trainer: Any, saved_ranks: int) -> Sequence[int]:
 
 
 def _list_saves(path: str) -> list[str]:
-    system, folder = url_to_fs(_folder_of(path))
-    with contextlib.suppress(OSError):
-        return list(system.ls(folder, detail=False))
+    if _is_reachable(path):
+        system, folder = url_to_fs(_folder_of(path))
+        with contextlib.suppress(OSError):
+            return list(system.ls(folder, detail=False))
     return []
+
+
+def _is_reachable(path: str) -> bool:
+    """A CheckpointIO plugin may take paths that only it understands."""
+    with contextlib.suppress(ValueError, ImportError):
+        return bool(url_to_fs(path))
+    return False
 
 
 def _folder_of(path: str) -> str:

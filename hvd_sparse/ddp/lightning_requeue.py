@@ -22,7 +22,6 @@ class DeferredRequeue:
         self._handler: Any = signal.signal(number, self._note)
         self._waiter = Waiter(c10d.shared_world(None, timeout_s), timeout_s, 0)
         self._votes: Collective | None = None  # cast after the latest training batch
-        self._has_voted_in_validation = False
 
     @classmethod
     def if_needed(cls, strategy: Any, timeout_s: float) -> "DeferredRequeue | None":
@@ -38,16 +37,9 @@ class DeferredRequeue:
         self._count_votes()
         self._vote()
 
-    def after_validation_batch(self) -> None:
-        """Ranks may have unequal numbers of these, so each votes once: now, or at the end."""
-        if self._is_signalled and not self._has_voted_in_validation:
-            self._has_voted_in_validation = True
-            self._decide_now()
-
     def after_validation(self) -> None:
-        if not self._has_voted_in_validation:
-            self._decide_now()
-        self._has_voted_in_validation = False
+        """No vote comes earlier, since a faster rank may be waiting in Lightning's collectives."""
+        self._decide_now()
 
     def after_training(self) -> None:
         self._decide_now()

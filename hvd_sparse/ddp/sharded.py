@@ -129,6 +129,7 @@ class ShardedSync(BackwardSync):
         )
         self._overlaps = not (config.staleness or self.engine.is_alone)
         self._has_first_weights = self.engine.is_alone
+        self._buffers = model.named_buffers
         self._units = fsdp_internals.units_of(model, parameters.all())
         # Sums within the node that may not cross to the others yet. The script cannot see them.
         self._deferred: dict[str, Tensor] = {}
@@ -176,7 +177,8 @@ class ShardedSync(BackwardSync):
         if not self._has_first_weights and torch.is_grad_enabled():
             for unit in self._units:
                 unit.reshard()
-            broadcast_weights(self.engine.waiter(), self.parameters.all())
+            buffers = {name: held for name, held in self._buffers() if not held.is_meta}
+            broadcast_weights(self.engine.waiter(), {**self.parameters.all(), **buffers})
             self._has_first_weights = True
         return pre_forward()
 

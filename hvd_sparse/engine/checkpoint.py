@@ -154,6 +154,8 @@ def save(
         shutil.rmtree(own_root / index.save, ignore_errors=True)
         raise
     if is_durable:
+        # On a shared disk, the first rank leaves the others nothing to do.
+        team.run("first tidy", lambda: tidy() if team.is_first else None)
         # On every rank, since nodes may have their own disks; and before any rank saves again.
         team.run("tidy", tidy)
     else:

@@ -143,8 +143,9 @@ def remove_saves(root: Path, saves: Iterable[str]) -> None:
     for save in obsolete:
         shutil.rmtree(root / save, ignore_errors=True)
     for folder in _shard_folders(root) if obsolete else ():
-        for save in obsolete - {current_save(folder)}:
-            shutil.rmtree(folder / save, ignore_errors=True)
+        for save in obsolete:
+            if (folder / save).exists() and save != current_save(folder):
+                shutil.rmtree(folder / save, ignore_errors=True)
 
 
 def read_index(root: Path) -> Index:

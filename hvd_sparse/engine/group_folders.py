@@ -45,12 +45,17 @@ def find_save(root: Path, group: Group, fits: Callable[[Index], bool]) -> str:
 
 
 def find_replaced(root: Path, group: Group, fits: Callable[[Index], bool]) -> str | None:
-    """Returns the subfolder in which a job of another size saved this model, if there is one."""
+    """Returns the subfolder in which a job of another size saved this model, if there is one.
+
+    A group replaces none, since its siblings may have yet to save, and still resume from it.
+    """
+    if group.subfolder:
+        return None
     others = [name for name in _list_groups(root) if f"-of-{group.job_size}-" not in name]
     found = [
         name
         for name, index in _read_indexes(root, others).items()
-        if name != group.subfolder and index.job_size != group.job_size and fits(index)
+        if name and index.job_size != group.job_size and fits(index)
     ]
     return found[0] if len(found) == 1 else None
 

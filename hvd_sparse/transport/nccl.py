@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hvd_sparse.devices import device_of
 from hvd_sparse.errors import ExchangeError, StallError
 from hvd_sparse.transport.wait import LONGEST_POLL_S
 
@@ -25,6 +26,7 @@ class Nccl:
         self._backend = backend
         self._timeout_s = timeout_s
         self._connections: dict[torch.device, Future[None]] = {}
+        self._links: set[tuple[torch.device, Any, int]] = set()  # each direction and peer in use
 
     def connect(self, device: torch.device) -> None:
         """Makes the device's communicator with a small allreduce, unless it has one. It waits.
@@ -73,13 +75,32 @@ class Nccl:
         ]
         if not calls:
             return None
-        backend._start_coalescing()
-        try:
-            for call, part, peer in calls:
-                call([part], peer, 0)
-        finally:  # An open group would swallow this thread's later calls, the script's too.
-            work = backend._end_coalescing()
-        return work
+        device = device_of(sent.device)
+        stream = device.stream()
+
+        def launch() -> Any:
+            with device.on(stream):
+                backend._start_coalescing()
+                try:
+                    for call, part, peer in calls:
+                        call([part], peer, 0)
+                finally:  # An open group would swallow this thread's later calls, the script's too.
+                    work = backend._end_coalescing()
+            return work
+
+        links = {(sent.device, call, peer) for call, _, peer in calls}
+        if links <= self._links:
+            return launch()
+        # NCCL connects two ranks at their first message, and blocks the host until it has.
+        first_use = _in_a_thread(launch, self._timeout_s)
+        if not first_use.done():
+            peers = sorted({peer for _, _, peer in links - self._links})
+            raise StallError(
+                f"NCCL did not connect to ranks {peers} of the group in {self._timeout_s:g} s."
+                f" {_ADVICE} If it is only slow, raise timeout=."
+            )
+        self._links |= links
+        return first_use.result()
 
     def close(self, patience_s: float, *, is_agreed: bool) -> None:
         """Frees the communicators. Only `abort` can do that without the peers."""
@@ -94,14 +115,13 @@ class Nccl:
         work.wait()
 
 
-def _in_a_thread(call: Callable[[], None], patience_s: float) -> Future[None]:
+def _in_a_thread(call: Callable[[], Any], patience_s: float) -> Future[Any]:
     """Waits for a call that nothing can interrupt, and leaves it running if it takes too long."""
-    outcome: Future[None] = Future()
+    outcome: Future[Any] = Future()
 
     def run() -> None:
         try:
-            call()
-            outcome.set_result(None)
+            outcome.set_result(call())
         except Exception as error:
             outcome.set_exception(error)
 

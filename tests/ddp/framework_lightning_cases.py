@@ -1,8 +1,10 @@
 """`CompressionCallback` on the real Lightning, under both of its names."""
 
+import contextlib
 import os
 import shutil
 import signal
+import time
 from pathlib import Path
 from unittest import mock
 
@@ -121,7 +123,10 @@ def sloped(spec, epochs, *callbacks, resume=None, validation=None, **settings):
     trainer = make_trainer(callback, *callbacks, max_epochs=epochs, **settings)
     module = tiny_jobs.lightning_module(lightning)
     if validation:
-        type(module).validation_step = lambda self, batch, index: None
+        # Lightning sums this over the ranks before it ends the validation.
+        type(module).validation_step = lambda self, *_: self.log(
+            "one", 1.0, sync_dist=True, batch_size=1
+        )
     trainer.fit(module, [0], validation, ckpt_path=resume)
     dist.barrier()
     return trainer
@@ -186,6 +191,34 @@ def case_lightning_keeps_feedback_on_a_remote_file_system():
         trainer.save_checkpoint(path)
     assert saves_beside(folder("remote")) == ["last.ckpt"]
     assert_nothing_is_lost(path)
+
+
+def case_lightning_keeps_the_feedback_of_a_checkpoint_whose_successor_fails():
+    plugin, path = AsyncCheckpointIO(), folder("full_disk") / "last.ckpt"
+    trainer = sloped("topk:0.05", 2, plugins=[plugin])
+    trainer.save_checkpoint(path)
+    plugin.teardown()
+
+    def fail_late(*_, **__):
+        time.sleep(0.5)
+        raise OSError("full")
+
+    with mock.patch.object(plugin.checkpoint_io, "save_checkpoint", fail_late):
+        trainer.save_checkpoint(path)
+        with contextlib.suppress(OSError):  # on rank 0
+            plugin.teardown()
+    dist.barrier()
+    assert_nothing_is_lost(path)
+
+
+def case_lightning_leaves_a_plugins_own_kind_of_path_to_it():
+    trainer = sloped("topk:0.05", 1)
+    with (
+        mock.patch.object(trainer.strategy.checkpoint_io, "save_checkpoint") as stored,
+        pytest.warns(UserWarning, match="fsspec cannot reach"),
+    ):
+        trainer.save_checkpoint("store://bucket/last.ckpt")
+    assert stored.call_count == (dist.get_rank() == 0)
 
 
 def case_lightning_checkpoints_before_a_step_without_feedback():

@@ -147,7 +147,7 @@ def case_two_groups_share_a_folder():
     assert_same(resumed.train([2]), first.train([2]))
 
 
-def case_a_group_continues_and_replaces_the_save_of_a_smaller_job():
+def case_a_group_continues_the_save_of_a_smaller_job_and_leaves_it_for_its_siblings():
     root, pair = folder("grown"), dist.new_group([2, 3])
     sample = SAMPLE.with_name("format-1")
     on_first_rank(lambda: shutil.copytree(sample, root))
@@ -162,7 +162,9 @@ def case_a_group_continues_and_replaces_the_save_of_a_smaller_job():
         job.exchange.load_feedback(root)
         assert job.exchange.stats().residual_norm > 0
         job.exchange.save_feedback(root)
-        assert [path.name[:21] for path in root.iterdir()] == ["feedback-group-2-of-4"]
+        assert len(list(root.glob("feedback-group-2-of-4-*/feedback-index.safetensors"))) == 1
+        for path in sample.rglob("*.safetensors"):
+            assert (root / path.relative_to(sample)).read_bytes() == path.read_bytes()
 
 
 def case_a_save_before_the_step_is_refused_unless_no_step_will_come():

@@ -348,6 +348,12 @@ def case_unequal_first_weights_are_the_first_nodes():
         torch.testing.assert_close(run.gradients(), expected)
 
 
+def case_so_are_unequal_buffers():
+    job = Job("none")
+    job.model.register_buffer("frequencies", noise((5,), 0, across().rank()))
+    assert torch.equal(job.train([0]).model.frequencies, noise((5,), 0, 0))
+
+
 def case_equal_first_weights_are_not_sent():
     equal, unequal = (Run("safe", seed=seed) for seed in (0, across().rank()))
     sent = [bytes_sent_by(lambda run=run: run.loss(Forward(0))) for run in (equal, unequal)]

@@ -102,6 +102,20 @@ def test_a_first_call_that_hangs_ends_with_its_cause(blocks):
     assert time.monotonic() - begun < 30
 
 
+def test_so_does_a_first_message_to_a_peer():
+    released = threading.Event()
+
+    class Hanging(Recorder):
+        def _end_coalescing(self):
+            released.wait()
+
+    try:
+        with pytest.raises(hvd_sparse.ExchangeError, match=r"did not connect to ranks \[1\]"):
+            alltoall(Hanging(), [0, 1], [0, 1], timeout_s=1)
+    finally:
+        released.set()
+
+
 def test_a_first_call_that_fails_gives_the_reason_and_a_remedy():
     class Failing(Recorder):
         def allreduce(self, tensors):
