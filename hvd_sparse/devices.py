@@ -12,8 +12,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+# A chunk takes most of a multiprocessor's registers, so more warps for it keep twice as many busy.
 # A fused multiply-add would round differently from the other devices.
-KERNEL_OPTIONS = {"num_warps": 8, "enable_fp_fusion": False}
+KERNEL_OPTIONS = {"num_warps": 16, "enable_fp_fusion": False}
 
 
 class Mark:

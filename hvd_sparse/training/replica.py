@@ -113,8 +113,9 @@ class Replica:
 
     def begin(self, tensors: Tensors, *, is_present: bool = True) -> None:
         """Begins a reduction. A rank that is not present only serves the others'."""
-        resuming.drop_feedback_of_another_step(self.engine, self.parameters)
         planner = self.engine.planner
+        if planner.position.optimizer_steps:
+            resuming.drop_feedback_of_another_step(self.engine, self.parameters)
         # The rates are read now, so that it does not matter when a bucket leaves.
         rescales = any(spec.rescale for spec in planner.config.specs)
         self.engine.begin(tensors, self.parameters.learning_rates() if rescales else None)

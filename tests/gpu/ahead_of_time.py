@@ -1,8 +1,11 @@
 """Compiles the kernels for GPUs that are not here, and reads the instructions. See its test."""
 
 import re
+import subprocess
 import sys
+import tempfile
 import warnings
+from pathlib import Path
 from types import SimpleNamespace
 
 import torch
@@ -48,6 +51,7 @@ FORBIDDEN = re.compile(
 )
 # The longest has about 16,000. A tile whose layout idles most threads takes over 40,000.
 MOST_LINES = 25_000
+MOST_REGISTERS = 128  # with more, a multiprocessor cannot hold 16 warps
 
 
 def launch_a_step(target):
@@ -79,6 +83,15 @@ def launch_a_step(target):
     return kernels
 
 
+def resources_of(kernel):
+    """The registers of a thread, and the bytes that it spills."""
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        Path(file.name).write_bytes(kernel.asm["cubin"])
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
+        found = re.search(r"REG:(\d+) STACK:(\d+)", subprocess.check_output(command, text=True))
+    return int(found[1]), int(found[2])
+
+
 def main(capability):
     target = GPUTarget("cuda", capability, 32)
     kernels = list(launch_a_step(target).items())
@@ -88,7 +101,9 @@ def main(capability):
         kernels.append((constants, triton.compile(source, target, KERNEL_OPTIONS)))
     for constants, kernel in kernels:
         assert f".target sm_{capability}" in kernel.asm["ptx"]
-        assert kernel.asm["cubin"]
+        registers, spilled = resources_of(kernel)
+        assert registers <= MOST_REGISTERS, (constants, registers)
+        assert not spilled or "topk" in str(constants), (constants, spilled)
         assert kernel.asm["ptx"].count("\n") < MOST_LINES, constants
         found = FORBIDDEN.search(kernel.asm["ptx"])
         assert not found, (constants, found)

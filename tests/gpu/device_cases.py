@@ -42,6 +42,11 @@ def compare(device, tensors, hosts, kinds=(0, 0), spoil=None, launches=True, **o
             found = job.step([[tensor.to(device) for tensor in own] for own in inputs])
             assert_same(found, reference.step(inputs), tensors)
             assert found[0][0] != is_spoiled or kind == len(KINDS) - 1
+            if (
+                is_spoiled
+            ):  # the bad value is in the result or in a residual, and has spread nowhere
+                held = [*found[0][1], *(part for _, _, unsent in found for part in unsent)]
+                assert sum(int((~part.isfinite()).sum()) for part in held) == 1
             for name, sent in () if is_spoiled else reference.sent.items():
                 assert torch.equal(job.sent[name].cpu(), sent), name
     assert bool(launched) == launches
@@ -85,8 +90,8 @@ def case_every_route_sends_the_same_bytes(device):
         compare(device, [*tensors, ("none", (7,), torch.float32)], hosts, kinds=[0] * steps)
 
 
-def case_inf_and_nan_clear_the_residuals(device):
-    tensors = [(spec, (200,), torch.float32) for spec in ("sign", "topk:0.1", "none")]
+def case_inf_and_nan_stay_in_the_residuals(device):
+    tensors = [(spec, (200,), torch.float32) for spec in ("sign", "topk:0.1,bits=4", "none")]
     for index, value in ((0, np.inf), (1, np.nan), (2, -np.inf)):
 
         def spoil(inputs, index=index, value=value):

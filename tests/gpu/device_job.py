@@ -105,6 +105,8 @@ class Job:
                 for index, output in enumerate(outputs)
             ]
             found.append((is_finite, outputs, unsent))
+            if not is_finite:  # as the engine does, once it has delivered them
+                exchange.clear()
         self.steps += 1
         return found
 

@@ -22,6 +22,12 @@ import torch
 HERE = Path(__file__).parent
 # From the start, by which the checks and then the timings must have ended. A rehearsal is slower.
 DEADLINES_S = {"cuda": (270, 420), "cpu": (1500, 1800)}
+WITH_8_WARPS = """
+import sys
+from hvd_sparse import cli, devices
+devices.KERNEL_OPTIONS["num_warps"] = 8
+sys.exit(cli.main(sys.argv[1:]))
+"""
 
 
 def checks(device, folder):
@@ -48,6 +54,20 @@ def timings(device, folder):
     return {
         "step_time": [[HERE / "step_time.py", device, folder / "store-step"]],
         "kernel_times": [["-m", "hvd_sparse", "bench", "kernels", "--device", device, *small]],
+        "kernel_times_with_8_warps": [
+            [
+                "-c",
+                WITH_8_WARPS,
+                "bench",
+                "kernels",
+                "--device",
+                device,
+                "--compression",
+                "quant:4",
+                "sign",
+                *small,
+            ]
+        ],
     }
 
 

@@ -23,7 +23,7 @@ META_CASES = ["nothing_waits_for_the_device", "exit_frees_nothing"]
 INTERPRETED = [case for case in device_cases.names() if case not in META_CASES]
 COSTLY = [
     *(case for case in INTERPRETED if case.endswith("on_any_values")),
-    "inf_and_nan_clear_the_residuals",
+    "inf_and_nan_stay_in_the_residuals",
     "every_route_sends_the_same_bytes",
     "a_bad_header_is_named_at_the_end_and_reaches_every_rank",
     "buffers_survive_allocator_churn_on_side_streams",

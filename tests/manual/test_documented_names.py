@@ -114,7 +114,9 @@ def test_a_spec_is_immutable_and_works_wherever_its_text_does():
 
 
 def test_stats_have_every_documented_field():
-    stats = train(3, compression="quant:4").optimizer.stats()
+    # In one process, an exchange takes time only on the rank that comes first.
+    trained = on_ranks(lambda world: Rank(world, compression="quant:4").train(3))
+    stats = max((rank.optimizer.stats() for rank in trained), key=lambda own: own.exchange_seconds)
     fields = ["steps", "bytes_sent", "dense_bytes", "collectives", "residual_norm"]
     fields += [f"{stage}_seconds" for stage in ("encode", "wait", "decode", "exchange")]
     flat = stats.flat()

@@ -32,6 +32,7 @@ class CommonScript:
         self.folder = folder
         self.compression = program.compression
         self.batch = 0
+        self.has_skipped = False
         self.first_scale = FIRST_LOSS_SCALE if program.scales_loss else None
         self.build(spare_is_added=False, frozen=())
 
@@ -102,6 +103,7 @@ class CommonScript:
             self.compute_gradients(step)
 
         self.batch += 1
+        self.has_skipped = step.ending == "skip"
         if step.ending == "closure":
             self.optimizer.step(closure)
             return
@@ -171,6 +173,8 @@ class CommonScript:
         self.model.freeze(names)
 
     def resume(self, resume):
+        if self.has_skipped:  # or the save would take it for a step that is still to come
+            self.optimizer.zero_grad(set_to_none=False)
         self.exchange.save_feedback(self.folder)
         weights, optimizer_state, scaler_state = copy.deepcopy(
             [part.state_dict() for part in (self.model, self.optimizer, self.scaler)]
