@@ -62,7 +62,7 @@ class Transformer(nn.Module):
 
 
 class SmallTensors(nn.Module):
-    """The same task with 1,000 tensors, none of which is large enough to compress."""
+    """The same task with 1,000 tiny tensors, which show what each tensor costs."""
 
     def __init__(self) -> None:
         super().__init__()

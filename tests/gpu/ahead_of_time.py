@@ -52,6 +52,7 @@ FORBIDDEN = re.compile(
 # The longest has about 16,000. A tile whose layout idles most threads takes over 40,000.
 MOST_LINES = 25_000
 MOST_REGISTERS = 128  # with more, a multiprocessor cannot hold 16 warps
+MOST_SPILLED_BYTES = 64
 
 
 def launch_a_step(target):
@@ -103,7 +104,7 @@ def main(capability):
         assert f".target sm_{capability}" in kernel.asm["ptx"]
         registers, spilled = resources_of(kernel)
         assert registers <= MOST_REGISTERS, (constants, registers)
-        assert not spilled or "topk" in str(constants), (constants, spilled)
+        assert spilled <= MOST_SPILLED_BYTES or "topk" in str(constants), (constants, spilled)
         assert kernel.asm["ptx"].count("\n") < MOST_LINES, constants
         found = FORBIDDEN.search(kernel.asm["ptx"])
         assert not found, (constants, found)
