@@ -96,7 +96,8 @@ class Round:
             f"{self._channel}.roll_call",
             (is_present, self._step_digest * is_present),
             (planner.state is not PlanState.CURRENT, checksum),
-            (is_present and has_scaler, 0),
+            # Ranks of any version must get through their first one, to compare their versions.
+            *([(is_present and has_scaler, 0)] if planner.plan else []),
         ).collective
 
     def assign(self, exchanges: list[AnyExchange]) -> None:
@@ -264,7 +265,8 @@ class Round:
             self._awaited.update(dict.fromkeys(names, shared))
 
     def _read(self, result: Tensor) -> Attendance:
-        (present, steps), (discontent, checksums), (scalers, _) = RollCall.read(result)
+        (present, steps), (discontent, checksums), *rest = RollCall.read(result)
+        scalers = rest[0][0] if rest else 0
         is_in_step = steps == present * self._step_digest
         return Attendance(
             present,

@@ -263,9 +263,11 @@ def connect(group: Any, timeout_s: float, tensors: Iterable[Tensor] = ()) -> C10
     rank, ranks = group.rank(), dist.get_process_group_ranks(group)
     has_nccl = "nccl" in dist.get_backend_config(group)
     store = dist.distributed_c10d._get_process_group_store(group)
-    # Before torch 2.10, the groups of one split_group share a store, so the keys name the ranks.
-    store = PrefixStore(f"hvd_sparse/{hashlib.sha256(repr(ranks).encode()).hexdigest()}", store)
-    store = PrefixStore(str(store.add(f"calls/{rank}", 1)), store)
+    # Before torch 2.10, the groups of one split_group share a store, so their keys name the ranks.
+    if len(ranks) < dist.get_world_size():
+        store = PrefixStore(hashlib.sha256(repr(ranks).encode()).hexdigest(), store)
+    # All versions meet under these keys, so that their agreement can name a mismatch.
+    store = PrefixStore(f"hvd_sparse/{store.add(f'hvd_sparse/worlds/{rank}', 1)}", store)
     world = connect_through(store, rank, ranks, timeout_s, has_nccl=has_nccl)
     assert world.connections is not None
     closing.close_with_group(group, world.connections)
