@@ -11,13 +11,15 @@ import pytest
 import ranks
 import torch
 import torch.distributed as dist
+import unusual_setup_cases
 from ddp_training import Job, assert_same, mlp, sgd
 
 import hvd_sparse.torch as hvd
 
 OPTIONS = {"warmup_steps": 0, "timeout": 60}
 
-globals().update({k: v for k, v in vars(bad_run_cases).items() if k.startswith("case_")})
+for _module in (bad_run_cases, unusual_setup_cases):
+    globals().update({k: v for k, v in vars(_module).items() if k.startswith("case_")})
 
 
 class HorovodJob(Job):
