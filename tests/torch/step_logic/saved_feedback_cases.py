@@ -24,7 +24,7 @@ WRAPPERS = {
 def next_move(model, optimizer):
     """A digest of what two more steps do, which depends on all the feedback."""
     for weight in model.parameters():
-        torch.nn.init.zeros_(weight)
+        weight.data.zero_()  # an ordinary write would count as going back, and drop the feedback
     train(model, optimizer, [100, 101])
     optimizer.flush()
     return ranks.digest(model.parameters())
