@@ -71,12 +71,17 @@ class FeedbackFolders:
         self._save_checkpoint(checkpoint, filepath, *args, **options)
         if exchange is not None:
             strategy.barrier()  # the checkpoint that names the earlier feedback is now replaced
-        # With AsyncCheckpointIO that is so only once its one thread has come this far, unharmed.
         plugin = strategy.checkpoint_io
+
+        def remove_earlier() -> None:
+            if getattr(plugin, "_error", None) is None:
+                self._remove_saves(path, earlier)
+
+        # With AsyncCheckpointIO that is so only once its one thread has come this far, unharmed.
         if (writer := getattr(plugin, "_executor", None)) is not None:
-            writer.submit(lambda: plugin._error or self._remove_saves(path, earlier))
+            writer.submit(remove_earlier)
         else:
-            self._remove_saves(path, earlier)
+            remove_earlier()
 
     def _remove(self, filepath: Any) -> None:
         self._remove_checkpoint(filepath)

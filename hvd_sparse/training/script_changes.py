@@ -260,9 +260,11 @@ class _ScalerWatch:
     def _note_pass(self, scaler: GradScaler) -> None:
         number = torch._C._current_graph_task_id()
         self._passes.setdefault(number, []).append(scaler)
-        torch.autograd.Variable._execution_engine.queue_callback(
-            lambda: self._passes.pop(number, None)
-        )
+
+        def forget() -> None:
+            self._passes.pop(number, None)
+
+        torch.autograd.Variable._execution_engine.queue_callback(forget)
 
 
 _scaler_watch = functools.cache(_ScalerWatch)
