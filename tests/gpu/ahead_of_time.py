@@ -104,7 +104,8 @@ def main(capability):
         assert f".target sm_{capability}" in kernel.asm["ptx"]
         registers, spilled = resources_of(kernel)
         assert registers <= MOST_REGISTERS, (constants, registers)
-        assert spilled <= MOST_SPILLED_BYTES or "topk" in str(constants), (constants, spilled)
+        may_spill = "topk" in str(constants) or constants == {"most": 64}  # above any preset's rank
+        assert spilled <= MOST_SPILLED_BYTES or may_spill, (constants, spilled)
         assert kernel.asm["ptx"].count("\n") < MOST_LINES, constants
         found = FORBIDDEN.search(kernel.asm["ptx"])
         assert not found, (constants, found)
