@@ -14,6 +14,7 @@ import contextlib
 import functools
 import hashlib
 import math
+import os
 import threading
 import time
 import weakref
@@ -229,7 +230,7 @@ class C10dWorld(World):
 
     def is_running(self) -> bool:
         own = self.connections
-        return own is None or (own.is_open and not own.is_inherited)
+        return own is None or (own.is_open and own.process_id == os.getpid())
 
     def explain(self, reason: str) -> str:
         if self.connections is not None and self.connections.is_inherited:
