@@ -34,7 +34,7 @@ VERBS: Mapping[str, Verb | Group] = {
     "install-horovod": Verb(
         "hvd_sparse.install.command", "build Horovod against the torch in use, and install it"
     ),
-    "demo": Verb("hvd_sparse.demo", "train a small transformer, dense and then compressed"),
+    "demo": Verb("hvd_sparse.demo.command", "train a small transformer, dense and compressed"),
     "run": Verb("hvd_sparse.cluster.command", "start a command's ranks, on the fastest fabric"),
     "slurm": Verb("hvd_sparse.cluster.batch_scripts", "write the sbatch scripts into a folder"),
     "doctor": Verb("hvd_sparse.doctor.command", "check a machine or cluster, under any launcher"),

@@ -1,8 +1,3 @@
-"""Output for results."""
+"""The console of `bench launches`."""
 
-from rich.console import Console
-
-
-def plain_console() -> Console:
-    """Prints text as it is, and without styles: under mpirun even a log looks like a terminal."""
-    return Console(markup=False, highlight=False, emoji=False, color_system=None)
+from hvd_sparse.toolkit.console import plain_console as plain_console

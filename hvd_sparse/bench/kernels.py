@@ -11,8 +11,6 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import torch
-from rich.console import Console
-from rich.table import Table
 from torch import Tensor
 
 from hvd_sparse.codecs import CHUNK_VALUES, ChunkSpec, Spec, parse_spec
@@ -22,6 +20,7 @@ from hvd_sparse.collective.splits import Entry
 from hvd_sparse.collective.triton_coder import triton_serves
 from hvd_sparse.devices import device_of
 from hvd_sparse.environment import chosen_isa
+from hvd_sparse.toolkit.console import figures_table, plain_console
 from hvd_sparse.transport.local import make_local_worlds
 from hvd_sparse.transport.wait import Waiter
 
@@ -76,13 +75,13 @@ def run(args: argparse.Namespace) -> int:
     if device.type == "cuda":
         kernels = "Triton" if triton_serves(device_of(device)) else "portable"
         kernels = f"{torch.cuda.get_device_name(device)}, {kernels}"
-    table = Table("method", "stage", "median ms", "over add_")
+    table = figures_table(("method", "stage", "median ms", "over add_"), labels=2)
     table.title = f"{args.values:,} values, {kernels} kernels, threads: {args.threads}"
     for row in rows:
         table.add_row(
             f"{row['method']}", f"{row['stage']}", f"{row['ms']:.2f}", f"{row['over_add']:.2f}"
         )
-    Console().print(table)
+    plain_console().print(table)
     if args.json:
         args.json.write_text(json.dumps({"kernels": kernels, "rows": rows}, indent=2))
     return 0

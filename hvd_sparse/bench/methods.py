@@ -1,11 +1,9 @@
 """The ways to average gradients that the benchmarks compare."""
 
-import contextlib
-from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.distributed.algorithms.ddp_comm_hooks import post_localSGD_hook as post_local
 from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook as powersgd
@@ -13,145 +11,89 @@ from torch.distributed.algorithms.model_averaging.averagers import PeriodicModel
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from hvd_sparse import ddp
-from hvd_sparse.bench import torch_group
-from hvd_sparse.bench.options import (
-    BASELINE,
-    DDP_PEERS,
-    LOCAL_SGD,
-    LOCAL_SGD_PERIOD,
-    needs_horovod,
-    variant_of,
-)
-from hvd_sparse.bench.workload import count_parameters
+from hvd_sparse.bench import options
 from hvd_sparse.optim import SparseAdamW, SparseSGD
+from hvd_sparse.toolkit.trainer import Trainer, with_ddp, with_horovod
+from hvd_sparse.toolkit.workloads.models import count_parameters
 
 _POWERSGD_DENSE_STEPS = 2  # The fewest that the hook allows.
 _POWERSGD_DENSE_SHARE = 0.1  # Of a run, as the hook's documentation advises.
 STEPS_TO_SETTLE = _POWERSGD_DENSE_STEPS + 1
 
 
-@dataclass(frozen=True)
-class Trainer:
-    """A model and its optimizer, set up for one method."""
-
-    model: nn.Module
-    optimizer: Optimizer
-    exchange: Any = None  # for our own methods, what has flush() and stats()
-
-    def step(self, batch: Tensor, clip_norm: float | None = None) -> float:
-        self.optimizer.zero_grad()
-        loss = self.model(batch)
-        loss.backward()
-        self._update(clip_norm)
-        return float(loss.detach())
-
-    def flush(self, clip_norm: float | None = None) -> None:
-        if self.exchange is not None and self.exchange.flush(step=False):
-            self._update(clip_norm, is_synchronized=self.exchange is self.optimizer)
-
-    def _update(self, clip_norm: float | None, *, is_synchronized: bool = False) -> None:
-        optimizer: Any = self.optimizer
-        if clip_norm is not None and hasattr(optimizer, "synchronize"):
-            optimizer.synchronize()
-            is_synchronized = True
-        if clip_norm is not None:
-            nn.utils.clip_grad_norm_(self.model.parameters(), clip_norm)
-        with optimizer.skip_synchronize() if is_synchronized else contextlib.nullcontext():
-            optimizer.step()
-
-
 def as_sparse(optimizer: Optimizer) -> Optimizer:
-    """The sparse optimizer with the same settings."""
+    """Return the optimizer of `hvd_sparse.optim` that has the same settings."""
     (group,) = optimizer.param_groups
     kind = SparseSGD if isinstance(optimizer, torch.optim.SGD) else SparseAdamW
     names = ("params", "lr", "momentum", "betas", "weight_decay")
     return kind(**{name: group[name] for name in names if name in group})
 
 
-def distribute(
-    method: str, model: nn.Module, optimizer: Optimizer, run_steps: int | None = None
-) -> Trainer:
-    """Sets up the baseline, a peer or our own method. Only a run of known length has a warm-up."""
-    if method == BASELINE:
+def distribute(method: str, model: nn.Module, optimizer: Optimizer, run_steps: int = 0) -> Trainer:
+    """Set a model up for the baseline, a peer or one of our own methods.
+
+    `run_steps` is the length of a whole training run. Without it, no method has a warm-up. A method
+    that uses DDP needs `Job.start_torch_distributed()` first.
+    """
+    if method == options.BASELINE:
         return Trainer(model, optimizer)
-    if variant_of(method).is_sparse:
+    if method in options.DDP_PEERS:
+        return _with_ddp_peer(method, model, optimizer, run_steps)
+    prefix = f"{method}.{run_steps}"
+    if method in options.PEERS:
+        return _with_horovod_peer(method, model, optimizer, prefix)
+    variant = options.variant_of(method)
+    if variant.is_sparse:
         optimizer = as_sparse(optimizer)
-    if needs_horovod(method):
-        return _with_horovod(method, model, optimizer, run_steps)
-    return _with_ddp(method, model, optimizer, run_steps)
+    settings: dict[str, Any] = {
+        "warmup_steps": None if run_steps else 0,
+        "staleness": variant.staleness,
+        "local_steps": variant.local_steps,
+    }
+    if options.needs_horovod(method):
+        return with_horovod(model, optimizer, variant.name, prefix, **settings)
+    return with_ddp(model, optimizer, variant.name, **settings)
 
 
-def _with_ddp(
-    method: str, model: nn.Module, optimizer: Optimizer, run_steps: int | None
-) -> Trainer:
-    torch_group.start()
+def _with_ddp_peer(method: str, model: nn.Module, optimizer: Optimizer, run_steps: int) -> Trainer:
     if method == "ddp-powersgd":
-        return Trainer(with_powersgd(model, run_steps or 0)[0], optimizer)
-    wrapped = DistributedDataParallel(model, gradient_as_bucket_view=True)
+        return Trainer(with_powersgd(model, run_steps)[0], optimizer)
+    trainer = with_ddp(model, optimizer, None)
+    assert isinstance(trainer.model, DistributedDataParallel)
     if method == "ddp-fp16":
-        wrapped.register_comm_hook(None, default_hooks.fp16_compress_hook)
-    if method == LOCAL_SGD:
-        return _with_post_local_sgd(wrapped, optimizer, run_steps or 0)
-    if method in DDP_PEERS:
-        return Trainer(wrapped, optimizer)
-    variant = variant_of(method)
-    exchange = ddp.compress(
-        wrapped,
-        optimizer,
-        compression=variant.name,
-        warmup_steps=None if run_steps else 0,
-        staleness=variant.staleness,
-        local_steps=variant.local_steps,
-    )
-    return Trainer(wrapped, optimizer, exchange)
+        trainer.model.register_comm_hook(None, default_hooks.fp16_compress_hook)
+    if method == options.LOCAL_SGD:
+        _add_post_local_sgd(trainer.model, optimizer, run_steps)
+    return trainer
 
 
-def _with_post_local_sgd(
-    wrapped: DistributedDataParallel, optimizer: Optimizer, run_steps: int
-) -> Trainer:
-    """Dense steps first, as for PowerSGD, and then local ones with averaged weights."""
-    dense_steps = round(_POWERSGD_DENSE_SHARE * run_steps)
+def _add_post_local_sgd(model: DistributedDataParallel, optimizer: Optimizer, steps: int) -> None:
+    """Take as many dense steps as PowerSGD does, and then local ones with averaged weights."""
+    dense_steps = round(_POWERSGD_DENSE_SHARE * steps)
     state = post_local.PostLocalSGDState(
         None, None, dense_steps, post_local_gradient_allreduce=False
     )
-    wrapped.register_comm_hook(state, post_local.post_localSGD_hook)
+    model.register_comm_hook(state, post_local.post_localSGD_hook)
     # It averages after its steps 0, 4, 8 and so on. One step fewer lets a run end on an average.
-    averager = PeriodicModelAverager(LOCAL_SGD_PERIOD, dense_steps + LOCAL_SGD_PERIOD - 1)
-    optimizer.register_step_post_hook(lambda *_: averager.average_parameters(wrapped.parameters()))
-    return Trainer(wrapped, optimizer)
+    interval = options.LOCAL_SGD_INTERVAL
+    averager = PeriodicModelAverager(interval, dense_steps + interval - 1)
+    optimizer.register_step_post_hook(lambda *_: averager.average_parameters(model.parameters()))
 
 
-def _with_horovod(
-    method: str, model: nn.Module, optimizer: Optimizer, run_steps: int | None
-) -> Trainer:
+def _with_horovod_peer(method: str, model: nn.Module, optimizer: Optimizer, prefix: str) -> Trainer:
     # Late, since the other methods need no Horovod.
-    import horovod.torch as stock
-
     import hvd_sparse.torch as hvd
     from hvd_sparse.bench import torch_topk
 
-    # Horovod caches its plan for a tensor by name, so methods must not share names.
-    named = list(model.named_parameters(prefix=f"{method}.{run_steps}" if run_steps else method))
-    if method in ("horovod", "horovod-fp16"):
-        compression = stock.Compression.none if method == "horovod" else stock.Compression.fp16
-        return Trainer(model, stock.DistributedOptimizer(optimizer, named, compression))
     if method == "torch-topk":
-        torch_topk.attach(optimizer, named, density=0.01)
+        torch_topk.attach(optimizer, model.named_parameters(prefix), density=0.01)
         return Trainer(model, optimizer)
-    variant = variant_of(method)
-    optimizer = hvd.DistributedOptimizer(
-        optimizer,
-        named,
-        variant.name,
-        warmup_steps=None if run_steps else 0,
-        staleness=variant.staleness,
-        local_steps=variant.local_steps,
-    )
-    return Trainer(model, optimizer, exchange=optimizer)
+    compression = hvd.Compression.none if method == "horovod" else hvd.Compression.fp16
+    return with_horovod(model, optimizer, None, prefix, compression=compression)
 
 
 def with_powersgd(model: nn.Module, run_steps: int) -> tuple[nn.Module, powersgd.PowerSGDState]:
+    """Wrap a model in DDP with PyTorch's PowerSGD hook. Return it, and the hook's state."""
     # One bucket: the hook starts collectives from callbacks, and with several buckets Gloo's
     # ranks can start them in different orders.
     whole_model_mib = 4 * count_parameters(model) // 2**20 + 1

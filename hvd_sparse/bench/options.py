@@ -1,36 +1,24 @@
-"""Command-line options that the benchmarks and the demo share."""
+"""The names of the methods that the benchmarks compare, and the options that they share."""
 
 import argparse
-import math
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-import hvd_sparse
-from hvd_sparse.bench.workload import HEAD_WIDTH
+from hvd_sparse.cluster.tasks import is_torch_distributed_job
 from hvd_sparse.codecs.parse import PRESETS
+from hvd_sparse.toolkit.arguments import positive
+from hvd_sparse.toolkit.arguments import spec as spec
+from hvd_sparse.toolkit.workloads.models import HEAD_WIDTH
 
 BASELINE = "no-exchange"
 LOCAL_SGD = "ddp-localsgd"
-LOCAL_SGD_PERIOD = 4  # As in the example of PyTorch's documentation.
+LOCAL_SGD_INTERVAL = 4  # As in the example of PyTorch's documentation.
 DDP_PEERS = ("ddp", "ddp-fp16", "ddp-powersgd", LOCAL_SGD)
-PEERS = ("horovod", "horovod-fp16", *DDP_PEERS, "torch-topk")
+PEERS = ("horovod", "horovod-fp16", *DDP_PEERS, "torch-topk")  # others' methods
 DDP_PREFIX = "ddp:"  # before a spec, for the DDP front end in place of Horovod's
-RATIO_MARGIN = 0.05  # Half the width of a confidence interval that is narrow enough.
 QUALITY_BASELINES = ("dense", "control", "textbook-topk", "powersgd")
-
-
-def positive(text: str) -> int:
-    if not text.strip().isdecimal() or int(text) == 0:
-        raise argparse.ArgumentTypeError(f"expected a positive whole number, not {text!r}")
-    return int(text)
-
-
-def positive_number(text: str) -> float:
-    if not 0 < float(text) < math.inf:
-        raise argparse.ArgumentTypeError(f"expected a positive number, not {text!r}")
-    return float(text)
 
 
 class Variant(NamedTuple):
@@ -59,20 +47,14 @@ class Variant(NamedTuple):
         return self.name + "+stale" * self.staleness + local + "+sparse" * self.is_sparse
 
 
-def spec(text: str) -> str:
-    try:
-        return str(hvd_sparse.parse_spec(text))
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(str(error)) from None
-
-
 def variant(text: str) -> str:
-    """Presets keep their names."""
+    """Return the canonical text of a spec with suffixes. A preset keeps its name."""
     found = Variant.of(text)
     return str(found if found.name in PRESETS else found._replace(name=spec(found.name)))
 
 
 def method(text: str) -> str:
+    """Return the canonical name of the baseline, a peer, or a spec with any prefix and suffixes."""
     if (name := text.strip().lower()) in (BASELINE, *PEERS):
         return name
     prefix = re.match(r"ddp\s*:", name)
@@ -87,15 +69,17 @@ def method(text: str) -> str:
 
 def variant_of(method: str) -> Variant:
     found = Variant.of(method.removeprefix(DDP_PREFIX))
-    return found._replace(local_steps=LOCAL_SGD_PERIOD) if method == LOCAL_SGD else found
+    return found._replace(local_steps=LOCAL_SGD_INTERVAL) if method == LOCAL_SGD else found
 
 
 def needs_horovod(method: str) -> bool:
     return method not in (BASELINE, *DDP_PEERS) and not method.startswith(DDP_PREFIX)
 
 
-def without_horovod(methods: Iterable[str]) -> list[str]:
-    """For a torch.distributed job, in which a bare spec can only mean the DDP front end."""
+def for_this_job(methods: Iterable[str]) -> list[str]:
+    """Return the methods, with each bare spec under DDP if this is a torch.distributed job."""
+    if not is_torch_distributed_job():
+        return list(methods)
     names = []
     for name in methods:
         if name in PEERS and needs_horovod(name):
@@ -113,15 +97,24 @@ def _width(text: str) -> int:
     return int(text)
 
 
+def add_numbers(
+    parser: argparse.ArgumentParser, *options: tuple[str, Callable[[str], float], float, str]
+) -> None:
+    """Add numeric options, each given as its flag, type, default and meaning."""
+    for flag, kind, default, meaning in options:
+        parser.add_argument(
+            flag, type=kind, default=default, metavar="N", help=f"{meaning} (default {default})"
+        )
+
+
 def add_workload(parser: argparse.ArgumentParser, *, width: int, batch: int, context: int) -> None:
-    for flag, kind, default, meaning in (
+    """Add the options that size the transformer, with these defaults."""
+    add_numbers(
+        parser,
         ("--layers", positive, 4, "the transformer's layers"),
         ("--width", _width, width, "the transformer's width"),
         ("--batch", positive, batch, "sequences a rank and step"),
         ("--context", positive, context, "bytes a sequence"),
         ("--threads", positive, 1, "torch's threads on each rank"),
-    ):
-        parser.add_argument(
-            flag, type=kind, default=default, metavar="N", help=f"{meaning} (default {default})"
-        )
+    )
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")

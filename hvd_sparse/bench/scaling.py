@@ -8,13 +8,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from rich import box
-from rich.table import Table
-
 from hvd_sparse import parse_spec
 from hvd_sparse.bench import options
-from hvd_sparse.bench.console import plain_console
 from hvd_sparse.bench.cost_model import Job
+from hvd_sparse.toolkit.arguments import positive
+from hvd_sparse.toolkit.arguments import positive_number as number
+from hvd_sparse.toolkit.console import figures_table, plain_console
 
 _RANKS = (16, 64, 256, 1024)
 
@@ -22,14 +21,13 @@ _RANKS = (16, 64, 256, 1024)
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.formatter_class = argparse.ArgumentDefaultsHelpFormatter
     add = parser.add_argument
-    number = options.positive_number
     add("--compression", type=options.spec, default="safe", metavar="SPEC", help="the method")
     add("--parameters", type=number, default=12.8e6, help="of the model")
     add("--compute-ms", type=number, default=300, help="a step with no exchange")
     add("--codec-ms", type=number, default=25, help="encode and decode, as stats() gives them")
     add("--latency-us", type=number, default=10, help="of one message")
     add("--rtt-ms", type=_round_trip, default=0, help="the link's round trip")
-    add("--buckets", type=options.positive, default=10, help="as stats().methods counts them")
+    add("--buckets", type=positive, default=10, help="as stats().methods counts them")
     add("--gbit", type=number, nargs="+", default=[1, 25, 200], help="each rank's link speed")
     add("--check", type=Path, nargs="+", metavar="FILE", help="bench step's JSON, at one --gbit")
 
@@ -66,10 +64,7 @@ def run(args: argparse.Namespace) -> int:
             headings += ["round trips,\ndense", "round trips,\ncompressed"]
             title += f". Serial round trips are those at {job.gbit_per_s:g} Gbit/s."
         rows = [_modelled(replace(job, ranks=ranks), args.gbit) for ranks in _RANKS]
-    table = Table(*headings, box=box.SIMPLE_HEAD)
-    for row in rows:
-        table.add_row(*row)
-    plain_console().print(title, table)
+    plain_console().print(title, figures_table(headings, rows, labels=2 if args.check else 1))
     return 0
 
 
@@ -80,6 +75,7 @@ def _byte_share(spec: str) -> float:
 
 
 def _sums(spec: str) -> int:
+    """Return how many allreduces a bucket needs, one after the other."""
     return 2 if str(parse_spec(spec)).startswith("lowrank") else 1
 
 
@@ -95,7 +91,10 @@ def _modelled(job: Job, speeds: list[float]) -> list[str]:
 
 
 def _checked(job: Job, path: Path) -> Iterator[list[str]]:
-    """Compute and codec times come from the run, so this checks the exchange and its overlap."""
+    """Yield a row for each method of a `bench step` file that the model covers.
+
+    Compute and codec times come from the file, so this checks the allreduce and its overlap.
+    """
     try:
         run = json.loads(path.read_text(encoding="utf-8-sig"))
         compute_s = run["methods"][options.BASELINE]["seconds"]

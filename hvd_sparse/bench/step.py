@@ -1,14 +1,13 @@
-"""Compare step time and traffic with other methods. Run it under any launcher."""
+"""`hvd-sparse bench step`: compares the step time and traffic of methods. `turns` measures them."""
 
 import argparse
-from typing import Any
 
-from rich import box
-from rich.table import Table
-
-from hvd_sparse.bench import options
-from hvd_sparse.bench.console import plain_console
+from hvd_sparse.bench import isolation, options, runner, turns
+from hvd_sparse.bench.estimates import RATIO_MARGIN
+from hvd_sparse.bench.runner import Results
 from hvd_sparse.cluster.tasks import is_torch_distributed_job
+from hvd_sparse.toolkit.arguments import positive, positive_number
+from hvd_sparse.toolkit.console import figures_table, plain_console
 
 _DEFAULT_SPECS = ("quant:4", "topk:0.01")
 
@@ -34,24 +33,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="train one small matrix, and give each step's time over the link's round trip",
     )
-    parser.add_argument(
-        "--run-steps",
-        type=options.positive,
-        default=4,
-        metavar="N",
-        help="consecutive steps that are timed together (default 4)",
-    )
+    options.add_numbers(parser, ("--run-steps", positive, 4, "consecutive steps timed together"))
     length = parser.add_mutually_exclusive_group()
     length.add_argument(
         "--steps",
-        type=options.positive,
+        type=positive,
         metavar="N",
         help="measured steps of each method. Default: until each ratio is known to within"
-        f" {options.RATIO_MARGIN}",
+        f" {RATIO_MARGIN}",
     )
     length.add_argument(
         "--minutes",
-        type=options.positive_number,
+        type=positive_number,
         default=10,
         metavar="N",
         help="stop after this long, even if a ratio is less certain than that (default 10)",
@@ -60,24 +53,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from hvd_sparse.bench import isolation, turns  # Late, so that --help loads less.
-
     peers = options.DDP_PEERS if is_torch_distributed_job() else options.PEERS
     every_step = [peer for peer in peers if peer != options.LOCAL_SGD]  # so any --steps will do
-    args.methods = args.methods or [*every_step, *_DEFAULT_SPECS]
-    if is_torch_distributed_job():
-        args.methods = options.without_horovod(args.methods)
-    return isolation.run(args, turns.measure, _show)
+    args.methods = options.for_this_job(args.methods or [*every_step, *_DEFAULT_SPECS])
+    with isolation.join(args.threads) as job:
+        return runner.run(job, args, turns.measure, _show)
 
 
-def _show(results: dict[str, Any]) -> None:
-    table = Table("method", box=box.SIMPLE_HEAD)
+def _show(results: Results) -> None:
     counts_round_trips = "round_trips" in results["methods"][options.BASELINE]
     # A ratio to a step that computes next to nothing would say little.
     figure = "round_trips" if counts_round_trips else "ratio"
     measures = figure.replace("_", " "), "95% interval"
-    for heading in ("step, ms", *measures, "MB sent,\nmean", "MB sent,\nlargest"):
-        table.add_column(heading, justify="right")
+    table = figures_table(("method", "step, ms", *measures, "MB sent,\nmean", "MB sent,\nlargest"))
     for name, row in results["methods"].items():
         sent = row["wire_bytes"]
         interval = row[f"{figure}_interval"]
@@ -112,13 +100,13 @@ def _show(results: dict[str, Any]) -> None:
     )
     if not results["is_precise"]:
         console.print(
-            f"These runs are too few to tell every figure to within {options.RATIO_MARGIN}. For"
+            f"These runs are too few to tell every figure to within {RATIO_MARGIN}. For"
             " more, give a larger --minutes in place of any --steps."
         )
     console.print(_explain_bytes(results))
 
 
-def _explain_bytes(results: dict[str, Any]) -> str:
+def _explain_bytes(results: Results) -> str:
     if results["ranks"] == 1:
         return "One rank sends nothing."
     if results["hosts"] < results["ranks"]:

@@ -1,11 +1,11 @@
 """Where ranks run: a Slurm allocation, or a hostfile. Both give the ranks of each host."""
 
-import codecs
 import itertools
 import re
-import unicodedata
 from collections.abc import Mapping
 from pathlib import Path
+
+import webencodings
 
 Hosts = dict[str, int]
 
@@ -28,7 +28,10 @@ def expand_names(text: str) -> list[str]:
         for parts in itertools.product(*choices):
             names.append("".join(parts))
             if not _NAME.fullmatch(names[-1]):
-                raise ValueError(f"{pattern!r} is not a host's name")
+                raise ValueError(
+                    f"{pattern!a} is not a host's name, which has only ASCII letters, digits, dots,"
+                    " hyphens and underscores"
+                )
             if len(names) > MOST_HOSTS:
                 raise ValueError(f"{text!r} names more than {MOST_HOSTS} hosts")
     return names
@@ -129,14 +132,19 @@ def read_hostfile(path: Path) -> Hosts:
 
 
 def _read_text(path: Path) -> str:
+    """Read UTF-8, or UTF-16 with the byte order mark that editors give it."""
     try:
-        data = path.read_bytes()
+        text: str = webencodings.decode(path.read_bytes(), "utf-8", errors="strict")[0]
     except OSError as error:
         raise ValueError(f"Cannot read the hostfile {path}: {error.strerror}.") from None
-    is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    # Comments may be in any encoding. A name with a bad byte is refused later.
-    text = data.decode("utf-16" if is_wide else "utf-8", errors="replace")
-    return unicodedata.normalize("NFKC", text).replace("\ufeff", "")
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{path} is not valid text ({error}). Save it as UTF-8.") from None
+    if "\0" in text:
+        raise ValueError(
+            f"{path} holds NUL characters, as UTF-16 without a byte order mark does. Save it as"
+            " UTF-8."
+        )
+    return text
 
 
 def _parse_line(line: str) -> tuple[list[str], int | None]:

@@ -58,7 +58,7 @@ class Launch:
         if self.launcher == "srun":
             return self._in_job([*self._srun(), *_on_rank([], settings, words)])
         own = dict(self.launcher_settings)
-        if self.launcher == "mpirun" and mpi.mpirun_family() == "MPICH":
+        if self.launcher == "mpirun" and mpi.mpirun_family() in ("MPICH", "Intel MPI"):
             return self._in_job(self._hydra(words, settings))
         if self.launcher == "mpirun":
             mpirun = [*self._mpirun(), *_on_rank([], settings, words)]

@@ -1,8 +1,7 @@
-"""Reads `name[:value][,key=value...]`, as people type it."""
+"""Reads a spec from its text, `name[:value][,key=value...]`."""
 
 import difflib
 import re
-import unicodedata
 from dataclasses import replace
 
 from hvd_sparse.codecs.auto import Auto
@@ -43,9 +42,6 @@ PRESETS: dict[str, str] = {
     "extreme": "lowrank:32,bits=4,ratio=100",
 }
 
-_QUOTES = dict.fromkeys(map(ord, "\\\"'`\u2018\u2019\u201c\u201d\ufeff\u200b"))
-_DASHES = dict.fromkeys(map(ord, "\u2010\u2011\u2013\u2212"), "-")
-
 
 def parse_spec(spec: str | Spec) -> Spec:
     """Returns the typed form of a spec such as `"topk:0.01"`, or raises `ValueError`."""
@@ -64,14 +60,13 @@ def parse_spec(spec: str | Spec) -> Spec:
 
 
 def _parse(typed: str) -> Spec:
-    text = unicodedata.normalize("NFKC", typed).translate(_QUOTES).translate(_DASHES)
-    text = text.strip().lower()
+    if odd := next((character for character in typed if not character.isascii()), None):
+        raise ValueError(f"{odd!r} (U+{ord(odd):04X}) is not ASCII, so type the spec again by hand")
+    text = re.sub(r"""[\\"'`]""", "", typed).strip().lower()  # A shell may leave quotes behind.
     if not text:
         raise ValueError("it is empty")
-    whole = re.sub(r"(?<![\d.])[1-9]\d{0,2}(,\d{3})+(?!\d)", _without_commas, text)
-    if (meant := re.sub(r"(?<![\d.])(\d+),(?=\d)", r"\1.", whole)) != text:
-        fault = "needs a decimal point" if whole == text else "takes no comma"
-        raise ValueError(f"a number {fault}, so you probably meant {meant}")
+    if re.search(r"\d,\d", text):
+        raise ValueError("a comma starts an option, so write numbers without one, as 0.01 or 1000")
     head, *options = (part.strip() for part in text.split(","))
     name, value = _split_head(head)
     if name == Auto.method:  # all that follows is the ceiling's
@@ -84,12 +79,8 @@ def _parse(typed: str) -> Spec:
     return replace(preset, **preset.read_options(_split_options(options)))
 
 
-def _without_commas(number: re.Match[str]) -> str:
-    return number[0].replace(",", "")
-
-
 def _split_head(head: str) -> tuple[str, str]:
-    """The name, then a colon, an equals sign, a space or nothing, then the value."""
+    """Return the method's name and its value. A colon, `=`, a space or nothing may part them."""
     if not re.match("[a-z]", head):
         raise ValueError("it must start with a method's name")
     names = sorted([*METHODS, *ADDED_METHODS, *PRESETS], key=len, reverse=True)

@@ -1,88 +1,132 @@
-"""One rank of the demo. Its arguments are the events' pipe, the steps and the compression spec."""
+"""One rank of the demo: `python -m hvd_sparse.demo.training STEPS SPEC TERMINAL_WIDTH`.
 
-import math
+With a TERMINAL_WIDTH of 0, rank 0 prints its progress as plain lines, and otherwise as bars.
+"""
+
+import os
 import statistics
 import sys
 import time
-from itertools import islice
-from pathlib import Path
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import NamedTuple
 
 import torch
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from hvd_sparse.bench import job, methods, options, workload
-from hvd_sparse.cluster.tasks import is_torch_distributed_job
-from hvd_sparse.demo.events import DENSE, Failure, Result, Sender, Step
+from hvd_sparse.demo.command import RANKS
+from hvd_sparse.toolkit.console import figures_table
+from hvd_sparse.toolkit.job import HorovodJob, Job, join
+from hvd_sparse.toolkit.trainer import held_out_loss, with_ddp, with_horovod
+from hvd_sparse.toolkit.workloads.tasks import TransformerTask
 
-_LAYERS = 2
-_WIDTH = 128
-_CONTEXT = 64
-_BATCH = 8
-_PEAK_LEARNING_RATE = 3e-3
-_VALIDATION_BATCHES = 16
-_VALIDATION_BATCH = 32
-_LONGEST_MESSAGE = 300  # Keeps an event within what a pipe writes in one piece.
+_BATCH_SIZE = 16  # of both ranks together
+_LOG_LINES_PER_METHOD = 5
 
 
-def train(method: str, steps: int, events: Sender) -> None:
-    training_text, validation_text = workload.load_text()
-    model = workload.Transformer(_LAYERS, _WIDTH, _CONTEXT)
-    adamw = torch.optim.AdamW(model.parameters(), betas=(0.9, 0.99), fused=True)
-    trainer = methods.distribute(_for_this_job(method), model, adamw, steps)
+class _Result(NamedTuple):
+    """A method's figures, once it has been trained."""
 
-    seconds = []
-    batches = workload.batches(training_text, _BATCH, _CONTEXT, seed=job.rank())
-    for step, batch in enumerate(islice(batches, steps)):
-        for group in trainer.optimizer.param_groups:
-            group["lr"] = _learning_rate(step, steps)
-        start = time.perf_counter()
-        loss = trainer.step(batch)
-        seconds.append(time.perf_counter() - start)
-        if job.rank() == 0:
-            events.send(Step(method, step + 1, loss))
-
-    # In a dense allreduce between two ranks, each sends as much as its gradients hold.
-    gradient_bytes = sum(parameter.nbytes for parameter in model.parameters())
-    sent = gradient_bytes if method == DENSE else trainer.exchange.stats().bytes_sent / steps
-    validation_loss = _validate(model, validation_text)
-    if job.rank() == 0:
-        # The first step includes the ranks' agreement.
-        events.send(
-            Result(method, validation_loss, sent, statistics.median(seconds[1:] or seconds))
-        )
+    method: str
+    validation_loss: float
+    bytes_per_step: float
+    seconds_per_step: float
 
 
-def _for_this_job(method: str) -> str:
-    if is_torch_distributed_job():
-        return "ddp" if method == DENSE else options.DDP_PREFIX + method
-    return "horovod" if method == DENSE else method
-
-
-def _learning_rate(step: int, steps: int) -> float:
-    warm_up = min(1.0, 10 * (step + 1) / steps)
-    return _PEAK_LEARNING_RATE * warm_up * (1 + math.cos(math.pi * step / steps)) / 2
-
-
-@torch.no_grad()
-def _validate(model: torch.nn.Module, text: torch.Tensor) -> float:
-    batches = workload.batches(text, _VALIDATION_BATCH, _CONTEXT, seed=job.rank())
-    loss = torch.stack([model(batch) for batch in islice(batches, _VALIDATION_BATCHES)]).mean()
-    return statistics.fmean(job.gather(float(loss)))
-
-
-def main(pipe: str, steps: str, compression: str) -> None:
-    events = Sender(Path(pipe))
+def main(steps: int, spec: str, terminal_width: int) -> None:
     torch.set_num_threads(1)
-    rank = job.rank()
-    try:
-        if job.size() != 2:
-            raise RuntimeError("this mpirun is not from Horovod's MPI; pass --launcher gloo")
-        for method in (DENSE, compression):
-            train(method, int(steps), events)
-    except Exception as error:
-        events.send(Failure(rank, f"{type(error).__name__}: {error}"[:_LONGEST_MESSAGE]))
-        raise
+    if os.environ.get("HOROVOD_CONTROLLER") == "gloo":
+        _become_horovod_rank(os.environ["RANK"])
+    job = join()
+    if job.size != RANKS:
+        sys.exit("This mpirun is not from Horovod's MPI. Pass --launcher gloo.")
+    console = Console(
+        markup=False,
+        highlight=False,
+        emoji=False,
+        quiet=job.rank > 0,
+        force_terminal=terminal_width > 0,
+        width=terminal_width or None,
+    )
+    _show(console, [_train(job, console, method, steps) for method in (None, spec)])
+    job.barrier()
     job.leave()
 
 
+def _become_horovod_rank(rank: str) -> None:
+    """Set the variables that `horovodrun --gloo` gives a rank of a job on one host."""
+    os.environ.update(HOROVOD_RANK=rank, HOROVOD_SIZE=str(RANKS), HOROVOD_HOSTNAME="localhost")
+    os.environ.update(HOROVOD_LOCAL_RANK=rank, HOROVOD_LOCAL_SIZE=str(RANKS))
+    os.environ.update(HOROVOD_CROSS_RANK="0", HOROVOD_CROSS_SIZE="1")
+
+
+def _train(job: Job, console: Console, spec: str | None, steps: int) -> _Result:
+    """Train a new model with `spec`, or without compression if that is None."""
+    method = spec or "dense"
+    task = TransformerTask()
+    task.batch_size = _BATCH_SIZE
+    model = task.make_model(seed=0)
+    if isinstance(job, HorovodJob):
+        trainer = with_horovod(model, task.make_optimizer(model), spec, prefix=method)
+    else:
+        trainer = with_ddp(model, task.make_optimizer(model), spec)
+
+    times = [time.perf_counter()]
+    for _ in _with_progress(console, method, trainer.train(job, task, steps, seed=0), steps):
+        times.append(time.perf_counter())
+    seconds = [end - start for start, end in pairwise(times)]
+
+    # In a dense allreduce between two ranks, each sends as many bytes as its gradients hold.
+    gradient_bytes = sum(parameter.nbytes for parameter in model.parameters())
+    sent = trainer.exchange.stats().bytes_sent / steps if spec else gradient_bytes
+    # The first step is left out of the time, because the ranks agree on their buckets in it.
+    step_s = statistics.median(seconds[1:] or seconds)
+    return _Result(method, held_out_loss(job, task, model), sent, step_s)
+
+
+def _with_progress(
+    console: Console, method: str, losses: Iterator[float], steps: int
+) -> Iterator[float]:
+    """Pass `losses` through, and show them in a bar, or off a terminal in an occasional line."""
+    bars = Progress(
+        TextColumn(method, markup=False),
+        BarColumn(),
+        MofNCompleteColumn(),
+        TextColumn("{task.description}"),
+        TimeElapsedColumn(),
+        console=console,
+        refresh_per_second=4,  # The ranks may need every core.
+        redirect_stderr=False,
+        disable=not console.is_interactive,
+    )
+    steps_per_line = -(-steps // _LOG_LINES_PER_METHOD)
+    with bars:
+        bar = bars.add_task("", total=steps)
+        for step, loss in enumerate(losses, start=1):
+            bars.update(bar, completed=step, description=f"loss {loss:.2f}")
+            if bars.disable and (step == steps or step % steps_per_line == 0):
+                console.print(f"{method}: step {step}/{steps}, loss {loss:.2f}")
+            yield loss
+
+
+def _show(console: Console, results: list[_Result]) -> None:
+    rows = [
+        (
+            result.method,
+            f"{result.validation_loss:.3f}",
+            f"{result.bytes_per_step:,.0f}",
+            f"{results[0].bytes_per_step / result.bytes_per_step:.1f}x",
+            f"{1e3 * result.seconds_per_step:.1f}",
+        )
+        for result in results
+    ]
+    headings = ("method", "validation loss", "bytes a step", "reduction", "step, ms")
+    console.print(figures_table(headings, rows))
+    console.print("Loss is in nats a byte, on held-out files. Bytes are one rank's payload.")
+    console.print("On one machine there is no slow network, so fewer bytes win no time here.")
+    console.print("To measure a cluster, run `hvd-sparse bench step` under its launcher.")
+
+
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main(int(sys.argv[1]), sys.argv[2], int(sys.argv[3]))

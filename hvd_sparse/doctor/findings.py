@@ -9,6 +9,7 @@ from hvd_sparse.doctor import rows
 from hvd_sparse.doctor.failures import REBUILD, failed_probes
 from hvd_sparse.doctor.link import slow_link
 from hvd_sparse.doctor.report import Finding, Report, Severity, group_by, having, spell_ranks
+from hvd_sparse.toolkit.console import counted
 
 _SAME_SOFTWARE = "Use one environment, with the same modules loaded, on every node."
 _MUST_BE_ALIKE: dict[str, tuple[Severity, str]] = {
@@ -193,8 +194,8 @@ def _binding(reports: Sequence[Report]) -> Iterator[Finding]:
             yield _warning(
                 "CPU binding",
                 report,
-                f"{rows.counted(cpus, 'CPU')} must serve {rows.counted(ranks, 'rank')}, each with"
-                f" {rows.counted(threads, 'torch thread')} and one for the network.",
+                f"{counted(cpus, 'CPU')} must serve {counted(ranks, 'rank')}, each with"
+                f" {counted(threads, 'torch thread')} and one for the network.",
                 "Start fewer ranks on a node, or lower OMP_NUM_THREADS, to leave each rank a CPU"
                 " for the network.",
             )
@@ -220,7 +221,7 @@ def _gpus(reports: Sequence[Report]) -> Iterator[Finding]:
                 "GPUs",
                 report,
                 f"The node has {world['local_size']} ranks, but this one sees"
-                f" {rows.counted(len(gpus['names']), 'GPU')}, so its local rank cannot pick one.",
+                f" {counted(len(gpus['names']), 'GPU')}, so its local rank cannot pick one.",
                 "Start one rank for each GPU, and let all see all: --gpus-per-node, not"
                 " --gpus-per-task. For a job on CPUs, set CUDA_VISIBLE_DEVICES to nothing.",
             )

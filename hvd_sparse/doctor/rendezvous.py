@@ -22,9 +22,7 @@ def connect(rank: int) -> Gather | None:
     if tasks.launcher == "horovodrun":
         return _HorovodStore(rank, tasks.size).gather
     if tasks.launcher == "torchrun":
-        from hvd_sparse.doctor.torch_job import gather_through_store
-
-        return gather_through_store
+        return _gather_through_torchrun
     if "mpi4py.MPI" not in sys.modules:
         return None
     from mpi4py import MPI
@@ -39,6 +37,16 @@ def disconnect() -> None:
     mpi = sys.modules.get("mpi4py.MPI")
     if mpi is not None and mpi.Is_initialized() and not mpi.Is_finalized():
         mpi.Finalize()
+
+
+def _gather_through_torchrun(line: str) -> list[str]:
+    """Use only torchrun's store, so that this also works where Gloo cannot connect."""
+    from hvd_sparse.toolkit.job import torchrun_store  # Late, since it imports torch.
+
+    store, rank, size = torchrun_store()
+    gathering = store.add(f"gatherings/{rank}", 1)
+    store.set(f"report/{gathering}/{rank}", line)
+    return [store.get(f"report/{gathering}/{peer}").decode() for peer in range(size)]
 
 
 class _HorovodStore:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from hvd_sparse.cluster.fabric import Port
 from hvd_sparse.doctor.report import Facts, Report, spell_numbers
+from hvd_sparse.toolkit.console import counted
 
 
 class Row(NamedTuple):
@@ -37,10 +38,6 @@ def tcp_interfaces(network: Facts) -> list[str]:
     if sum(moved.values()) < network["sent_bytes"] / 2:
         return []
     return sorted(name for name in moved if moved[name] >= max(moved.values()) / 10)
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"
 
 
 def _abi(facts: Facts) -> str:

@@ -109,7 +109,7 @@ def gpus() -> Facts:
     import torch
 
     cards = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
-    has_nccl = hasattr(torch._C, "_nccl_version")
+    has_nccl = torch.distributed.is_available() and torch.distributed.is_nccl_available()
     return {
         "names": [card.name for card in cards],
         "installed": len(list(_NVIDIA_GPUS.glob("*"))),

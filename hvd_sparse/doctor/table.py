@@ -5,21 +5,13 @@ import statistics
 from collections.abc import Sequence
 from functools import partial
 
-from rich import box
 from rich.padding import Padding
 from rich.table import Table
 
-from hvd_sparse.bench.console import plain_console
 from hvd_sparse.doctor import rows
 from hvd_sparse.doctor.link import link_of
-from hvd_sparse.doctor.report import (
-    Finding,
-    Report,
-    group_by,
-    having,
-    spell_numbers,
-    spell_ranks,
-)
+from hvd_sparse.doctor.report import Finding, Report, group_by, having, spell_numbers, spell_ranks
+from hvd_sparse.toolkit.console import counted, figures_table, plain_console
 
 _ONE_RANK = """One rank tests no transport. To check several:
   hvd-sparse run -np 2 -- hvd-sparse doctor            # on this machine
@@ -37,15 +29,13 @@ def show(reports: Sequence[Report], findings: Sequence[Finding]) -> None:
         console.print(Padding.indent(f"{finding.problem}\nRemedy: {finding.remedy}\n", 2))
     faults = sum(finding.severity == "fault" for finding in findings)
     warnings = len(findings) - faults
-    console.print(f"{rows.counted(faults, 'fault')}, {rows.counted(warnings, 'warning')}.")
+    console.print(f"{counted(faults, 'fault')}, {counted(warnings, 'warning')}.")
     if len(reports) == 1 and reports[0].facts.get("launcher", {}).get("tasks") == 1:
         console.print(_ONE_RANK, soft_wrap=True)  # so that a command can be copied
 
 
 def _table(reports: Sequence[Report], findings: Sequence[Finding]) -> Table:
-    table = Table(box=box.SIMPLE_HEAD)
-    for heading in ("check", "ranks", "result", ""):
-        table.add_column(heading, overflow="fold")
+    table = figures_table(("check", "ranks", "result", ""), labels=4)
 
     def add(check: str, results: dict[str, list[int]]) -> None:
         for index, (text, ranks) in enumerate(results.items()):

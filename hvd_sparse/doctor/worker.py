@@ -1,24 +1,19 @@
 """The child process that runs the probes, and tells its parent before and after each."""
 
-import ctypes
 import json
 import os
 import resource
-import signal
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from functools import partial
 from multiprocessing.connection import Connection
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 from hvd_sparse.doctor import machine, rendezvous, software
 from hvd_sparse.doctor.report import Facts, Report, having
-
-if TYPE_CHECKING:
-    from hvd_sparse.doctor.job import Job
+from hvd_sparse.toolkit import processes
 
 T = TypeVar("T")
-_PR_SET_PDEATHSIG = 1
 
 # Each with the probe that must have passed. They need no peer, so a new child can follow a crash.
 LOCAL_PROBES: dict[str, tuple[Callable[[], Facts], str | None]] = {
@@ -79,17 +74,18 @@ class _Worker:
 
     def _probe_job(self, *, has_rendezvous: bool) -> None:
         self._announce("world")
-        from hvd_sparse.doctor.job import allreduce, gpu_allreduce, network  # loads torch
+        # Late, since these import torch.
+        from hvd_sparse.doctor.collectives import allreduce, gpu_allreduce, network, path, world
+        from hvd_sparse.toolkit.job import join
 
-        job = self._attempt("world", self._start_job)
-        if job is None or not self._probe("world", job.world):
+        # Ranks that each find themselves alone are a finding, so hvd.init() must not raise for it.
+        os.environ["HVD_SPARSE_LAUNCH_CHECK"] = "0"
+        job = self._attempt("world", join)
+        if job is None or not self._probe("world", partial(world, job)):
             return
         gather = job.gather if job.size > 1 and not has_rendezvous else None
         self._share("rendezvous", gather)
-        probes: dict[str, Callable[[], Facts]] = {
-            "path": job.path,
-            "allreduce": partial(allreduce, job),
-        }
+        probes = {"path": partial(path, job), "allreduce": partial(allreduce, job)}
         if job.size > 1:
             probes["network"] = partial(network, job)
         if all(map(_can_use_gpu, self._progress.reports())):
@@ -99,15 +95,6 @@ class _Worker:
             self._share("results", gather)
             self._attempt("results", job.barrier)
         self._attempt("exit", job.leave)
-
-    def _start_job(self) -> "Job":
-        if self._own.is_torch_job:
-            from hvd_sparse.doctor.torch_job import TorchJob
-
-            return TorchJob()
-        from hvd_sparse.doctor.horovod_job import HorovodJob
-
-        return HorovodJob()
 
     def _probe(self, name: str, probe: Callable[[], Facts]) -> bool:
         if (facts := self._attempt(name, probe)) is not None:
@@ -143,7 +130,7 @@ def _can_use_gpu(report: Report) -> bool:
 
 
 def main(descriptor: int) -> None:
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    processes.end_with_parent()
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     os.set_inheritable(descriptor, False)
     _Worker(Connection(descriptor)).run()

@@ -3,7 +3,6 @@
 import argparse
 import importlib.metadata
 import importlib.util
-import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -15,6 +14,7 @@ from hvd_sparse.install.pip import pip
 from hvd_sparse.install.source import SDIST_NAME, horovod_sdist
 from hvd_sparse.install.steps import run_step, say
 from hvd_sparse.install.toolchain import Toolchain, detect
+from hvd_sparse.toolkit import arguments, processes
 from hvd_sparse.transport.horovod_check import HOROVOD_VERSION
 
 # A new process, since a bad library can crash it. It ignores a `horovod` in the current directory.
@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--source", type=Path, metavar="FILE", help=f"a copy of {SDIST_NAME}, to save fetching it")
     add(
         "--jobs",
-        type=_job_count,
+        type=arguments.positive,
         default=default_jobs(),
         metavar="N",
         help="compilers to run at once (default here: %(default)s)",
@@ -42,22 +42,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    # As for Ctrl-C, so that the compilers end and their directory is removed.
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) == signal.SIG_DFL:  # nohup's choice stands
-            signal.signal(number, signal.default_int_handler)
+    processes.interrupt_on_termination()  # so that the compilers end, and their folder is removed
     try:
         _install(args)
-    except (InstallError, OSError) as error:
-        print(f"hvd-sparse: error: {error}", file=sys.stderr)
-        return 1
+    except OSError as error:
+        raise InstallError(error) from None
     return 0
-
-
-def _job_count(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"expected a whole number from 1 up, not {text!r}")
-    return int(text)
 
 
 def _install(args: argparse.Namespace) -> None:

@@ -43,7 +43,7 @@ _REMEDIES = {
 }
 
 
-class InstallError(Exception):
+class InstallError(ValueError):
     """A failed installation, with the cause and, where one is known, the remedy."""
 
 

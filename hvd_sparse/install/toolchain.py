@@ -73,13 +73,6 @@ def detect(*, with_mpi: bool = True, with_cuda: bool = True, with_nccl: bool = T
         ) from error
     if torch.version.hip:
         say(f"ROCm is not supported, {_WITHOUT_GPU}.")
-    if not torch.compiled_with_cxx11_abi():
-        say(
-            f"torch {torch.__version__} uses the old C++ ABI, and so will Horovod. The native op"
-            " cannot link to that, so hvd_sparse will take its slower portable path.\n"
-            "For the native op, install a wheel of torch 2.7 or later and run"
-            " `hvd-sparse install-horovod` again."
-        )
     nvcc = _find_nvcc(torch.version.cuda) if with_cuda and torch.version.cuda else None
     settings = _settings(has_cuda=nvcc is not None)
     nccl = _choose_nccl(settings) if nvcc and with_nccl else None

@@ -3,15 +3,14 @@
 import argparse
 from pathlib import Path
 
-import rich.table
-from rich import box
 from rich.console import Console
 
 from hvd_sparse.engine.stages import STAGES, TRACE_VARIABLE
 from hvd_sparse.report import page
 from hvd_sparse.report.reading import printable, read_folder
-from hvd_sparse.report.summary import Summary, Table
+from hvd_sparse.report.summary import Summary
 from hvd_sparse.report.verdict import verdict
+from hvd_sparse.toolkit.console import figures_table
 
 # The page has all of them.
 MOST_LAYERS = 40
@@ -39,7 +38,7 @@ def run(args: argparse.Namespace) -> int:
             console.print(summary.title, style="bold")
         ranks = [summary.ranks()] * (len(summary.traces) <= MOST_RANKS)
         for table in (summary.layers(MOST_LAYERS), summary.stages(), summary.methods(), *ranks):
-            console.print(f"\n{table.title}", _for_terminal(table))
+            console.print(f"\n{table.title}", figures_table(table.headings, table.rows))
     for stage, meaning in STAGES.items():
         console.print(f"{stage}: {meaning}", style="dim")
     path = args.out or args.folder / "report.html"
@@ -49,12 +48,3 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError(f"cannot write the page: {error}. Name another file with --out.") from None
     console.print(f"\nPage: {printable(path)}", soft_wrap=True)
     return 0
-
-
-def _for_terminal(table: Table) -> rich.table.Table:
-    shown = rich.table.Table(box=box.SIMPLE_HEAD)
-    for index, heading in enumerate(table.headings):
-        shown.add_column(heading, justify="right" if index else "left", overflow="fold")
-    for row in table.rows:
-        shown.add_row(*row)
-    return shown

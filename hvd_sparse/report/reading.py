@@ -16,6 +16,7 @@ from hvd_sparse.engine.stages import (
     TRACE_VARIABLE,
     TRACE_VERSION,
 )
+from hvd_sparse.toolkit.console import counted
 
 NO_LAYER = "(no single layer)"
 Seconds = dict[str, float]  # by stage
@@ -97,7 +98,7 @@ def read_folder(folder: Path) -> tuple[list[list[RankTrace]], list[str]]:
     for number, traces in sorted(by_optimizer.items()):
         current = [trace for trace in traces if trace.ended >= latest.began]
         if old := len(traces) - len(current):
-            remarks.append(f"Left out {_count(old)} of an earlier job.")
+            remarks.append(f"Left out {counted(old, 'trace')} of an earlier job.")
         optimizers += (jobs := _by_job(current))
         if len(jobs) > 1:
             remarks.append(
@@ -106,12 +107,9 @@ def read_folder(folder: Path) -> tuple[list[list[RankTrace]], list[str]]:
             )
         for cause in sorted({trace.ended_by for trace in current} - {""}):
             ends = [trace.steps[-1].number for trace in current if trace.ended_by == cause]
-            remarks.append(f"{cause} ended {_count(len(ends))}, the first after step {min(ends)}.")
+            which = counted(len(ends), "trace")
+            remarks.append(f"{cause} ended {which}, the first after step {min(ends)}.")
     return optimizers, remarks
-
-
-def _count(traces: int) -> str:
-    return f"{traces} trace{'s' * (traces > 1)}"
 
 
 def _by_job(traces: list[RankTrace]) -> list[list[RankTrace]]:

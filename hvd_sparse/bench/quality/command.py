@@ -1,28 +1,23 @@
-"""Train with each method on ranks in this process, and compare the results with dense training."""
+"""The options of the study, and its table. The ranks of each run are threads of this process."""
 
 import argparse
 import importlib.util
 import statistics
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import torch
-from rich import box
 from rich.console import Console
 from rich.progress import Progress
 from rich.table import Table
 
 from hvd_sparse.bench import options
-from hvd_sparse.bench.console import plain_console
+from hvd_sparse.bench.quality.runs import Result, Run, cached_or_trained
+from hvd_sparse.toolkit.arguments import positive, positive_number
+from hvd_sparse.toolkit.console import figures_table, plain_console
+from hvd_sparse.toolkit.workloads.tasks import IMAGES, WORKLOADS, Task, make_task
 
-if TYPE_CHECKING:
-    from hvd_sparse.bench.quality.runs import Result
-    from hvd_sparse.bench.quality.tasks import Task
-
-_WORKLOADS = ("transformer", "cnn", "lstm", "distilgpt2", "resnet18")
 _METHODS = (*options.QUALITY_BASELINES, "safe", "balanced", "extreme", "balanced+local4")
-IMAGES = Path("/usr/share/datasets/fashion-mnist")
 
 
 def _method(text: str) -> str:
@@ -34,8 +29,7 @@ def _method(text: str) -> str:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.formatter_class = argparse.ArgumentDefaultsHelpFormatter
     add = parser.add_argument
-    positive = options.positive
-    add("--workloads", nargs="+", choices=_WORKLOADS, default=_WORKLOADS[:2], help="what to train")
+    add("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS[:2], help="what to train")
     add(
         "--methods",
         nargs="+",
@@ -47,7 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--ranks", type=positive, default=4, help="they share one batch of a fixed size")
     add("--steps", type=positive, help="of each run, in place of the workload's own 1,000 or 200")
     add("--threads", type=positive, default=1, help="for torch")
-    add("--mbit", type=options.positive_number, default=100, help="the link's speed, for the plot")
+    add("--mbit", type=positive_number, default=100, help="the link's speed, for the plot")
     add("--data", type=Path, default=IMAGES, help="the folder with Fashion-MNIST")
     add("--out", type=Path, default=Path("quality"), help="for plots, and runs to resume from")
 
@@ -81,27 +75,7 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def make_task(name: str, images: Path) -> "Task":
-    from hvd_sparse.bench.quality import tasks  # Late, so that --help is quick.
-
-    if name in ("transformer", "lstm"):
-        return tasks.LstmTask() if name == "lstm" else tasks.TransformerTask()
-    if name == "cnn":
-        return tasks.CnnTask(images)
-    from hvd_sparse.bench.quality import pretrained
-
-    try:
-        return pretrained.ResNetTask(images) if name == "resnet18" else pretrained.Gpt2Task()
-    except OSError as error:
-        raise ValueError(
-            f"cannot load {name} from the Hugging Face Hub. Run this once where the Hub can be"
-            f" reached, or set HF_HOME to a cache that has it. The Hub's client says: {error}"
-        ) from None
-
-
-def _study(name: str, task: "Task", args: argparse.Namespace) -> dict[str, list["Result"]]:
-    from hvd_sparse.bench.quality.runs import Run, cached_or_trained
-
+def _study(name: str, task: Task, args: argparse.Namespace) -> dict[str, list[Result]]:
     methods = list(dict.fromkeys(["dense", *args.methods]))
     results: dict[str, list[Result]] = {method: [] for method in methods}
     runs = [Run(name, m, seed, args.ranks, task.steps) for seed in args.seeds for m in methods]
@@ -114,13 +88,13 @@ def _study(name: str, task: "Task", args: argparse.Namespace) -> dict[str, list[
     return results
 
 
-def _table(results: Mapping[str, Sequence["Result"]]) -> Table:
-    table = Table("method", box=box.SIMPLE_HEAD, collapse_padding=True)
+def _table(results: Mapping[str, Sequence[Result]]) -> Table:
     dense = statistics.fmean(result.loss for result in results["dense"])
     has_accuracy = results["dense"][0].accuracy is not None
     accuracy = ["accuracy,\n%"] * has_accuracy
-    for heading in ("loss", "range", "over\ndense", *accuracy, "fewer\nbytes", "second\nhalf"):
-        table.add_column(heading, justify="right")
+    ratios = "fewer\nbytes", "second\nhalf"
+    table = figures_table(("method", "loss", "range", "over\ndense", *accuracy, *ratios))
+    table.collapse_padding = True
     for method, seeds in results.items():
         losses = [result.loss for result in seeds]
         mean = statistics.fmean(losses)

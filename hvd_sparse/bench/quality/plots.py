@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
 from hvd_sparse.bench.quality.runs import Result
-from hvd_sparse.engine.metrics import ring_bytes
+from hvd_sparse.bench.quality.teams import ring_allreduce_bytes
 
 _POINTS = 25
 
@@ -25,7 +25,8 @@ def save(
     highest = 0.0
     for method, seeds in results.items():
         losses = [window.mean() for window in _windows(np.mean([r.losses for r in seeds], axis=0))]
-        step_bytes = np.array(seeds[0].byte_shares) * ring_bytes(4 * seeds[0].parameters, ranks)
+        dense_bytes = ring_allreduce_bytes(seeds[0].parameters, ranks)
+        step_bytes = dense_bytes * np.array(seeds[0].byte_shares)
         compute_s = np.mean([result.cpu_seconds for result in seeds]) / ranks
         costs = (
             np.ones_like(step_bytes),

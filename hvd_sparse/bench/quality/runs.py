@@ -14,11 +14,11 @@ import torch
 
 from hvd_sparse import parse_spec
 from hvd_sparse._native import WIRE_VERSION
-from hvd_sparse.bench import workload
 from hvd_sparse.bench.options import QUALITY_BASELINES, Variant
 from hvd_sparse.bench.quality import teams
-from hvd_sparse.bench.quality.tasks import Task
 from hvd_sparse.codecs.recipes import STALE_STEPS_AHEAD, STALE_WARMUP_STEPS
+from hvd_sparse.toolkit.workloads import models
+from hvd_sparse.toolkit.workloads.tasks import Task
 from hvd_sparse.version import VERSION
 
 
@@ -68,7 +68,7 @@ def train(run: Run, task: Task, on_step: Callable[[], None]) -> Result:
         cpu_seconds = (time.process_time() - begun) / run.steps
     with torch.no_grad():
         scores = task.evaluate(team.model)
-    parameters = workload.count_parameters(team.model)
+    parameters = models.count_parameters(team.model)
     return Result(*scores, losses, byte_shares, parameters, cpu_seconds)
 
 

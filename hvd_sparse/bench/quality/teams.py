@@ -5,21 +5,20 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-import hvd_sparse.torch as hvd
 from hvd_sparse import parse_spec
-from hvd_sparse.bench import methods, workload
+from hvd_sparse.bench import methods
 from hvd_sparse.bench.options import Variant
-from hvd_sparse.bench.quality.tasks import Task
-from hvd_sparse.bench.ranks import start_lone_group
 from hvd_sparse.codecs.recipes import Recipe, local_recipe, recipe_for
-from hvd_sparse.engine.metrics import ring_bytes
-from hvd_sparse.torch.distributed import Distributed
+from hvd_sparse.toolkit.job import start_lone_group
+from hvd_sparse.toolkit.trainer import Trainer, with_horovod
+from hvd_sparse.toolkit.workloads import models
+from hvd_sparse.toolkit.workloads.tasks import Task
 from hvd_sparse.training.momentum import family_of
 from hvd_sparse.transport.local import make_local_worlds
 
@@ -44,14 +43,9 @@ class Team(ABC):
         return 0.0
 
 
-def _clip(task: Task, model: nn.Module) -> None:
-    if task.clip_norm is not None:
-        nn.utils.clip_grad_norm_(model.parameters(), task.clip_norm)
-
-
-def _set_rate(optimizer: torch.optim.Optimizer, rate: float) -> None:
-    for group in optimizer.param_groups:
-        group["lr"] = rate
+def ring_allreduce_bytes(parameters: int, ranks: int) -> float:
+    """Return what each rank sends in a dense allreduce of float32 gradients."""
+    return 4 * parameters * 2 * (ranks - 1) / ranks
 
 
 class _Compressed(Team):
@@ -70,13 +64,13 @@ class _Compressed(Team):
         self._pool = pool
         self._is_local = variant.local_steps > 1
         self._bytes_sent = 0
-        self._models = [task.make_model(seed) for _ in range(ranks)]
-        self.model = self._models[0]
-        convert = methods.as_sparse if variant.is_sparse else lambda optimizer: optimizer
-        self._optimizers = [
-            hvd.DistributedOptimizer(
-                convert(task.make_optimizer(model)),
-                model.named_parameters(),
+        self._trainers = []
+        for world in make_local_worlds("a" * ranks):
+            model = task.make_model(seed)
+            optimizer = task.make_optimizer(model)
+            trainer = with_horovod(
+                model,
+                methods.as_sparse(optimizer) if variant.is_sparse else optimizer,
                 variant.name,
                 process_set=world,
                 momentum=momentum,
@@ -84,40 +78,33 @@ class _Compressed(Team):
                 local_steps=variant.local_steps,
                 warmup_steps=None if momentum == "auto" else 0,
             )
-            for model, world in zip(self._models, make_local_worlds("a" * ranks), strict=True)
-        ]
+            self._trainers.append(trainer)
+        self.model = self._trainers[0].model
 
     def step(self, batch: Tensor, learning_rate: float) -> tuple[float, float]:
         total = 0.0
-        shares = batch.tensor_split(len(self._models))
-        for model, optimizer, share in zip(self._models, self._optimizers, shares, strict=True):
-            optimizer.zero_grad()
-            loss = model(share) * (len(share) * len(shares) / len(batch))
+        shares = batch.tensor_split(len(self._trainers))
+        for trainer, share in zip(self._trainers, shares, strict=True):
+            trainer.set_learning_rate(learning_rate)
+            trainer.optimizer.zero_grad()
+            loss = trainer.model(share) * (len(share) * len(shares) / len(batch))
             loss.backward()
             total += loss.item() / len(shares)
-
-        def update(model: nn.Module, optimizer: Distributed) -> None:
-            optimizer.synchronize()
-            _clip(self._task, model)
-            _set_rate(optimizer, learning_rate)
-            with optimizer.skip_synchronize():
-                optimizer.step()
-
-        # Only here does a rank wait for the others, so only this needs threads.
-        list(self._pool.map(update, self._models, self._optimizers))
+        # Only in the update does a rank wait for the others, so only that needs threads.
+        list(self._pool.map(lambda trainer: trainer.update(self._task.clip_norm), self._trainers))
         return total, self._new_bytes()
 
     def finish(self) -> float:
         if self._is_local:
-            list(self._pool.map(lambda optimizer: optimizer.flush(), self._optimizers))
+            list(self._pool.map(lambda trainer: trainer.exchange.flush(), self._trainers))
         return self._new_bytes()
 
     def _new_bytes(self) -> float:
+        """Return the bytes that were sent since the last call, in dense steps."""
         before = self._bytes_sent
-        meters = (optimizer._sync.engine.meter for optimizer in self._optimizers)
-        self._bytes_sent = sum(meter.stats({}).bytes_sent for meter in meters)
-        ranks = len(self._models)
-        dense = ranks * ring_bytes(4 * workload.count_parameters(self.model), ranks)
+        self._bytes_sent = sum(trainer.exchange.stats().bytes_sent for trainer in self._trainers)
+        ranks = len(self._trainers)
+        dense = ranks * ring_allreduce_bytes(models.count_parameters(self.model), ranks)
         return (self._bytes_sent - before) / dense
 
 
@@ -126,27 +113,21 @@ class _Dense(Team):
 
     def __init__(self, task: Task, seed: int, momentum_cap: float | None = None) -> None:
         self._task = task
-        self.model = self._trained = task.make_model(seed)
-        self._optimizer = task.make_optimizer(self.model)
-        self._rate_factor = 1.0
-        for group in self._optimizer.param_groups if momentum_cap is not None else ():
-            self._cap_momentum(group, momentum_cap)
+        self.model = task.make_model(seed)
+        self._trainer = Trainer(self.model, task.make_optimizer(self.model))
+        self._learning_rate_factor = 1.0
+        if momentum_cap is None:
+            return
+        (group,) = self._trainer.optimizer.param_groups
+        if "betas" in group:
+            group["betas"] = (momentum_cap, group["betas"][1])
+        else:  # As the recipe does, keep SGD's effective learning rate, lr / (1 - momentum).
+            self._learning_rate_factor = (1 - momentum_cap) / (1 - group["momentum"])
+            group["momentum"] = momentum_cap
 
     def step(self, batch: Tensor, learning_rate: float) -> tuple[float, float]:
-        _set_rate(self._optimizer, learning_rate * self._rate_factor)
-        self._optimizer.zero_grad()
-        loss = self._trained(batch)
-        loss.backward()
-        _clip(self._task, self.model)
-        self._optimizer.step()
-        return loss.item(), 1.0
-
-    def _cap_momentum(self, group: dict[str, Any], cap: Any) -> None:
-        if "betas" in group:
-            group["betas"] = (cap, group["betas"][1])
-        else:
-            self._rate_factor = (1 - cap) / (1 - group["momentum"])
-            group["momentum"] = cap
+        self._trainer.set_learning_rate(learning_rate * self._learning_rate_factor)
+        return self._trainer.step(batch, self._task.clip_norm), 1.0
 
 
 class _PowerSgd(_Dense):
@@ -154,13 +135,14 @@ class _PowerSgd(_Dense):
 
     def __init__(self, task: Task, seed: int, steps: int) -> None:
         super().__init__(task, seed)
-        self._trained, self._state = methods.with_powersgd(self.model, steps)
+        wrapped, self._state = methods.with_powersgd(self.model, steps)
+        self._trainer = Trainer(wrapped, self._trainer.optimizer)
 
     def step(self, batch: Tensor, learning_rate: float) -> tuple[float, float]:
         before = self._state.total_numel_after_compression
         loss, _ = super().step(batch, learning_rate)
         values = self._state.total_numel_after_compression - before
-        return loss, values / workload.count_parameters(self.model) or 1.0
+        return loss, values / models.count_parameters(self.model) or 1.0
 
 
 def recipe_of(method: str, task: Task) -> Recipe:

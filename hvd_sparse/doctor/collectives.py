@@ -1,18 +1,23 @@
 """Probes of the running job. All ranks take part in each."""
 
+import ctypes
 import hashlib
 import socket
 import statistics
+import sys
 import time
+import warnings
 from collections.abc import Callable
-from typing import Protocol
 
 import torch
-from torch import Tensor
 
-from hvd_sparse.bench import connections
-from hvd_sparse.doctor import counters
+import hvd_sparse
 from hvd_sparse.doctor.report import Facts
+from hvd_sparse.environment import is_enabled
+from hvd_sparse.toolkit import counters
+from hvd_sparse.toolkit.job import HorovodJob, TorchJob
+
+Job = HorovodJob | TorchJob
 
 CHECKED_SPEC = "quant:4"
 _CHECKED_VALUES = 100_003
@@ -23,33 +28,36 @@ _MOST_BYTES = 2**26
 _LONG_ENOUGH_S = 0.1
 _LONG_ENOUGH_ROUND_TRIPS = 20  # Or a long link would look narrow.
 _ALWAYS_LONG_ENOUGH_S = 2.0
+_THREAD_LEVELS = ("single", "funneled", "serialized", "multiple")
 
 
-class Job(Protocol):
-    """The collectives of a front end that the probes need."""
+def world(job: Job) -> Facts:
+    """Describe the job's ranks, and the library that connects them."""
+    uses_mpi = job.controller == "mpi"
+    return {
+        "size": job.size,
+        "local_rank": job.local_rank,
+        "local_size": job.local_size,
+        "controller": {"mpi": "MPI", "gloo": "Gloo"}.get(job.controller, job.controller),
+        "thread_level": _mpi_thread_level() if uses_mpi else None,
+        "pml": _open_mpi_layer() if uses_mpi else None,
+    }
 
-    rank: int
-    size: int
-    local_rank: int
 
-    def world(self) -> Facts: ...
+def path(job: Job) -> Facts:
+    """Tell whether host tensors take the native path, and if not, why."""
+    if isinstance(job, TorchJob):
+        return {"native": is_enabled("HVD_SPARSE_NATIVE"), "reason": None}
+    import hvd_sparse.torch as hvd
+    from hvd_sparse.transport.horovod import world_of
 
-    def path(self) -> Facts: ...
-
-    def gather(self, line: str) -> list[str]: ...
-
-    def maximum(self, values: Tensor) -> Tensor: ...
-
-    def alltoall(
-        self, payload: Tensor, sent_sizes: list[int], received_sizes: list[int]
-    ) -> None: ...
-
-    def compressed_sum(self, spec: str, values: Tensor) -> tuple[Tensor, Tensor]:
-        """The result, and the sum of what the ranks have left to feedback."""
-
-    def barrier(self) -> None: ...
-
-    def leave(self) -> None: ...
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        transport = world_of(hvd.global_process_set)
+    return {
+        "native": transport is not None and transport.link is not None,
+        "reason": str(caught[0].message) if caught else None,
+    }
 
 
 def network(job: Job) -> Facts:
@@ -61,7 +69,7 @@ def network(job: Job) -> Facts:
     peer_counts = [job.size - places.count(place) for place in places]
 
     def slowest(seconds: float) -> float:
-        return float(job.maximum(torch.tensor([float(seconds)])))
+        return float(job.allreduce(torch.tensor([float(seconds)]), "max"))
 
     def seconds_to_send(size: int) -> float:
         sent = [size // peer_counts[job.rank] * flag for flag in is_peer]
@@ -73,7 +81,7 @@ def network(job: Job) -> Facts:
     latency_s = statistics.median(_seconds(lambda: slowest(0)) for _ in range(_LATENCY_ROUNDS))
     size = _FIRST_BYTES
     # This also opens the connections.
-    round_trip_s = slowest(connections.round_trip_s(lambda: seconds_to_send(_FIRST_BYTES)))
+    round_trip_s = slowest(counters.round_trip_s(lambda: seconds_to_send(_FIRST_BYTES)))
     enough_s = max(_LONG_ENOUGH_S, _LONG_ENOUGH_ROUND_TRIPS * round_trip_s)
     while size < _MOST_BYTES and seconds_to_send(size) < min(enough_s, _ALWAYS_LONG_ENOUGH_S):
         size *= 4
@@ -93,8 +101,12 @@ def network(job: Job) -> Facts:
 
 def allreduce(job: Job, device: str = "cpu") -> Facts:
     """Every rank can compute all inputs, and so the true sum."""
-    sums = job.compressed_sum(CHECKED_SPEC, _input_of(job.rank).to(device))
-    output, unsent = (tensor.cpu() for tensor in sums)
+    values = _input_of(job.rank).to(device)
+    op = hvd_sparse.CompressedAllreduce(
+        CHECKED_SPEC, f"doctor.{device}", "sum", job.group_for(values), timeout=None
+    )
+    output = op(values).cpu()
+    unsent = job.allreduce(op.unsent(), "sum").cpu()
     exact = torch.zeros(_CHECKED_VALUES, dtype=torch.float64)
     for rank in range(job.size):
         exact += _input_of(rank)
@@ -125,3 +137,26 @@ def _seconds(action: Callable[[], object]) -> float:
     begun = time.perf_counter()
     action()
     return time.perf_counter() - begun
+
+
+def _mpi_thread_level() -> str | None:
+    mpi = sys.modules.get("mpi4py.MPI")
+    if mpi is None or not mpi.Is_initialized():
+        return None
+    levels = {getattr(mpi, f"THREAD_{name.upper()}"): name for name in _THREAD_LEVELS}
+    return levels[mpi.Query_thread()]
+
+
+def _open_mpi_layer() -> str | None:
+    """Return the messaging layer that Open MPI chose, such as ob1 or ucx. No MPI call tells it."""
+    from horovod.torch import mpi_ops
+
+    try:
+        component = (ctypes.c_char * 148).in_dll(
+            mpi_ops._basics.MPI_LIB_CTYPES, "mca_pml_base_selected_component"
+        )
+    except ValueError:
+        return None
+    # In mca_base_component_t, the framework's name is at byte 40, and the component's at 84.
+    framework, name = (component.raw[start:].partition(b"\0")[0] for start in (40, 84))
+    return name.decode(errors="replace") if framework == b"pml" else None

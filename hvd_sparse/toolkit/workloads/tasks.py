@@ -12,9 +12,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from hvd_sparse.bench import workload
+from hvd_sparse.toolkit.workloads import models
 
-_CONTEXT = 64
+WORKLOADS = ("transformer", "cnn", "lstm", "distilgpt2", "resnet18")
+IMAGES = Path("/usr/share/datasets/fashion-mnist")  # where Debian puts them
 _RISING_SHARE = 0.05  # of the steps, in which the learning rate rises
 
 
@@ -59,22 +60,22 @@ class TransformerTask(Task):
     batch_size = 24
     peak_learning_rate = 3e-3
     clip_norm = 1.0
-    context = _CONTEXT
+    context = 64
 
     def __init__(self) -> None:
-        self._training, self._validation = workload.load_text()
+        self._training, self._validation = models.load_text()
 
     def make_model(self, seed: int) -> nn.Module:
-        return workload.Transformer(2, 128, self.context, seed)
+        return models.Transformer(2, 128, self.context, seed)
 
     def make_optimizer(self, model: nn.Module) -> torch.optim.Optimizer:
         return torch.optim.AdamW(model.parameters(), betas=(0.9, 0.99), fused=True)
 
     def batches(self, seed: int) -> Iterator[Tensor]:
-        return workload.batches(self._training, self.batch_size, self.context, seed)
+        return models.batches(self._training, self.batch_size, self.context, seed)
 
     def held_out(self) -> list[Tensor]:
-        return list(islice(workload.batches(self._validation, 64, self.context, seed=0), 24))
+        return list(islice(models.batches(self._validation, 64, self.context, seed=0), 24))
 
     def evaluate(self, model: nn.Module) -> Scores:
         return Scores(float(torch.stack([model(batch) for batch in self.held_out()]).mean()))
@@ -85,9 +86,9 @@ class _Lstm(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        self.embedding = nn.Embedding(workload.VOCABULARY, 64)
+        self.embedding = nn.Embedding(models.VOCABULARY, 64)
         self.lstm = nn.LSTM(64, 192, batch_first=True)
-        self.head = nn.Linear(192, workload.VOCABULARY)
+        self.head = nn.Linear(192, models.VOCABULARY)
 
     def forward(self, sequences: Tensor) -> Tensor:
         logits = self.head(self.lstm(self.embedding(sequences[:, :-1]))[0])
@@ -102,7 +103,7 @@ class LstmTask(TransformerTask):
     context = 32
 
     def make_model(self, seed: int) -> nn.Module:
-        with workload.seeded(seed):
+        with models.seeded(seed):
             return _Lstm()
 
 
@@ -151,7 +152,7 @@ class CnnTask(Task):
         self._training, self._test = (_read_examples(folder, part) for part in ("train", "t10k"))
 
     def make_model(self, seed: int) -> nn.Module:
-        with workload.seeded(seed):
+        with models.seeded(seed):
             return _Cnn()
 
     def make_optimizer(self, model: nn.Module) -> torch.optim.Optimizer:
@@ -171,6 +172,23 @@ class CnnTask(Task):
         labels = test[:, 0].long()
         accuracy = 100 * float((logits.argmax(1) == labels).double().mean())
         return Scores(float(functional.cross_entropy(logits, labels)), accuracy)
+
+
+def make_task(name: str, images: Path = IMAGES) -> Task:
+    """Return the task of one of `WORKLOADS`. `images` is the folder with Fashion-MNIST."""
+    if name in ("transformer", "lstm"):
+        return LstmTask() if name == "lstm" else TransformerTask()
+    if name == "cnn":
+        return CnnTask(images)
+    from hvd_sparse.toolkit.workloads import pretrained  # Late, since it needs transformers.
+
+    try:
+        return pretrained.ResNetTask(images) if name == "resnet18" else pretrained.Gpt2Task()
+    except OSError as error:
+        raise ValueError(
+            f"cannot load {name} from the Hugging Face Hub. Run this once where the Hub can be"
+            f" reached, or set HF_HOME to a cache that has it. The Hub's client says: {error}"
+        ) from None
 
 
 def _read_examples(folder: Path, part: str) -> Tensor:

@@ -1,6 +1,7 @@
 """A byte-level transformer, and real text to train it on that every Python has."""
 
 import contextlib
+import functools
 import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
@@ -96,6 +97,7 @@ def count_parameters(model: nn.Module) -> int:
     return sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
 
 
+@functools.cache
 def load_text() -> tuple[Tensor, Tensor]:
     """The standard library's source, as training and validation bytes that share no file."""
     directory = Path(sysconfig.get_path("stdlib"))

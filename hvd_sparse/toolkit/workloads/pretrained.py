@@ -12,8 +12,8 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.nn import functional
 
-from hvd_sparse.bench import workload
-from hvd_sparse.bench.quality.tasks import Classifier, CnnTask, Scores, Task
+from hvd_sparse.toolkit.workloads import models
+from hvd_sparse.toolkit.workloads.tasks import Classifier, CnnTask, Scores, Task
 
 try:
     from huggingface_hub import hf_hub_download
@@ -63,7 +63,7 @@ class Gpt2Task(Task):
         tokenizer = AutoTokenizer.from_pretrained(self.model_name)
         self._gpt = AutoModelForCausalLM.from_pretrained(self.model_name).eval().transformer
         self._training, self._validation = (
-            _tokenize(tokenizer, text) for text in workload.load_text()
+            _tokenize(tokenizer, text) for text in models.load_text()
         )
         embeddings = self._gpt.wte.weight.detach()
         counts = self._training.bincount(minlength=len(embeddings))
@@ -88,7 +88,7 @@ class Gpt2Task(Task):
         return Scores(float(torch.stack([model(batch) for batch in held_out]).mean()))
 
     def _batches(self, tokens: Tensor, seed: int) -> Iterator[Tensor]:
-        for passages in workload.batches(tokens, self.batch_size, self.context, seed):
+        for passages in models.batches(tokens, self.batch_size, self.context, seed):
             yield self._features(tuple(passages.flatten().tolist()))
 
     @torch.no_grad()
@@ -171,7 +171,7 @@ class ResNetTask(CnnTask):
         self._weights = {name: held for name, held in weights.items() if not name.startswith("fc.")}
 
     def make_model(self, seed: int) -> nn.Module:
-        with workload.seeded(seed):
+        with models.seeded(seed):
             model = _ResNet18()
         model.load_state_dict(self._weights | model.fc.state_dict(prefix="fc."))
         return model.eval()
