@@ -8,13 +8,13 @@ from hvd_sparse.version import VERSION
 
 if TYPE_CHECKING:
     from hvd_sparse.codecs import Codec, Spec, parse_spec
-    from hvd_sparse.engine.op import CompressedAllreduce
     from hvd_sparse.errors import (
         DisagreementError,
         ExchangeError,
         FeedbackError,
         StallError,
     )
+    from hvd_sparse.reducer.op import CompressedAllreduce
     from hvd_sparse.training.sampler import LoadBalancingBatchSampler
 
 __version__ = VERSION
@@ -32,7 +32,7 @@ __all__ = [
 
 # Imported on first use, so that the command line starts without torch.
 _HOMES = {
-    "CompressedAllreduce": "engine.op",
+    "CompressedAllreduce": "reducer.op",
     "DisagreementError": "errors",
     "ExchangeError": "errors",
     "FeedbackError": "errors",

@@ -15,7 +15,7 @@ from torch.optim.optimizer import ParamsT
 from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
 from hvd_sparse import _native
-from hvd_sparse.collective.native import threads
+from hvd_sparse.allreduce.cpp_schedule import threads
 from hvd_sparse.environment import chosen_isa
 
 __all__ = ["SparseAdamW", "SparseSGD"]

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 import hvd_sparse.torch as hvd
 from hvd_sparse import CompressedAllreduce, _native
-from hvd_sparse.collective import native
-from hvd_sparse.transport.local import make_local_worlds
+from hvd_sparse.allreduce import cpp_schedule
+from hvd_sparse.transport.local import make_local_transports
 
 torch.set_num_threads(1)  # on a busy machine, threads that wait for each other take far longer
 
@@ -80,20 +80,23 @@ class Ranks:
     """`hosts` is a count of ranks, or a letter for each rank's host. Engines go round the ranks."""
 
     def __init__(self, spec, hosts, engines=ISAS[-1:], op=hvd.Sum, name="x"):
-        self.worlds = make_local_worlds("a" * hosts if isinstance(hosts, int) else hosts)
-        self.engines = [engines[rank % len(engines)] for rank in range(len(self.worlds))]
+        self.transports = make_local_transports("a" * hosts if isinstance(hosts, int) else hosts)
+        self.engines = [engines[rank % len(engines)] for rank in range(len(self.transports))]
         if "portable" in self.engines:
             # In one process, the two paths have separate transports.
             assert set(self.engines) == {"portable"}
-            for world in self.worlds:
-                world.is_native = False
-        self.ops = [CompressedAllreduce(spec, name, op, world, timeout=20) for world in self.worlds]
+            for transport in self.transports:
+                transport.is_native = False
+        self.ops = [
+            CompressedAllreduce(spec, name, op, transport, timeout=20)
+            for transport in self.transports
+        ]
 
     def _on(self, rank):
         def chosen_isa():
             return _native.Isa[self.engines[rank]]
 
-        return mock.patch.object(native, "chosen_isa", chosen_isa)
+        return mock.patch.object(cpp_schedule, "chosen_isa", chosen_isa)
 
     def __call__(self, inputs):
         handles, outputs = [], []

@@ -77,7 +77,7 @@ def test_the_doctor_reports_both_ranks_where_gloo_cannot_connect(folder):
     run(folder, *ON_HOSTS, "env", "GLOO_SOCKET_IFNAME=absent", *doctor, status=1)
     findings = json.loads((folder / "broken.json").read_text())["findings"]
     (fault,) = [finding for finding in findings if finding["severity"] == "fault"]
-    assert (fault["check"], fault["ranks"]) == ("world", [0, 1])
+    assert (fault["check"], fault["ranks"]) == ("transport", [0, 1])
     assert "GLOO_SOCKET_IFNAME" in fault["remedy"]
 
 

@@ -10,8 +10,8 @@ from torch import nn
 
 import hvd_sparse.torch as hvd
 from hvd_sparse.codecs.recipes import Recipe
-from hvd_sparse.engine import config
-from hvd_sparse.transport.local import make_local_worlds
+from hvd_sparse.reducer import config
+from hvd_sparse.transport.local import make_local_transports
 
 RANKS = 2
 SHAPES = {"body": (64, 80), "head": (64, 64), "bias": (64,)}
@@ -56,15 +56,15 @@ def slope(model, step, rank):
 
 
 class Rank:
-    """With no world, it is plain torch on the mean of all ranks' losses."""
+    """With no transport, it is plain torch on the mean of all ranks' losses."""
 
-    def __init__(self, world, make_optimizer=sgd, loss=bowl, dtype=torch.float32, **options):
-        self.model, self._loss, self._world, self.steps = make_model(dtype), loss, world, 0
+    def __init__(self, transport, make_optimizer=sgd, loss=bowl, dtype=torch.float32, **options):
+        self.model, self._loss, self._transport, self.steps = make_model(dtype), loss, transport, 0
         self.optimizer = make_optimizer(list(self.model.values()))
-        if world is not None:
+        if transport is not None:
             named = self.model.named_parameters()
             hvd.DistributedOptimizer(
-                self.optimizer, named, process_set=world, timeout=60, **options
+                self.optimizer, named, process_set=transport, timeout=60, **options
             )
 
     @property
@@ -73,7 +73,7 @@ class Rank:
 
     def backward(self):
         self.optimizer.zero_grad()
-        among = range(RANKS) if self._world is None else [self._world.rank]
+        among = range(RANKS) if self._transport is None else [self._transport.rank]
         (sum(self._loss(self.model, self.steps, rank) for rank in among) / len(among)).backward()
         self.steps += 1
 
@@ -84,8 +84,10 @@ class Rank:
         return self
 
 
-def local(world, make_optimizer=adam, compression="balanced", local_steps=4, **options):
-    return Rank(world, make_optimizer, compression=compression, local_steps=local_steps, **options)
+def local(transport, make_optimizer=adam, compression="balanced", local_steps=4, **options):
+    return Rank(
+        transport, make_optimizer, compression=compression, local_steps=local_steps, **options
+    )
 
 
 def digest(rank):
@@ -93,9 +95,9 @@ def digest(rank):
 
 
 def on_ranks(work, hosts="a" * RANKS, native=True):
-    """Returns what `work(world)` gives on each rank."""
+    """Returns what `work(transport)` gives on each rank."""
     with ThreadPoolExecutor(len(hosts)) as pool:
-        return list(pool.map(work, make_local_worlds(hosts, native=native)))
+        return list(pool.map(work, make_local_transports(hosts, native=native)))
 
 
 def replicas(work, **where):
@@ -106,7 +108,7 @@ def replicas(work, **where):
 
 
 def train(steps, *arguments, **options):
-    return replicas(lambda world: Rank(world, *arguments, **options).train(steps))
+    return replicas(lambda transport: Rank(transport, *arguments, **options).train(steps))
 
 
 def assert_close(one, other, tolerance=1e-5):

@@ -8,7 +8,7 @@ from torch import nn
 
 import hvd_sparse.torch as hvd
 from hvd_sparse.codecs.parse import METHODS
-from hvd_sparse.transport.local import make_local_worlds
+from hvd_sparse.transport.local import make_local_transports
 
 TIMEOUT_S = 60
 # What the restart tests run, by method. One that is not listed runs under its bare name.
@@ -60,19 +60,19 @@ class Model(nn.Module):
 class Trainee:
     """A model and its distributed optimizer on one rank."""
 
-    def __init__(self, kind="adamw", *, world=None, seed=0, dtype=torch.float32, **options):
-        """`world` is an in-process rank. The options are those of `DistributedOptimizer`."""
-        self.world, self.model = world, Model(seed).to(dtype)
+    def __init__(self, kind="adamw", *, transport=None, seed=0, dtype=torch.float32, **options):
+        """`transport` is an in-process rank. The options are those of `DistributedOptimizer`."""
+        self.transport, self.model = transport, Model(seed).to(dtype)
         self.optimizer = hvd.DistributedOptimizer(
             OPTIMIZERS[kind](self.model.parameters()),
             self.model.named_parameters(),
             **{"compression": "topk:0.05", "warmup_steps": 0, "timeout": TIMEOUT_S}
-            | ({"process_set": world} if world else {})
+            | ({"process_set": transport} if transport else {})
             | options,
         )
 
     def backward(self, step):
-        seed = 1000 * step + (self.world.rank if self.world else hvd.rank())
+        seed = 1000 * step + (self.transport.rank if self.transport else hvd.rank())
         inputs = noise(8, 96, seed=seed).to(self.model.head.weight.dtype)
         self.optimizer.zero_grad()
         (self.model(inputs, step) - inputs[:, :40]).square().mean().backward()
@@ -176,8 +176,8 @@ def in_threads(work, each_rank):
 
 
 def on_ranks(hosts, work, native=True):
-    """Runs `work(world)` on in-process ranks. `hosts` has one letter for each."""
-    return in_threads(work, make_local_worlds(hosts, native=native))
+    """Runs `work(transport)` on in-process ranks. `hosts` has one letter for each."""
+    return in_threads(work, make_local_transports(hosts, native=native))
 
 
 def files_in(folder):

@@ -10,7 +10,7 @@ namespace {
 
 using Bytes = nb::ndarray<Byte, nb::c_contig, nb::device::cpu>;
 
-// Where a buffer holds its payloads, as in hvd_sparse/collective/wire.py.
+// Where a buffer holds its payloads, as in hvd_sparse/allreduce/wire.py.
 struct Frame {
   struct Part {
     ChunkRange chunks;

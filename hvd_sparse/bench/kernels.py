@@ -15,14 +15,14 @@ from rich.console import Console
 from rich.table import Table
 from torch import Tensor
 
+from hvd_sparse.allreduce.chunked import ChunkedBucket
+from hvd_sparse.allreduce.route import as_equals
+from hvd_sparse.allreduce.splits import Entry
+from hvd_sparse.allreduce.triton_coder import triton_serves
 from hvd_sparse.codecs import CHUNK_VALUES, ChunkSpec, Spec, parse_spec
-from hvd_sparse.collective.chunked import Exchange
-from hvd_sparse.collective.route import as_equals
-from hvd_sparse.collective.splits import Entry
-from hvd_sparse.collective.triton_coder import triton_serves
 from hvd_sparse.devices import device_of
 from hvd_sparse.environment import chosen_isa
-from hvd_sparse.transport.local import make_local_worlds
+from hvd_sparse.transport.local import make_local_transports
 from hvd_sparse.transport.wait import Waiter
 
 BASELINE = "residual.add_(gradient)"
@@ -158,9 +158,9 @@ def _baseline(gradient: Tensor) -> Callable[[], Timings]:
 
 def _codec(spec: Spec, gradient: Tensor, output: Tensor, native: bool) -> Callable[[], Timings]:
     """The product's own exchange, on one rank, where it has no collective."""
-    (world,) = make_local_worlds(["here"], native=native)
+    (world,) = make_local_transports(["here"], native=native)
     entries = [Entry("gradient", len(gradient), spec)]
-    exchange = Exchange(world, "bench", entries, as_equals(1), gradient.device)
+    exchange = ChunkedBucket(world, "bench", entries, as_equals(1), gradient.device)
 
     def turn() -> Timings:
         yield (str(spec), "encode"), _timed(lambda: exchange.start([gradient], 0), gradient)

@@ -21,12 +21,12 @@ from torch.optim import Optimizer
 from hvd_sparse.bench import options
 from hvd_sparse.bench.console import plain_console
 from hvd_sparse.bench.simulated_gpu import META, SimulatedGpu, Watch
-from hvd_sparse.bench.simulated_peers import Cluster, Group, HorovodLike, c10d_world
+from hvd_sparse.bench.simulated_peers import Cluster, Group, HorovodLike, c10d_transport
 from hvd_sparse.ddp.hook import DdpSync
-from hvd_sparse.engine.guard import INTERVAL_STEPS
-from hvd_sparse.engine.rules import read_rules
-from hvd_sparse.training.parameters import Parameters
-from hvd_sparse.training.replica import make_config
+from hvd_sparse.reducer.guard import INTERVAL_STEPS
+from hvd_sparse.reducer.rules import read_rules
+from hvd_sparse.sync.parameters import Parameters
+from hvd_sparse.sync.session import make_config
 
 STOCK = "stock"
 WARM_UP = "warm-up"
@@ -179,7 +179,7 @@ def _with_ddp(
         parameters = Parameters([optimizer], dict(model.named_parameters()))
         rules = read_rules(spec, parameters.names())
         config = make_config(parameters, rules, given_warmup_steps=warmup_steps)
-        DdpSync(wrapped, parameters, c10d_world(cluster, gpu), config)
+        DdpSync(wrapped, parameters, c10d_transport(cluster, gpu), config)
     # Its own logger would warn that it cannot time this device.
     vars(wrapped)["logger"] = SimpleNamespace(set_runtime_stats_and_log=lambda: None)
     return wrapped, optimizer
@@ -192,9 +192,13 @@ def _with_horovod(
 
     if method != STOCK:
         spec, warmup_steps = _settings(method)
-        world = HorovodLike(cluster, gpu)
+        transport = HorovodLike(cluster, gpu)
         optimizer = hvd.DistributedOptimizer(
-            optimizer, model.named_parameters(), spec, process_set=world, warmup_steps=warmup_steps
+            optimizer,
+            model.named_parameters(),
+            spec,
+            process_set=transport,
+            warmup_steps=warmup_steps,
         )
     return model, optimizer
 

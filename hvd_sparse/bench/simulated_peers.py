@@ -12,8 +12,8 @@ from torch import Tensor
 from torch._C._distributed_c10d import _create_work_from_future  # type: ignore[attr-defined]
 
 from hvd_sparse.bench.simulated_gpu import Clock, Cuda, SimulatedGpu, Stream
-from hvd_sparse.transport.base import Collective, World
-from hvd_sparse.transport.c10d import C10dWorld
+from hvd_sparse.transport.base import Collective, Transport
+from hvd_sparse.transport.c10d import C10dTransport
 from hvd_sparse.transport.handshake import to_bytes, to_tensor
 from hvd_sparse.transport.nccl import Nccl
 
@@ -34,10 +34,10 @@ class Cluster:
     def size(self) -> int:
         return self.nodes * self.gpus
 
-    def place(self, world: World, gpu: SimulatedGpu) -> World:
-        world.host = _NODE
+    def place(self, transport: Transport, gpu: SimulatedGpu) -> Transport:
+        transport.host = _NODE
         gpu.peers = [f"{_NODE}/{_GPU}", *(f"{_NODE}/gpu-{i:02}" for i in range(self.gpus))]
-        return world
+        return transport
 
     def gathered(self, sent: Tensor) -> Tensor:
         """On the host, where bytes are the lines of an agreement."""
@@ -129,10 +129,10 @@ class _Nccl(Nccl):
         pass
 
 
-def c10d_world(cluster: Cluster, gpu: SimulatedGpu) -> World:
+def c10d_transport(cluster: Cluster, gpu: SimulatedGpu) -> Transport:
     backend = _Backend(cluster, gpu.cuda)
-    world = C10dWorld(0, range(cluster.size), [backend], _Nccl(backend, math.inf))
-    return cluster.place(world, gpu)
+    transport = C10dTransport(0, range(cluster.size), [backend], _Nccl(backend, math.inf))
+    return cluster.place(transport, gpu)
 
 
 class Group(dist.ProcessGroup):
@@ -157,31 +157,31 @@ class Group(dist.ProcessGroup):
 class _Pending:
     """A collective of `HorovodLike`."""
 
-    def __init__(self, world: "HorovodLike", sent: Sequence[Tensor], result: Tensor) -> None:
-        self._world = world
+    def __init__(self, transport: "HorovodLike", sent: Sequence[Tensor], result: Tensor) -> None:
+        self._transport = transport
         self._sent = sent
         self._result = result
         if result.is_cpu:
-            world.cuda.counts["collectives"] += 1
+            transport.cuda.counts["collectives"] += 1
         else:
             writes = sent if result is sent[0] else [result]
-            self._clock = _on_its_stream(world.cuda, world.stream, sent, writes)
-            world.pending.append(self)
+            self._clock = _on_its_stream(transport.cuda, transport.stream, sent, writes)
+            transport.pending.append(self)
 
     def poll(self) -> Tensor | None:
-        world = self._world
-        if self not in world.pending:
+        transport = self._transport
+        if self not in transport.pending:
             return self._result
         if torch._C._current_graph_task_id() != -1:
-            world.cuda.counts["polls"] += 1
-        elif world.pending[0] is self:
-            world.pending.popleft()
-            world.cuda.seen_by_host |= self._clock
+            transport.cuda.counts["polls"] += 1
+        elif transport.pending[0] is self:
+            transport.pending.popleft()
+            transport.cuda.seen_by_host |= self._clock
             self._sent = ()
         return None
 
 
-class HorovodLike(World):
+class HorovodLike(Transport):
     """Horovod with NCCL at its worst: no payload arrives until the backward pass is queued."""
 
     has_nccl = True

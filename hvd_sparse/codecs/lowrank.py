@@ -1,4 +1,4 @@
-"""`lowrank:R`: each matrix's part in a shared basis of R vectors. See collective/lowrank.py."""
+"""`lowrank:R`: each matrix's part in a shared basis of R vectors. See allreduce/lowrank.py."""
 
 import math
 from collections.abc import Sequence

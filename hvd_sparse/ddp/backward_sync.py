@@ -12,13 +12,13 @@ from typing import Any
 
 import torch
 
-from hvd_sparse.engine.config import Config
-from hvd_sparse.engine.engine import StepState
-from hvd_sparse.training.parameters import Gradients, Parameters, replace_closure
-from hvd_sparse.training.replica import Folder, Replica
-from hvd_sparse.training.script_changes import calling_scaler
-from hvd_sparse.training.snapshots import Snapshot, has_values
-from hvd_sparse.transport.base import World
+from hvd_sparse.reducer.config import Config
+from hvd_sparse.reducer.reducer import StepState
+from hvd_sparse.sync.parameters import Gradients, Parameters, replace_closure
+from hvd_sparse.sync.script_changes import calling_scaler
+from hvd_sparse.sync.session import Folder, Replica
+from hvd_sparse.sync.snapshots import Snapshot, has_values
+from hvd_sparse.transport.base import Transport
 
 MOST_DISCARDS_IN_A_ROW = 10
 _UNUSED = "unused"  # its key in saved feedback
@@ -48,8 +48,8 @@ class _SkipWatch:
 class BackwardSync(Replica):
     """Commits, discards and counts steps. A subclass brings the gradients."""
 
-    def __init__(self, parameters: Parameters, world: World, config: Config) -> None:
-        super().__init__(parameters, world, config)
+    def __init__(self, parameters: Parameters, transport: Transport, config: Config) -> None:
+        super().__init__(parameters, transport, config)
         self.lock = threading.RLock()  # autograd has a thread for each device
         self._discards_in_a_row = 0
         self._undecided: set[int] = set()  # the optimizers that have not used the latest result

@@ -14,16 +14,16 @@ from hvd_sparse.ddp import sharded
 from hvd_sparse.ddp.backward_sync import BackwardSync, WrapperlessSync
 from hvd_sparse.ddp.hook import DdpSync, check_wrapper
 from hvd_sparse.ddp.local_sync import LocalDdpSync, check_whole_replicas
-from hvd_sparse.engine.config import check_exclude
-from hvd_sparse.engine.metrics import Stats
-from hvd_sparse.engine.rules import matches, read_rules
 from hvd_sparse.environment import Default, chosen_timeout
+from hvd_sparse.reducer.config import check_exclude
+from hvd_sparse.reducer.metrics import Stats
+from hvd_sparse.reducer.rules import matches, read_rules
+from hvd_sparse.sync.parameters import Parameters, optimizers_within, parameters_of
+from hvd_sparse.sync.session import Folder, make_config
 from hvd_sparse.training import stopping
 from hvd_sparse.training.launch_check import check_sees_all_ranks
-from hvd_sparse.training.parameters import Parameters, optimizers_within, parameters_of
-from hvd_sparse.training.replica import Folder, make_config
 from hvd_sparse.transport import c10d
-from hvd_sparse.transport.local import make_local_worlds
+from hvd_sparse.transport.local import make_local_transports
 
 _syncs: weakref.WeakKeyDictionary[nn.Module, weakref.ref[BackwardSync]] = (
     weakref.WeakKeyDictionary()
@@ -151,12 +151,12 @@ def compress(
     sync: BackwardSync
     weights = parameters.all().values()
     if isinstance(model, DistributedDataParallel):
-        world = c10d.connect(check_wrapper(model, group), config.timeout_s, weights)
+        transport = c10d.connect(check_wrapper(model, group), config.timeout_s, weights)
         kind = LocalDdpSync if config.local_steps > 1 else DdpSync
-        sync = kind(model, parameters, world, config)
+        sync = kind(model, parameters, transport, config)
     elif sharded.is_sharded(model):
-        world = c10d.connect(sharded.check_shards(model, group), config.timeout_s, weights)
-        sync = sharded.ShardedSync(model, parameters, world, config)
+        transport = c10d.connect(sharded.check_shards(model, group), config.timeout_s, weights)
+        sync = sharded.ShardedSync(model, parameters, transport, config)
     elif dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
         _refuse_replicate(model)
         raise TypeError(
@@ -169,10 +169,10 @@ def compress(
             " accelerator.prepare() returned. Without a GPU, use Accelerator(cpu=True)."
         )
         check_sees_all_ranks("compress()", 1, remedy)
-        sync = WrapperlessSync(parameters, make_local_worlds(["here"])[0], config)
+        sync = WrapperlessSync(parameters, make_local_transports(["here"])[0], config)
     if earlier is not None:
         sync.take_over(earlier)
-        c10d.close(earlier.compressing.world)
+        c10d.close(earlier.compressing.transport)
     _syncs[module] = weakref.ref(sync)
     return GradientExchange(sync, optimizers)
 
@@ -184,8 +184,8 @@ def should_stop() -> bool:
     """
     timeout_s = chosen_timeout(Default.DEFAULT) or c10d.timeout_of(None)
     if dist.is_available() and dist.is_initialized():
-        return stopping.should_stop(lambda: c10d.shared_world(None, timeout_s), timeout_s)
-    return stopping.should_stop(lambda: make_local_worlds(["here"])[0], timeout_s)
+        return stopping.should_stop(lambda: c10d.shared_transport(None, timeout_s), timeout_s)
+    return stopping.should_stop(lambda: make_local_transports(["here"])[0], timeout_s)
 
 
 def _refuse_replicate(model: nn.Module) -> None:

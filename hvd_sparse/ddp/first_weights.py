@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from hvd_sparse.devices import device_of
-from hvd_sparse.training.snapshots import checksum
+from hvd_sparse.sync.snapshots import checksum
 from hvd_sparse.transport import handshake
 from hvd_sparse.transport.wait import Waiter, shielded
 
@@ -30,9 +30,9 @@ def broadcast_weights(waiter: Waiter, weights: Mapping[str, Tensor]) -> None:
             if len(set(checksums)) > 1:
                 # A sum of rank 0's bytes and the others' zeros is exact, whatever the type.
                 sent = tensor.reshape(-1).view(torch.uint8)
-                if waiter.world.rank != 0:
+                if waiter.transport.rank != 0:
                     sent.zero_()
-                sums[name] = waiter.world.allreduce(f"hvd_sparse.weights.{name!a}", sent)
+                sums[name] = waiter.transport.allreduce(f"hvd_sparse.weights.{name!a}", sent)
         for name, collective in sums.items():
             tensor, received = plain[name], waiter.result(collective, [name], _PHASE)
             tensor.copy_(received.view(tensor.dtype).view(tensor.shape))

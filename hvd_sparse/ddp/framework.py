@@ -9,9 +9,9 @@ from torch import nn
 from torch.optim import Optimizer
 
 from hvd_sparse.ddp.exchange import GradientExchange, compress
-from hvd_sparse.engine.checkpoint import MidStepError
-from hvd_sparse.engine.metrics import Stats
-from hvd_sparse.training.replica import Folder
+from hvd_sparse.reducer.checkpoint import MidStepError
+from hvd_sparse.reducer.metrics import Stats
+from hvd_sparse.sync.session import Folder
 
 
 class FrameworkCompression:

@@ -18,12 +18,12 @@ from torch._C._distributed_c10d import GradBucket
 from torch.nn.parallel import DistributedDataParallel
 
 from hvd_sparse.ddp.backward_sync import BackwardSync, after_backward
-from hvd_sparse.engine.config import Config
-from hvd_sparse.engine.tensors import Tensors
-from hvd_sparse.training.parameters import Gradients, Parameters
-from hvd_sparse.training.snapshots import Snapshot
+from hvd_sparse.reducer.config import Config
+from hvd_sparse.reducer.tensors import Tensors
+from hvd_sparse.sync.parameters import Gradients, Parameters
+from hvd_sparse.sync.snapshots import Snapshot
 from hvd_sparse.transport import c10d
-from hvd_sparse.transport.base import World
+from hvd_sparse.transport.base import Transport
 
 
 @dataclass
@@ -76,10 +76,14 @@ class DdpSync(BackwardSync):
     """Reduces the gradients of a `DistributedDataParallel` model."""
 
     def __init__(
-        self, model: DistributedDataParallel, parameters: Parameters, world: World, config: Config
+        self,
+        model: DistributedDataParallel,
+        parameters: Parameters,
+        transport: Transport,
+        config: Config,
     ) -> None:
         _register(model, self)
-        super().__init__(parameters, world, config)
+        super().__init__(parameters, transport, config)
         self._model = weakref.proxy(model)  # which holds this object where no collector can see it
         self._names = {id(weight): name for name, weight in parameters.all().items()}
         self._views = _BucketViews({}, {})  # its templates are all that DDP has ever handed over
@@ -89,7 +93,7 @@ class DdpSync(BackwardSync):
         self._overlaps = not (config.staleness or self.engine.is_alone)
         # Gradients may leave ahead of DDP's bucket, but not where ranks use different parameters:
         # they would launch at different points of the pass, which NCCL does not allow.
-        varies_by_rank = model.find_unused_parameters and world.has_nccl
+        varies_by_rank = model.find_unused_parameters and transport.has_nccl
         self._runs_ahead = self._overlaps and not varies_by_rank
         # Tells the parameters that are frozen only for the turn of another optimizer.
         self.awaits_its_turn: Callable[[Tensor], bool] = lambda _: False

@@ -9,7 +9,7 @@ from typing import Any
 
 from hvd_sparse.transport import c10d
 from hvd_sparse.transport.base import Collective
-from hvd_sparse.transport.handshake import RollCall
+from hvd_sparse.transport.handshake import StatusAllreduce
 from hvd_sparse.transport.wait import Waiter, shielded
 
 
@@ -20,7 +20,7 @@ class DeferredRequeue:
         self._number = number
         self._is_signalled = False
         self._handler: Any = signal.signal(number, self._note)
-        self._waiter = Waiter(c10d.shared_world(None, timeout_s), timeout_s, 0)
+        self._waiter = Waiter(c10d.shared_transport(None, timeout_s), timeout_s, 0)
         self._votes: Collective | None = None  # cast after the latest training batch
 
     @classmethod
@@ -55,7 +55,9 @@ class DeferredRequeue:
     def _vote(self) -> None:
         with shielded():
             vote = (self._is_signalled, 0)
-            self._votes = RollCall(self._waiter.world, "hvd_sparse.requeue", vote).collective
+            self._votes = StatusAllreduce(
+                self._waiter.transport, "hvd_sparse.requeue", vote
+            ).collective
 
     def _count_votes(self) -> None:
         votes, self._votes = self._votes, None

@@ -10,11 +10,11 @@ from torch.optim import Optimizer
 
 from hvd_sparse.ddp import sharded
 from hvd_sparse.ddp.hook import DdpSync
-from hvd_sparse.engine.config import Config
-from hvd_sparse.training.local_steps import JOIN_REFUSAL, Phase
-from hvd_sparse.training.parameters import Parameters, optimizers_within
-from hvd_sparse.training.replica import Folder
-from hvd_sparse.transport.base import World
+from hvd_sparse.reducer.config import Config
+from hvd_sparse.sync.local_steps import JOIN_REFUSAL, Phase
+from hvd_sparse.sync.parameters import Parameters, optimizers_within
+from hvd_sparse.sync.session import Folder
+from hvd_sparse.transport.base import Transport
 from hvd_sparse.transport.diagnose import list_names
 
 
@@ -50,9 +50,13 @@ class LocalDdpSync(DdpSync):
     """
 
     def __init__(
-        self, model: DistributedDataParallel, parameters: Parameters, world: World, config: Config
+        self,
+        model: DistributedDataParallel,
+        parameters: Parameters,
+        transport: Transport,
+        config: Config,
     ) -> None:
-        super().__init__(model, parameters, world, config)
+        super().__init__(model, parameters, transport, config)
         assert self.local is not None
         self._local = self.local
         self._wrapper = weakref.ref(model)  # a script may drop it, and go on with the module

@@ -21,12 +21,12 @@ from hvd_sparse.ddp.backward_sync import BackwardSync, after_backward
 from hvd_sparse.ddp.first_weights import broadcast_weights
 from hvd_sparse.ddp.fsdp_internals import Call, Unit, is_in_backward
 from hvd_sparse.devices import device_of
-from hvd_sparse.engine.checkpoint import Shard
-from hvd_sparse.engine.config import Config
 from hvd_sparse.errors import DisagreementError
-from hvd_sparse.training.parameters import Gradients, Parameters, local_part
+from hvd_sparse.reducer.checkpoint import Shard
+from hvd_sparse.reducer.config import Config
+from hvd_sparse.sync.parameters import Gradients, Parameters, local_part
 from hvd_sparse.transport import c10d, wait
-from hvd_sparse.transport.base import Collective, World
+from hvd_sparse.transport.base import Collective, Transport
 from hvd_sparse.transport.handshake import gather_json
 
 _EXAMPLE = """
@@ -59,15 +59,15 @@ def check_shards(model: nn.Module, group: Any) -> Any:
     return group
 
 
-def _agree_on_shard(model: nn.Module, world: World, timeout_s: float) -> int:
+def _agree_on_shard(model: nn.Module, transport: Transport, timeout_s: float) -> int:
     """Different shards may have one shape, so no later check would notice a wrong group."""
     mesh: Any = next(w.device_mesh for w in model.parameters() if hasattr(w, "device_mesh"))
     own: int = mesh.mesh.flatten().tolist().index(dist.get_rank())
     label = "compress(), which every rank must call"
-    shards = gather_json(wait.Waiter(world, timeout_s, 0), "hvd_sparse.shard", own, label)
+    shards = gather_json(wait.Waiter(transport, timeout_s, 0), "hvd_sparse.shard", own, label)
     if set(shards) != {own}:
         raise ValueError(
-            f"The ranks {list(world.ranks)} of group= hold different shards, {shards}. Pass the"
+            f"The ranks {list(transport.ranks)} of group= hold different shards, {shards}. Pass the"
             f" group of those that hold the same one:{_EXAMPLE}"
         )
     return own
@@ -121,11 +121,11 @@ class ShardedSync(BackwardSync):
     """Reduces the gradients of a model that `fully_shard` has sharded."""
 
     def __init__(
-        self, model: nn.Module, parameters: Parameters, world: World, config: Config
+        self, model: nn.Module, parameters: Parameters, transport: Transport, config: Config
     ) -> None:
-        self._shard_index = _agree_on_shard(model, world, config.timeout_s)
+        self._shard_index = _agree_on_shard(model, transport, config.timeout_s)
         super().__init__(
-            _Shards(parameters.optimizers, parameters.all(), parameters.wrappers), world, config
+            _Shards(parameters.optimizers, parameters.all(), parameters.wrappers), transport, config
         )
         self._overlaps = not (config.staleness or self.engine.is_alone)
         self._has_first_weights = self.engine.is_alone
@@ -153,8 +153,8 @@ class ShardedSync(BackwardSync):
         meshes: list[Any] = [w.device_mesh for w in weights if hasattr(w, "device_mesh")]
         mesh, own = max(meshes, key=lambda mesh: mesh.size()), self.engine.waiter()
         groups = [group for group in mesh.get_all_groups() if group.size() > 1]
-        worlds = [c10d.shared_world(group, own.timeout_s) for group in groups]
-        axes = [dataclasses.replace(own, world=world) for world in worlds]
+        transports = [c10d.shared_transport(group, own.timeout_s) for group in groups]
+        axes = [dataclasses.replace(own, transport=transport) for transport in transports]
         number = mesh.mesh.flatten().tolist().index(dist.get_rank())
         return Shard(axes, list(mesh.shape), number, self._shard_index)
 
@@ -215,7 +215,7 @@ class ShardedSync(BackwardSync):
             aside = [n for n in unit.names if defers or n in current.ready or n in self._deferred]
             self._swap_with_deferred(aside)
             try:
-                with unit.sharing_its_divisor_with(self.engine.waiter().world.size):
+                with unit.sharing_its_divisor_with(self.engine.waiter().transport.size):
                     post_backward()
             finally:
                 self._swap_with_deferred(aside)
@@ -317,7 +317,7 @@ class ShardedSync(BackwardSync):
             *users, late = engine.waiter().result(usage, list(idle), "unused parameters").tolist()
             users_of = dict(zip(weights, users, strict=True))
             unused = {name: before for name, before in idle.items() if not users_of[name]}
-            if finished.late and late < engine.waiter().world.size:
+            if finished.late and late < engine.waiter().transport.size:
                 raise DisagreementError(
                     f"FSDP reduced {min(finished.late)} once more than on another node. If a"
                     " backward pass reuses an earlier one's graph, it must do so on all nodes."
@@ -343,7 +343,7 @@ class ShardedSync(BackwardSync):
         """Starts to count the ranks that used each shard, and those that have late parts."""
         flags = [*(name in finished.used for name in self.parameters.all()), bool(finished.late)]
         counts = torch.tensor(flags, dtype=torch.int32, device="cpu")
-        return self.engine.waiter().world.allreduce("hvd_sparse.usage", counts)
+        return self.engine.waiter().transport.allreduce("hvd_sparse.usage", counts)
 
     @torch.no_grad()
     def _give_back(self, before: Mapping[str, Tensor | None]) -> None:

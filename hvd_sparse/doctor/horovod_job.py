@@ -9,9 +9,9 @@ from horovod.torch import mpi_ops
 from torch import Tensor
 
 from hvd_sparse.doctor.report import Facts
-from hvd_sparse.engine.op import CompressedAllreduce
+from hvd_sparse.reducer.op import CompressedAllreduce
 from hvd_sparse.transport import horovod_shutdown
-from hvd_sparse.transport.horovod import world_of
+from hvd_sparse.transport.horovod import transport_of
 
 _THREAD_LEVELS = ("single", "funneled", "serialized", "multiple")
 
@@ -39,7 +39,7 @@ class HorovodJob:
     def path(self) -> Facts:
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
-            found = world_of(hvd.global_process_set)
+            found = transport_of(hvd.global_process_set)
         return {
             "native": found is not None and found.link is not None,
             "reason": str(caught[0].message) if caught else None,

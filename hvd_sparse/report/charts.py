@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from html import escape
 
-from hvd_sparse.engine.stages import STAGES
+from hvd_sparse.reducer.stages import STAGES
 from hvd_sparse.report.reading import Step
 from hvd_sparse.report.summary import mean_step
 

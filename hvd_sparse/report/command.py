@@ -7,7 +7,7 @@ import rich.table
 from rich import box
 from rich.console import Console
 
-from hvd_sparse.engine.stages import STAGES, TRACE_VARIABLE
+from hvd_sparse.reducer.stages import STAGES, TRACE_VARIABLE
 from hvd_sparse.report import page
 from hvd_sparse.report.reading import printable, read_folder
 from hvd_sparse.report.summary import Summary, Table

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from html import escape
 
-from hvd_sparse.engine.stages import STAGES
+from hvd_sparse.reducer.stages import STAGES
 from hvd_sparse.report.charts import COLOURS, bars
 from hvd_sparse.report.summary import Summary, Table, later_steps
 from hvd_sparse.report.verdict import verdict

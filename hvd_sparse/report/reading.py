@@ -8,7 +8,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from hvd_sparse.engine.stages import (
+from hvd_sparse.reducer.stages import (
     BALANCING,
     LIMIT_EVENT,
     STAGES,

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from statistics import fmean
 from typing import NamedTuple
 
-from hvd_sparse.engine.stages import STAGES
+from hvd_sparse.reducer.stages import STAGES
 from hvd_sparse.report.reading import NO_LAYER, RankTrace, Seconds, Step
 
 LAYER_STAGES = ("backward", "encode", "wait", "decode")

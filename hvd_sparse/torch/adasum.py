@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from hvd_sparse.codecs import Spec, parse_spec
-from hvd_sparse.engine.metrics import Stats, ring_bytes
-from hvd_sparse.engine.rules import parse_specs
+from hvd_sparse.reducer.metrics import Stats, ring_bytes
+from hvd_sparse.reducer.rules import parse_specs
 from hvd_sparse.transport.horovod import needs_staging
 
 

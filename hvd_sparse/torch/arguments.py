@@ -12,10 +12,10 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from hvd_sparse.engine.config import Groups
-from hvd_sparse.engine.rules import DEFAULT_SPEC, SPEC_VARIABLE, Rules, read_rules
 from hvd_sparse.environment import read_variable
-from hvd_sparse.training.parameters import Parameters
+from hvd_sparse.reducer.config import Groups
+from hvd_sparse.reducer.rules import DEFAULT_SPEC, SPEC_VARIABLE, Rules, read_rules
+from hvd_sparse.sync.parameters import Parameters
 
 
 def read_compression(compression: Any, names: Sequence[str]) -> Rules:

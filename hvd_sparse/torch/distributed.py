@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any
 import horovod.torch as hvd
 import torch
 
-from hvd_sparse.engine.metrics import Stats
+from hvd_sparse.reducer.metrics import Stats
+from hvd_sparse.sync.parameters import parameters_of, replace_closure
+from hvd_sparse.sync.script_changes import calling_scaler
+from hvd_sparse.sync.session import Folder
 from hvd_sparse.torch.arguments import check_passes, read_compression, warn_of_ddp
-from hvd_sparse.training.gradient_sync import GradientSync
-from hvd_sparse.training.parameters import parameters_of, replace_closure
-from hvd_sparse.training.replica import Folder
-from hvd_sparse.training.script_changes import calling_scaler
+from hvd_sparse.torch.gradient_hooks import GradientSync
 from hvd_sparse.transport.wait import shielded
 
 if TYPE_CHECKING:
@@ -72,7 +72,7 @@ class Distributed(_Optimizer):
         """
         sync = self._sync
         if sync.local is not None:
-            sync.current_world()
+            sync.current_transport()
             return sync.local.flush() and step
         if step and self._has_scaler and sync.has_delayed_gradient:
             raise RuntimeError(
@@ -115,12 +115,12 @@ class Distributed(_Optimizer):
 
     def save_feedback(self, directory: Folder) -> None:
         """Saves what `state_dict()` leaves out. Every rank must call it, between two steps."""
-        if self._sync.current_world() is not None:
+        if self._sync.current_transport() is not None:
             self._sync.save_feedback(directory)
 
     def load_feedback(self, directory: Folder) -> None:
         """Loads what `save_feedback` saved. Every rank must call it, between two steps."""
-        if self._sync.current_world() is not None:
+        if self._sync.current_transport() is not None:
             self._sync.load_feedback(directory)
 
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
@@ -220,11 +220,11 @@ class Distributed(_Optimizer):
 
     def _reduced_loss(self, loss: Any) -> Any:
         waiter = self._sync.engine.waiter()
-        scale = self._sync.engine.planner.config.scale_for(waiter.world.size)
+        scale = self._sync.engine.planner.config.scale_for(waiter.transport.size)
         with shielded():
             own = torch.as_tensor(loss).detach()
             total = own.to("cpu", torch.float64, copy=True).view(1)
-            collective = waiter.world.allreduce("hvd_sparse.loss", total, 1.0, scale)
+            collective = waiter.transport.allreduce("hvd_sparse.loss", total, 1.0, scale)
             return waiter.result(collective, ["the loss"], "allreduce").to(own).view_as(own)
 
     @property

@@ -8,16 +8,16 @@ import torch
 from horovod.torch import elastic as _horovod
 from horovod.torch.elastic import state as _state
 
-from hvd_sparse.collective.feedback import Feedback
-from hvd_sparse.engine.engine import Engine
-from hvd_sparse.engine.planner import Position
+from hvd_sparse.allreduce.feedback import Feedback
+from hvd_sparse.reducer.planner import Position
+from hvd_sparse.reducer.reducer import Reducer
+from hvd_sparse.sync import local_state
 from hvd_sparse.torch.broadcasts import (
     broadcast_optimizer_state,
     broadcast_parameters,
     syncs_within,
 )
-from hvd_sparse.training import local_state
-from hvd_sparse.training.gradient_sync import GradientSync
+from hvd_sparse.torch.gradient_hooks import GradientSync
 from hvd_sparse.transport.wait import shielded
 
 __all__ = ["ElasticSampler", "TorchState", "run"]
@@ -33,7 +33,7 @@ class _Commit(NamedTuple):
     order: list[str]
     feedback: Feedback
 
-    def restore(self, engine: Engine) -> None:
+    def restore(self, engine: Reducer) -> None:
         engine.restore(copy.deepcopy(self.position), self.order, self.feedback)
 
 
@@ -59,7 +59,7 @@ def _commit(sync: GradientSync) -> Callable[[], None]:
     return restore
 
 
-def _commit_engine(engine: Engine) -> _Commit:
+def _commit_engine(engine: Reducer) -> _Commit:
     # Residuals in flight are being written, and their reduction will be discarded.
     order, feedback = (engine.planner.order, {}) if engine.round else engine.saved_state()
     with shielded():

@@ -11,11 +11,11 @@ import horovod.torch as hvd
 import torch
 from horovod.torch import mpi_ops
 
-from hvd_sparse.engine.background import wait_for_background
 from hvd_sparse.environment import Default, resolve_timeout
-from hvd_sparse.training.gradient_sync import GradientSync
-from hvd_sparse.training.local_steps import JOIN_REFUSAL
-from hvd_sparse.transport import horovod as transport
+from hvd_sparse.reducer.background import wait_for_background
+from hvd_sparse.sync.local_steps import JOIN_REFUSAL
+from hvd_sparse.torch.gradient_hooks import GradientSync
+from hvd_sparse.transport import horovod as horovod_transport
 from hvd_sparse.transport import wait
 from hvd_sparse.transport.handshake import gather_json
 from hvd_sparse.transport.horovod_check import HOROVOD_VERSION
@@ -39,9 +39,9 @@ def join(device: int = -1) -> int:
         raise RuntimeError(f"hvd.join() {JOIN_REFUSAL}")
     for sync in syncs:
         sync.finish_step()
-    for world in transport.running_worlds():
-        wait_for_background(world)
-    if any(sync.engine.world and sync.engine.world.has_nccl for sync in syncs):
+    for transport in horovod_transport.running_transports():
+        wait_for_background(transport)
+    if any(sync.engine.transport and sync.engine.transport.has_nccl for sync in syncs):
         device = -1  # Horovod makes all its zeros on one device, and our roll calls are the host's
     is_known = horovod.__version__ == HOROVOD_VERSION
     last_rank = _join_asleep(device) if is_known else int(hvd.join(device))
@@ -62,16 +62,18 @@ def keep_common_delayed_gradients(syncs: Sequence[GradientSync]) -> None:
     own = [sync.engine.delayed_checksum() for sync in syncs]
     everyones = _gather("hvd_sparse.delayed", own)
     for sync, checksum in zip(syncs, own, strict=True):
-        members = sync.engine.world.ranks if sync.engine.world and checksum is not None else ()
+        members = (
+            sync.engine.transport.ranks if sync.engine.transport and checksum is not None else ()
+        )
         if not all(checksum in everyones[rank] for rank in members):
             sync.engine.delayed.replace({})
 
 
 def _gather(name: str, value: object) -> list[Any]:
-    world = transport.world_of(transport.ALL_RANKS)
-    assert world is not None  # every rank is in that set
-    timeout_s = max(world.timeout_s or 0, resolve_timeout(Default.DEFAULT))
-    return gather_json(wait.Waiter(world, timeout_s, 0), name, value, name)
+    transport = horovod_transport.transport_of(horovod_transport.ALL_RANKS)
+    assert transport is not None  # every rank is in that set
+    timeout_s = max(transport.timeout_s or 0, resolve_timeout(Default.DEFAULT))
+    return gather_json(wait.Waiter(transport, timeout_s, 0), name, value, name)
 
 
 def _join_asleep(device: int) -> int:

@@ -12,7 +12,7 @@ from hvd_sparse.launcher import Tasks, launched_tasks
 from hvd_sparse.training import stopping
 from hvd_sparse.training.launch_check import OPT_OUT, SWITCH, several_tasks
 from hvd_sparse.transport import horovod_shutdown
-from hvd_sparse.transport.horovod import world_of
+from hvd_sparse.transport.horovod import transport_of
 
 
 def init(comm: Any = None, process_sets: Any = None) -> None:
@@ -43,7 +43,7 @@ def should_stop() -> bool:
 
     From the first call on, these signals no longer end the process. Once true, it stays true.
     """
-    world = world_of(hvd.global_process_set)
+    world = transport_of(hvd.global_process_set)
     assert world is not None  # every rank is in that set
     return stopping.should_stop(lambda: world, resolve_timeout(Default.DEFAULT))
 

@@ -9,15 +9,15 @@ import horovod.torch as hvd
 import torch
 from torch import Tensor
 
-from hvd_sparse.engine.config import Groups, check_exclude
-from hvd_sparse.engine.op import op_name
 from hvd_sparse.environment import Default, resolve_timeout
+from hvd_sparse.reducer.config import Groups, check_exclude
+from hvd_sparse.reducer.op import op_name
+from hvd_sparse.sync.parameters import OptimizerParameters
+from hvd_sparse.sync.session import make_config
 from hvd_sparse.torch import adasum, arguments, joining
 from hvd_sparse.torch.distributed import Distributed, distributed_class
-from hvd_sparse.training.gradient_sync import GradientSync
-from hvd_sparse.training.parameters import OptimizerParameters
-from hvd_sparse.training.replica import make_config
-from hvd_sparse.transport.horovod import world_of
+from hvd_sparse.torch.gradient_hooks import GradientSync
+from hvd_sparse.transport.horovod import transport_of
 
 
 def DistributedOptimizer(
@@ -64,7 +64,7 @@ def DistributedOptimizer(
     predivide = arguments.check_predivide(gradient_predivide_factor, op)
     checked_groups = arguments.check_groups(groups, num_groups)
     passes = arguments.check_passes(backward_passes_per_step)
-    world_of(process_set)
+    transport_of(process_set)
     if op == hvd.Adasum:
         if staleness != 0 or local_steps != 1:
             option = "staleness" if staleness else "local_steps"
@@ -89,9 +89,9 @@ def DistributedOptimizer(
     )
     if isinstance(optimizer, Distributed):
         optimizer._sync.check_successor(parameters, config)
-    find_world = functools.partial(world_of, process_set)
+    find_transport = functools.partial(transport_of, process_set)
     is_elastic = os.environ.get("HOROVOD_ELASTIC") == "1"
-    sync = GradientSync(parameters, find_world, config, passes, is_elastic=is_elastic)
+    sync = GradientSync(parameters, find_transport, config, passes, is_elastic=is_elastic)
 
     # In place, so that its state, its hooks and a scheduler that was made for it all carry on.
     if isinstance(optimizer, Distributed):

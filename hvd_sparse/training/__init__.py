@@ -1,1 +1,1 @@
-"""Connects a model's gradients and its optimizers to the engine, for both front ends."""
+"""Aids for a training loop under either front end: the sampler, and stopping on a signal."""

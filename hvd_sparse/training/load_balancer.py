@@ -18,12 +18,12 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from hvd_sparse.engine.engine import Engine
-from hvd_sparse.engine.stages import BALANCING
 from hvd_sparse.errors import DisagreementError, TransportError
+from hvd_sparse.reducer.reducer import Reducer
+from hvd_sparse.reducer.stages import BALANCING
 from hvd_sparse.training.shares import Shares, Timing, apportion, rebalance
 from hvd_sparse.transport import wait
-from hvd_sparse.transport.base import Collective, World
+from hvd_sparse.transport.base import Collective, Transport
 from hvd_sparse.transport.diagnose import list_ranks
 from hvd_sparse.transport.handshake import Terms, agree, digest32, gather_json
 
@@ -32,7 +32,7 @@ TRAVEL_BATCHES = 2  # drawn while the timings are on their way
 _PHASE = "the batch sampler, which every rank must use alike"
 
 _logger = logging.getLogger("hvd_sparse")
-_numbers: weakref.WeakKeyDictionary[World, Iterator[int]] = weakref.WeakKeyDictionary()
+_numbers: weakref.WeakKeyDictionary[Transport, Iterator[int]] = weakref.WeakKeyDictionary()
 
 
 class _Timings:
@@ -53,12 +53,12 @@ class LoadBalancer:
     """Knows the shares of each batch. Every rank must construct it, and that waits for all."""
 
     def __init__(
-        self, engine: Engine, terms: Terms, samples: int, ceiling: int, speeds: Sequence[float]
+        self, engine: Reducer, terms: Terms, samples: int, ceiling: int, speeds: Sequence[float]
     ) -> None:
         """`speeds` are a first guess. `samples` is the size of a whole batch."""
         self._engine = engine
         waiter = engine.waiter()
-        self._world = waiter.world
+        self._transport = waiter.transport
         with self._waiting():
             agree(waiter, "the batch sampler", terms)
             self._ceilings = gather_json(waiter, "hvd_sparse.max_share", ceiling, _PHASE)
@@ -67,7 +67,7 @@ class LoadBalancer:
                 f"The ranks' max_share values, {self._ceilings}, add up to less than"
                 f" global_batch_size={samples}. Raise them, or accumulate smaller batches."
             )
-        number = next(_numbers.setdefault(self._world, itertools.count()))
+        number = next(_numbers.setdefault(self._transport, itertools.count()))
         self._name = f"hvd_sparse.timings.{number}"
         self.shares = apportion(samples, speeds, self._ceilings)  # as of the latest trained batch
         self._next_shares = self.shares
@@ -93,7 +93,11 @@ class LoadBalancer:
         number = self._trained
         self._trained += 1
         # This skips the same batches on a rank that has read the result and on one that has not.
-        if self._timings is not None or number < self._next_shares_from or self._world.size == 1:
+        if (
+            self._timings is not None
+            or number < self._next_shares_from
+            or self._transport.size == 1
+        ):
             return
         self.shares = self._next_shares
         before_s = self._worked_s
@@ -110,15 +114,15 @@ class LoadBalancer:
         nanoseconds = [max(math.ceil(1e9 * s), 1) for s in (lower_quartile_s, median_s)]
         with wait.shielded():
             # Integers, so that all ranks read the same bits.
-            rows = torch.zeros(self._world.size, 4, dtype=torch.int64, device="cpu")
-            rows[self._world.rank] = rows.new_tensor([digest, horizon, *nanoseconds])
-            self._timings = _Timings(self._world.allreduce(self._name, rows), horizon)
+            rows = torch.zeros(self._transport.size, 4, dtype=torch.int64, device="cpu")
+            rows[self._transport.rank] = rows.new_tensor([digest, horizon, *nanoseconds])
+            self._timings = _Timings(self._transport.allreduce(self._name, rows), horizon)
 
     def _decide(self, timings: _Timings) -> None:
         with self._waiting():
             rows = self._engine.waiter().result(timings.collective, (), _PHASE).tolist()
         digests, horizons, *_ = zip(*rows, strict=True)
-        ranks = self._world.ranks
+        ranks = self._transport.ranks
         if strays := [ranks[i] for i, digest in enumerate(digests) if digest != digests[0]]:
             raise DisagreementError(
                 f"The batch sampler is at another epoch or batch on {list_ranks(strays)} than on"
@@ -128,7 +132,7 @@ class LoadBalancer:
         self._next_shares = rebalance(self.shares, everyones, self._ceilings)
         self._next_shares_from = max(horizons)
         self._timings = None
-        if self._next_shares != self.shares and self._world.rank == 0:
+        if self._next_shares != self.shares and self._transport.rank == 0:
             _logger.info("hvd_sparse: the ranks' shares of a batch become %s.", self._next_shares)
 
     @contextlib.contextmanager

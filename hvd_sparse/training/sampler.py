@@ -11,12 +11,11 @@ import torch
 from torch import Tensor
 from torch.utils.data import IterableDataset, Sampler
 
-from hvd_sparse.training.gradient_sync import GradientSync
+from hvd_sparse.sync.parameters import local_part
+from hvd_sparse.sync.session import Replica
 from hvd_sparse.training.load_balancer import LoadBalancer
-from hvd_sparse.training.parameters import local_part
-from hvd_sparse.training.replica import Replica
 from hvd_sparse.training.shares import Shares
-from hvd_sparse.transport.base import World
+from hvd_sparse.transport.base import Transport
 
 Loss = TypeVar("Loss", Tensor, float)
 
@@ -56,7 +55,7 @@ class LoadBalancingBatchSampler(Sampler[list[int]]):
         drop_last: bool = False,
     ) -> None:
         self._replica = _replica_of(exchange)
-        self._world = _world_of(self._replica)
+        self._transport = _transport_of(self._replica)
         if isinstance(dataset, IterableDataset) or not isinstance(dataset, Sized):
             raise TypeError(
                 f"The sampler draws indices, which a {type(dataset).__name__} does not have. Pass"
@@ -64,10 +63,11 @@ class LoadBalancingBatchSampler(Sampler[list[int]]):
             )
         self._samples = len(dataset)
         self._batch_size = _whole_number("global_batch_size", global_batch_size, 1)
-        if self._batch_size < self._world.size:
+        if self._batch_size < self._transport.size:
             raise ValueError(
-                f"global_batch_size={self._batch_size} leaves some of the {self._world.size} ranks"
-                " no sample. Give the samples of all ranks together, and at least one for each."
+                f"global_batch_size={self._batch_size} leaves some of the {self._transport.size}"
+                " ranks no sample. Give the samples of all ranks together, and at least one for"
+                " each."
             )
         self._max_share = self._batch_size
         if max_share is not None:
@@ -136,7 +136,7 @@ class LoadBalancingBatchSampler(Sampler[list[int]]):
         self.epoch = epoch
         self._position = position
         self._resumes = True
-        self._saved_shares = shares if len(shares) == self._world.size else ()
+        self._saved_shares = shares if len(shares) == self._transport.size else ()
         self._balancer = None
         self._drawn = deque()
 
@@ -170,8 +170,8 @@ class LoadBalancingBatchSampler(Sampler[list[int]]):
                 )
             batch = order[position * self._batch_size : (position + 1) * self._batch_size]
             shares = balancer.draw(len(batch), lead=len(drawn))
-            start = sum(shares[: self._world.rank])
-            own = batch[start : start + shares[self._world.rank]].tolist()
+            start = sum(shares[: self._transport.rank])
+            own = batch[start : start + shares[self._transport.rank]].tolist()
             weight = len(own) * len(shares) / len(batch)
             drawn.append(_Drawn(position, weight, len(batch) == self._batch_size))
             # The peers wait for a rank that has no sample, so it repeats one, with no weight.
@@ -195,12 +195,12 @@ class LoadBalancingBatchSampler(Sampler[list[int]]):
     def _meet_the_ranks(self) -> LoadBalancer:
         settings = {**self.state_dict(), "drop_last": self._drop_last}
         terms = {name: str(value) for name, value in settings.items()}
-        speeds = self._saved_shares or [1] * self._world.size
+        speeds = self._saved_shares or [1] * self._transport.size
         return LoadBalancer(self._replica.engine, terms, self._batch_size, self._max_share, speeds)
 
     def _check_exchange(self) -> None:
         is_detached = not self._replica.parameters.unwatch.alive
-        if is_detached or not self._world.is_running():
+        if is_detached or not self._transport.is_running():
             raise RuntimeError(
                 "The ranks were restarted, or compression was set up again, since this sampler was"
                 " made. Make a new one, and let it load this one's state_dict()."
@@ -238,13 +238,13 @@ def _replica_of(exchange: object) -> Replica:
     return replica
 
 
-def _world_of(replica: Replica) -> World:
-    world = replica.current_world() if isinstance(replica, GradientSync) else replica.engine.world
-    if world is None:
+def _transport_of(replica: Replica) -> Transport:
+    transport = replica.current_transport()
+    if transport is None:
         raise ValueError(
             "This rank is not in the optimizer's process set. Make the sampler on its members only."
         )
-    return world
+    return transport
 
 
 def _whole_number(name: str, value: Any, least: int) -> int:

@@ -10,8 +10,8 @@ from types import FrameType
 from typing import Any
 
 from hvd_sparse.training.workers import STOP_SIGNALS, protect_loaders, survive_with
-from hvd_sparse.transport.base import World
-from hvd_sparse.transport.handshake import RollCall
+from hvd_sparse.transport.base import Transport
+from hvd_sparse.transport.handshake import StatusAllreduce
 from hvd_sparse.transport.wait import Waiter, shielded
 
 # A batch script asks for a stop by creating this file, and reads there whether one took place.
@@ -31,16 +31,16 @@ class _Status:
 _status = _Status()
 
 
-def should_stop(find_world: Callable[[], World], timeout_s: float) -> bool:
+def should_stop(find_transport: Callable[[], Transport], timeout_s: float) -> bool:
     """Whether any rank has been asked to stop. It needs every rank."""
-    _listen()  # first, since finding the world may wait
-    world = find_world()
+    _listen()  # first, since finding the transport may wait
+    transport = find_transport()
     path = os.environ.get(_FILE_VARIABLE, "")
     is_asked = _status.is_asked or os.path.exists(path)
-    if world.size > 1:
+    if transport.size > 1:
         with shielded():
-            votes = RollCall(world, "hvd_sparse.should_stop", (is_asked, 0)).collective
-            waiter = Waiter(world, timeout_s, _status.calls)
+            votes = StatusAllreduce(transport, "hvd_sparse.should_stop", (is_asked, 0)).collective
+            waiter = Waiter(transport, timeout_s, _status.calls)
             is_asked = bool(waiter.result(votes, (), "should_stop(), which every rank must call"))
     _status.calls += 1
     if not is_asked:

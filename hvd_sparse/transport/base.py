@@ -19,7 +19,7 @@ class Collective(Protocol):
         """The result, or None while it is pending. Raises `TransportError`."""
 
 
-class World(ABC):
+class Transport(ABC):
     """The ranks that exchange with each other, as one of them sees them. No method waits."""
 
     # Whether collectives match by the order of the calls, and not by name. See `reserve`.

@@ -1,4 +1,4 @@
-"""A torch.distributed process group as a `World`.
+"""A torch.distributed process group as a `Transport`.
 
 c10d matches collectives by the order of the calls, but a later phase of ours becomes due at a
 different moment on each rank. So each collective has a ticket in a queue, reserved at a point that
@@ -32,7 +32,7 @@ from hvd_sparse.devices import Mark, device_of
 from hvd_sparse.environment import DEFAULT_TIMEOUT_S
 from hvd_sparse.errors import ExchangeError, NotInitializedError, StallError, TransportError
 from hvd_sparse.transport import closing, sockets
-from hvd_sparse.transport.base import Collective, World
+from hvd_sparse.transport.base import Collective, Transport
 from hvd_sparse.transport.nccl import Nccl
 
 HOST_QUEUES = 4  # the phases of an exchange across nodes of several ranks
@@ -146,7 +146,7 @@ class _Queue:
                 ticket.drop_work()  # Gloo's work keeps its group's sockets open.
 
 
-class C10dWorld(World):
+class C10dTransport(Transport):
     """The ranks of a group, on the connections that `connect` makes."""
 
     is_ordered = True
@@ -255,7 +255,7 @@ class C10dWorld(World):
         return ticket
 
 
-def connect(group: Any, timeout_s: float, tensors: Iterable[Tensor] = ()) -> C10dWorld:
+def connect(group: Any, timeout_s: float, tensors: Iterable[Tensor] = ()) -> C10dTransport:
     """Gives a group's ranks connections of our own. Every rank must call it, and it waits.
 
     NCCL connects the GPUs that hold `tensors` now, and any other at its first collective.
@@ -267,14 +267,14 @@ def connect(group: Any, timeout_s: float, tensors: Iterable[Tensor] = ()) -> C10
     if len(ranks) < dist.get_world_size():
         store = PrefixStore(hashlib.sha256(repr(ranks).encode()).hexdigest(), store)
     # All versions meet under these keys, so that their agreement can name a mismatch.
-    store = PrefixStore(f"hvd_sparse/{store.add(f'hvd_sparse/worlds/{rank}', 1)}", store)
-    world = connect_through(store, rank, ranks, timeout_s, has_nccl=has_nccl)
-    assert world.connections is not None
-    closing.close_with_group(group, world.connections)
-    if world.nccl is not None:
+    store = PrefixStore(f"hvd_sparse/{store.add(f'hvd_sparse/transports/{rank}', 1)}", store)
+    transport = connect_through(store, rank, ranks, timeout_s, has_nccl=has_nccl)
+    assert transport.connections is not None
+    closing.close_with_group(group, transport.connections)
+    if transport.nccl is not None:
         for device in dict.fromkeys(tensor.device for tensor in tensors if tensor.is_cuda):
-            world.nccl.connect(device)
-    return world
+            transport.nccl.connect(device)
+    return transport
 
 
 def connect_through(
@@ -284,9 +284,9 @@ def connect_through(
     timeout_s: float,
     *,
     has_nccl: bool,
-    node_of: World | None = None,
-) -> C10dWorld:
-    """The ranks meet in `store`. One node of a world stays on loopback, and closes with it."""
+    node_of: Transport | None = None,
+) -> C10dTransport:
+    """The ranks meet in `store`. One node of a transport stays on loopback, and closes with it."""
     closing.sweep()  # The peers may finish these barriers while all connect.
     on_loopback = node_of is not None
     earlier = sockets.connections()
@@ -303,11 +303,13 @@ def connect_through(
         backend = dist.ProcessGroupNCCL(PrefixStore("nccl", store), rank, len(ranks), options)
         nccl = Nccl(backend, timeout_s)
     closing.sweep(gives_up=True)  # The peers have just shown that they are past their old work.
-    world = C10dWorld(rank, ranks, gloos, nccl)
-    world.connections = closing.Connections(world, world.queues, _as_duration(timeout_s))
-    if isinstance(node_of, C10dWorld) and node_of.connections is not None:
-        node_of.connections.dependents.add(world.connections)
-    return world
+    transport = C10dTransport(rank, ranks, gloos, nccl)
+    transport.connections = closing.Connections(
+        transport, transport.queues, _as_duration(timeout_s)
+    )
+    if isinstance(node_of, C10dTransport) and node_of.connections is not None:
+        node_of.connections.dependents.add(transport.connections)
+    return transport
 
 
 def _as_duration(seconds: float) -> timedelta:
@@ -351,7 +353,7 @@ def _swap(ticket: _Ticket, sent: Tensor, rank: int, counts: Sequence[int]) -> An
     return ticket.queue.backend.alltoall_base(halves[1 - rank], sent, *rows)
 
 
-_shared_worlds: weakref.WeakKeyDictionary[Any, C10dWorld] = weakref.WeakKeyDictionary()
+_shared_transports: weakref.WeakKeyDictionary[Any, C10dTransport] = weakref.WeakKeyDictionary()
 
 
 def check_group(group: Any) -> Any:
@@ -386,21 +388,21 @@ def timeout_of(group: Any) -> float:
     return DEFAULT_TIMEOUT_S
 
 
-def shared_world(group: Any, timeout_s: float) -> C10dWorld:
+def shared_transport(group: Any, timeout_s: float) -> C10dTransport:
     """For calls that the script itself makes, and so in the same order on all ranks."""
     group = check_group(group)
-    if group not in _shared_worlds:
-        _shared_worlds[group] = connect(group, timeout_s)
-    return _shared_worlds[group]
+    if group not in _shared_transports:
+        _shared_transports[group] = connect(group, timeout_s)
+    return _shared_transports[group]
 
 
-def close(world: World | None) -> None:
-    """Frees a world's connections, and its node's. Every rank should call it."""
-    if isinstance(world, C10dWorld) and world.connections is not None:
-        closing.close([world.connections])
+def close(transport: Transport | None) -> None:
+    """Frees a transport's connections, and its node's. Every rank should call it."""
+    if isinstance(transport, C10dTransport) and transport.connections is not None:
+        closing.close([transport.connections])
 
 
-def hang_up(world: World | None) -> None:
-    """After a failure, closes a world's idle connections, so that its peers stop waiting."""
-    if isinstance(world, C10dWorld) and world.connections is not None:
-        world.connections.free(is_agreed=False)
+def hang_up(transport: Transport | None) -> None:
+    """After a failure, closes a transport's idle connections, so that its peers stop waiting."""
+    if isinstance(transport, C10dTransport) and transport.connections is not None:
+        transport.connections.free(is_agreed=False)

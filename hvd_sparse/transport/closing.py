@@ -1,9 +1,9 @@
-"""Frees a world's process groups, once no peer can need them.
+"""Frees a transport's process groups, once no peer can need them.
 
 Closing a Gloo connection discards what the peer has yet to read. So when a rank's own work is
 complete, it enters two barriers. The first proves that every rank's work is complete. The second
 keeps a rank's closing from breaking a slower peer's first. Nobody waits long for them: what cannot
-be freed yet is tried again whenever a world connects or closes.
+be freed yet is tried again whenever a transport connects or closes.
 """
 
 import atexit
@@ -19,7 +19,7 @@ from typing import Any, Protocol
 import torch.distributed as dist
 
 from hvd_sparse.transport import wait
-from hvd_sparse.transport.base import World
+from hvd_sparse.transport.base import Transport
 from hvd_sparse.transport.nccl import Nccl
 
 GRACE_S = 3.0  # how long closing, or the exit, waits for work in flight and for the peers
@@ -41,14 +41,14 @@ class Queue(Protocol):
 
 
 class Connections:
-    """The process groups of one world, which may have to outlast it."""
+    """The process groups of one transport, which may have to outlast it."""
 
-    def __init__(self, world: World, queues: Sequence[Queue], timeout: timedelta) -> None:
+    def __init__(self, transport: Transport, queues: Sequence[Queue], timeout: timedelta) -> None:
         """The first queue must be Gloo's. A peer that never closes is given up after `timeout`."""
         self.is_open = True  # new collectives may start
         self.dependents: weakref.WeakSet[Connections] = weakref.WeakSet()  # they close with it
-        self._world = weakref.ref(world)
-        self._size = world.size
+        self._transport = weakref.ref(transport)
+        self._size = transport.size
         self._queues = queues
         self._timeout = timeout
         self.process_id = os.getpid()
@@ -62,16 +62,16 @@ class Connections:
 
     @property
     def is_unused(self) -> bool:
-        return not self.is_open or self._world() is None
+        return not self.is_open or self._transport() is None
 
     @property
     def is_troubled(self) -> bool:
-        return (world := self._world()) is not None and world.is_troubled
+        return (transport := self._transport()) is not None and transport.is_troubled
 
     def is_idle(self) -> bool:
         """Whether all work is complete, and no more is due."""
         has_finished = [queue.has_finished() for queue in self._queues]
-        is_due = self._world() is not None and any(queue.waiting for queue in self._queues)
+        is_due = self._transport() is not None and any(queue.waiting for queue in self._queues)
         return all(has_finished) and not is_due
 
     def advance(self, *, gives_up: bool = False) -> bool:
@@ -133,7 +133,7 @@ def close(chosen: Iterable[Connections]) -> None:
 
 
 def sweep(*, gives_up: bool = False) -> None:
-    """Advances the closing of all that no world uses any more, without waiting for a peer."""
+    """Advances the closing of all that no transport uses any more, without waiting for a peer."""
     for each in list(_unfreed):
         if each.is_unused and not each.is_inherited:
             each.advance(gives_up=gives_up)

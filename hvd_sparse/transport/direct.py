@@ -1,11 +1,11 @@
-"""A world whose roll calls and payloads take a mesh, past the transport that it came from."""
+"""A transport whose roll calls and payloads take a mesh, past the transport that it came from."""
 
 from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
-from hvd_sparse.transport.base import Collective, World
+from hvd_sparse.transport.base import Collective, Transport
 from hvd_sparse.transport.mesh import Mesh
 
 
@@ -33,7 +33,7 @@ class _Incoming:
         return self._result
 
 
-class DirectRollCall:
+class TcpStatusAllreduce:
     """Sums what all ranks have sent. A rank that has joined sends nothing, and says so once.
 
     Then all turn to the transport's own allreduce, which that rank serves with zeros. Horovod names
@@ -41,10 +41,10 @@ class DirectRollCall:
     """
 
     def __init__(
-        self, world: "DirectWorld", words: _Incoming | None, turn: Callable[[], Collective]
+        self, transport: "TcpTransport", words: _Incoming | None, turn: Callable[[], Collective]
     ) -> None:
         self.may_turn = False
-        self._world = world
+        self._transport = transport
         self._words = words
         self._turn = turn
         self._other: Collective | None = None
@@ -52,9 +52,9 @@ class DirectRollCall:
     def poll(self) -> Tensor | None:
         if (words := self._words) is not None:
             # In this order, since a rank's last answer comes before its pause.
-            paused = [peer for peer in words.missing if self._world.is_paused(peer)]
+            paused = [peer for peer in words.missing if self._transport.is_paused(peer)]
             if (everyones := words.poll()) is not None:
-                return everyones.view(self._world.size, -1).sum(0)
+                return everyones.view(self._transport.size, -1).sum(0)
             if set(paused).isdisjoint(words.missing):
                 return None
             self._words = None
@@ -63,10 +63,10 @@ class DirectRollCall:
         return None if self._other is None else self._other.poll()
 
 
-class DirectWorld(World):
+class TcpTransport(Transport):
     """Serves one plan. What NCCL can carry stays with it, whose sends ask nobody first."""
 
-    def __init__(self, base: World, mesh: Mesh, plan: int) -> None:
+    def __init__(self, base: Transport, mesh: Mesh, plan: int) -> None:
         super().__init__(base.rank, base.ranks, base.host)
         self.has_nccl = base.has_nccl
         self.is_native = base.is_native
@@ -114,9 +114,9 @@ class DirectWorld(World):
 
         data = bytes(_as_bytes(tensor))
         if self._has_turned or not self._mesh.send_unless_paused(name, data, self._plan):
-            return DirectRollCall(self, None, turn)
+            return TcpStatusAllreduce(self, None, turn)
         words = _Incoming(self._mesh, name, {self.rank: tensor}, list(self._peers))
-        return DirectRollCall(self, words, turn)
+        return TcpStatusAllreduce(self, words, turn)
 
     def allreduce_many(self, name: str, tensors: Sequence[Tensor], averages: bool) -> Collective:
         return self._base.allreduce_many(name, tensors, averages)

@@ -19,7 +19,7 @@ from torch import Tensor
 
 from hvd_sparse import _native
 from hvd_sparse.errors import DisagreementError
-from hvd_sparse.transport.base import World
+from hvd_sparse.transport.base import Transport
 from hvd_sparse.transport.diagnose import list_ranks
 from hvd_sparse.transport.wait import Waiter, shielded
 from hvd_sparse.version import VERSION
@@ -29,13 +29,13 @@ _COUNT_LIMIT = 2 * _native.MAX_RANKS
 Terms = Mapping[str, str]  # what must be alike on all ranks, by a label fit for a message
 
 
-class RollCall:
+class StatusAllreduce:
     """Sums small numbers over the ranks. They come in pairs of a flag and a number below 2**32."""
 
-    def __init__(self, world: World, name: str, *pairs: tuple[bool, int]) -> None:
+    def __init__(self, transport: Transport, name: str, *pairs: tuple[bool, int]) -> None:
         # Not int32: after a peer's death, Gloo aborts a rank that expects under 8 bytes.
         words = [flag + _COUNT_LIMIT * number for flag, number in pairs]
-        self.collective = world.allreduce(
+        self.collective = transport.allreduce(
             name, torch.tensor(words, dtype=torch.int64, device="cpu")
         )
 
@@ -60,11 +60,11 @@ def to_bytes(tensor: Tensor) -> bytes:
 
 def gather_json(waiter: Waiter, name: str, value: object, phase: str) -> list[Any]:
     """Every rank's value, in the order of the ranks. It waits."""
-    if waiter.world.size == 1:
+    if waiter.transport.size == 1:
         return [value]
     with shielded():
         sent = to_tensor(f"{json.dumps(value)}\n".encode())
-        lines = to_bytes(waiter.result(waiter.world.allgather(name, sent), (), phase))
+        lines = to_bytes(waiter.result(waiter.transport.allgather(name, sent), (), phase))
     return [json.loads(line) for line in lines.splitlines()]
 
 
@@ -79,7 +79,7 @@ def agree(waiter: Waiter, subject: str, terms: Terms) -> None:
     digests = gather_json(waiter, "hvd_sparse.agree", {"digest": digest}, "agreement")
     if any(theirs != digests[0] for theirs in digests):
         all_terms = gather_json(waiter, "hvd_sparse.terms", terms, "agreement")
-        raise disagreement(subject, all_terms, waiter.world.ranks)
+        raise disagreement(subject, all_terms, waiter.transport.ranks)
 
 
 def introduction(terms: Terms, facts: str, *, is_new: bool) -> _native.Introduction:

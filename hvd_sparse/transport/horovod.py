@@ -1,4 +1,4 @@
-"""A Horovod process set as a `World`."""
+"""A Horovod process set as a `Transport`."""
 
 # ruff: noqa: E402
 import ctypes
@@ -22,7 +22,7 @@ from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 from hvd_sparse import _native
 from hvd_sparse.errors import ExchangeError, TransportError
 from hvd_sparse.transport import horovod_shutdown
-from hvd_sparse.transport.base import Collective, World
+from hvd_sparse.transport.base import Collective, Transport
 from hvd_sparse.transport.staging import StagingQueue
 
 ALL_RANKS = hvd.global_process_set
@@ -82,8 +82,8 @@ def _link(process_set_id: int, rank: int, size: int) -> _native.Transport | None
 class _HorovodCollective:
     """One of Horovod's handles."""
 
-    def __init__(self, world: "HorovodWorld", handle: int) -> None:
-        self._world = world
+    def __init__(self, transport: "HorovodTransport", handle: int) -> None:
+        self._transport = transport
         self._handle = handle
         self._result: Tensor | None = None
         self._error: str | None = None  # kept, since Horovod forgets a handle that has failed
@@ -96,7 +96,7 @@ class _HorovodCollective:
         return self._result
 
     def _ask_horovod(self) -> None:
-        if not self._world.is_running():
+        if not self._transport.is_running():
             self._error = "Horovod was shut down on this rank"
         elif hvd.poll(self._handle):
             try:
@@ -104,7 +104,7 @@ class _HorovodCollective:
             except hvd.HorovodInternalError as error:
                 self._error = str(error)
             else:
-                del self._world.pinned[self._handle]
+                del self._transport.pinned[self._handle]
                 self._result = output if isinstance(output, Tensor) else output[0]
 
 
@@ -118,7 +118,7 @@ class _Refused:
         raise TransportError(self._reason)
 
 
-class HorovodWorld(World):
+class HorovodTransport(Transport):
     """A process set, from one `hvd.init()` until the next shutdown."""
 
     restart_advice = "Restart the job, or call hvd.shutdown() and hvd.init() on every rank."
@@ -130,7 +130,7 @@ class HorovodWorld(World):
         self._id = process_set.process_set_id
         self._run = _current_run()
         self.link = _link(self._id, self.rank, self.size) if self.is_native else None
-        horovod_shutdown.status.worlds.append(self)
+        horovod_shutdown.status.transports.append(self)
         self.has_nccl = bool(hvd.nccl_built())
         # By handle. A failed collective's stay: Horovod reports the failure before it lets go.
         self.pinned: dict[int, object] = {}
@@ -211,16 +211,16 @@ class HorovodWorld(World):
         return _HorovodCollective(self, handle)
 
 
-_worlds: dict[int, HorovodWorld] = {}
+_transports: dict[int, HorovodTransport] = {}
 
 
-def running_worlds() -> list[HorovodWorld]:
-    return [world for world in _worlds.values() if world.is_running()]
+def running_transports() -> list[HorovodTransport]:
+    return [transport for transport in _transports.values() if transport.is_running()]
 
 
-def world_of(process_set: Any) -> World | None:
-    """The set as it is now, or None on a rank outside it. In-process ranks pass their world."""
-    if isinstance(process_set, World):
+def transport_of(process_set: Any) -> Transport | None:
+    """The set as it is now, or None on a rank outside it. In-process ranks pass their transport."""
+    if isinstance(process_set, Transport):
         return process_set
     horovod_shutdown.require_horovod()
     if not isinstance(process_set, hvd.ProcessSet):
@@ -230,9 +230,9 @@ def world_of(process_set: Any) -> World | None:
             f"{process_set} is not registered. Pass it to hvd.init(process_sets=[...]) or"
             " hvd.add_process_set()."
         )
-    world = _worlds.get(process_set.process_set_id)
-    if world is None or not world.is_running():
+    transport = _transports.get(process_set.process_set_id)
+    if transport is None or not transport.is_running():
         if not process_set.included():
             return None
-        world = _worlds[process_set.process_set_id] = HorovodWorld(process_set)
-    return world
+        transport = _transports[process_set.process_set_id] = HorovodTransport(process_set)
+    return transport

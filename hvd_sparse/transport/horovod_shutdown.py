@@ -19,7 +19,7 @@ from horovod.torch import mpi_ops
 from hvd_sparse import _native
 from hvd_sparse.environment import Default, resolve_timeout
 from hvd_sparse.errors import NotInitializedError, StallError
-from hvd_sparse.transport.base import World
+from hvd_sparse.transport.base import Transport
 from hvd_sparse.transport.wait import deliver_interrupt, interrupts_held
 
 GRACE_S = 3.0
@@ -47,7 +47,7 @@ class _Closing:
 class _Status:
     """How far this process is in leaving Horovod."""
 
-    worlds: list[World] = field(default_factory=list)  # since the last shutdown
+    transports: list[Transport] = field(default_factory=list)  # since the last shutdown
     closing: _Closing | None = None
     forked: bool = False  # Horovod's thread stayed behind in the parent
     has_left: bool = False  # by either of those two
@@ -97,7 +97,7 @@ def shutdown() -> None:
 def _shut_down(*, is_hurried: bool) -> None:
     if status.forked or (status.closing is not None and status.closing.is_given_up):
         return
-    latest = max(status.worlds, key=lambda world: world.waited_at, default=None)
+    latest = max(status.transports, key=lambda transport: transport.waited_at, default=None)
     is_hurried |= latest is not None and latest.is_troubled
     patience_s = GRACE_S if is_hurried else GRACE_S + _timeout_s(latest)
     with interrupts_held():
@@ -118,9 +118,9 @@ def _shut_down(*, is_hurried: bool) -> None:
         )
 
 
-def _timeout_s(world: World | None) -> float:
+def _timeout_s(transport: Transport | None) -> float:
     with contextlib.suppress(ValueError):  # a bad HVD_SPARSE_TIMEOUT must not prevent a shutdown
-        return (world and world.timeout_s) or resolve_timeout(Default.DEFAULT)
+        return (transport and transport.timeout_s) or resolve_timeout(Default.DEFAULT)
     return 0.0
 
 
@@ -130,7 +130,7 @@ def _await_closing(deadline: float) -> bool:
         while status.closing is not None:
             if status.closing.join():
                 status.closing = None
-                status.worlds = []
+                status.transports = []
                 status.has_left = False
                 hvd.shutdown()  # only its bookkeeping is left
             elif time.monotonic() >= deadline:

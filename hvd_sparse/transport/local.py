@@ -9,7 +9,7 @@ from torch import Tensor
 
 from hvd_sparse import _native
 from hvd_sparse.errors import TransportError
-from hvd_sparse.transport.base import Collective, World
+from hvd_sparse.transport.base import Collective, Transport
 
 
 @dataclass
@@ -44,8 +44,8 @@ class _Hub:
         return call
 
 
-class LocalWorld(World):
-    """One of the ranks of `make_local_worlds`."""
+class LocalTransport(Transport):
+    """One of the ranks of `make_local_transports`."""
 
     def __init__(self, rank: int, size: int, host: str, hub: _Hub) -> None:
         super().__init__(rank, range(size), host)
@@ -77,11 +77,11 @@ class LocalWorld(World):
         return [self.allreduce(f"{name}.{i}", t, 1.0, scale) for i, t in enumerate(tensors)][-1]
 
 
-def make_local_worlds(hosts: Sequence[str], *, native: bool = True) -> list[LocalWorld]:
-    """One connected world for each rank, given each rank's host."""
+def make_local_transports(hosts: Sequence[str], *, native: bool = True) -> list[LocalTransport]:
+    """One connected transport for each rank, given each rank's host."""
     hub = _Hub()
-    worlds = [LocalWorld(rank, len(hosts), host, hub) for rank, host in enumerate(hosts)]
-    for world, link in zip(worlds, _native.make_local_transports(len(hosts)), strict=True):
-        world.is_native = native
-        world.link = link
-    return worlds
+    transports = [LocalTransport(rank, len(hosts), host, hub) for rank, host in enumerate(hosts)]
+    for transport, link in zip(transports, _native.make_local_transports(len(hosts)), strict=True):
+        transport.is_native = native
+        transport.link = link
+    return transports

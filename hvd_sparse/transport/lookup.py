@@ -7,24 +7,24 @@ from typing import Any
 import torch.distributed as dist
 
 from hvd_sparse.environment import DEFAULT_TIMEOUT_S
-from hvd_sparse.transport.base import World
+from hvd_sparse.transport.base import Transport
 
 
-def world_of(ranks: Any, timeout_s: float) -> World | None:
-    """Takes a Horovod process set, a torch.distributed group, a world, or None for all ranks."""
-    if isinstance(ranks, World):
+def transport_of(ranks: Any, timeout_s: float) -> Transport | None:
+    """Takes a Horovod process set, a process group, a transport, or None for all ranks."""
+    if isinstance(ranks, Transport):
         return ranks
     if _means_torch_distributed(ranks):
         from hvd_sparse.transport import c10d
 
-        return c10d.shared_world(ranks, timeout_s)
+        return c10d.shared_transport(ranks, timeout_s)
     from hvd_sparse.transport import horovod
 
-    return horovod.world_of(horovod.ALL_RANKS if ranks is None else ranks)
+    return horovod.transport_of(horovod.ALL_RANKS if ranks is None else ranks)
 
 
 def timeout_of(ranks: Any) -> float:
-    """The default timeout in seconds for what `world_of` takes: a process group has its own."""
+    """The default timeout in seconds for what `transport_of` takes: a process group has its own."""
     if _means_torch_distributed(ranks):
         from hvd_sparse.transport import c10d
 

@@ -28,7 +28,7 @@ import psutil
 from hvd_sparse.environment import read_variable
 from hvd_sparse.errors import TransportError
 from hvd_sparse.transport import sockets
-from hvd_sparse.transport.base import World
+from hvd_sparse.transport.base import Transport
 from hvd_sparse.transport.handshake import gather_json
 from hvd_sparse.transport.wait import Waiter, advance_all
 
@@ -45,12 +45,12 @@ _meshes: weakref.WeakSet["Mesh"] = weakref.WeakSet()
 
 
 class Mesh:
-    """One rank's connections. They close when its world ends, after all that was sent."""
+    """One rank's connections. They close when its transport ends, after all that was sent."""
 
-    def __init__(self, world: World, connections: Mapping[int, socket.socket]) -> None:
-        self._world = weakref.ref(world)
-        self._rank = world.rank
-        self._ranks = world.ranks
+    def __init__(self, transport: Transport, connections: Mapping[int, socket.socket]) -> None:
+        self._transport = weakref.ref(transport)
+        self._rank = transport.rank
+        self._ranks = transport.ranks
         self.connections = connections
         self._lock = threading.RLock()
         self._inbox: dict[tuple[int, str], deque[bytearray]] = defaultdict(deque)
@@ -108,8 +108,10 @@ class Mesh:
 
     def leave(self) -> None:
         """At exit. The peers may still need what this rank has sent."""
-        world = self._world()
-        patience_s = 0.0 if world is None or world.is_troubled else world.timeout_s or 0.0
+        transport = self._transport()
+        patience_s = (
+            0.0 if transport is None or transport.is_troubled else transport.timeout_s or 0.0
+        )
         deadline = time.monotonic() + EXIT_GRACE_S + patience_s
         self.close()
         while any(writer.is_alive() for writer in self._writers) and time.monotonic() < deadline:
@@ -147,18 +149,18 @@ class Mesh:
         """A rank that waits in Horovod's own `join` or `shutdown` runs no other code of ours."""
         whole_at = time.monotonic()
         while not self._is_closed.wait(WATCH_INTERVAL_S):
-            if (world := self._world()) is None or not world.is_running():
+            if (transport := self._transport()) is None or not transport.is_running():
                 self.close()
-            elif world.has_lost_a_rank():
+            elif transport.has_lost_a_rank():
                 if time.monotonic() > whole_at + LOSS_GRACE_S:
                     self._hang_up()
             else:
                 whole_at = time.monotonic()
-                next_plan = world.next_channel  # first, or it might be of a plan after the join
-                if world.has_joined():
+                next_plan = transport.next_channel  # first, or it might be of a plan after the join
+                if transport.has_joined():
                     self._pause(next_plan)
                     advance_all()  # the peers may need a delayed gradient's later phases
-            del world
+            del transport
 
     def _hang_up(self) -> None:
         """A host that has lost its power closes nothing, and elastic mode must learn of it."""
@@ -193,24 +195,26 @@ def _receive(connection: socket.socket, size: int) -> bytearray:
 
 def connect(waiter: Waiter, machines: Sequence[str]) -> Mesh | None:
     """Needs every rank, and waits. If any two cannot connect, all get None."""
-    world, token = waiter.world, secrets.token_bytes(16)
+    transport, token = waiter.transport, secrets.token_bytes(16)
     address = "127.0.0.1" if len(set(machines)) == 1 else _own_address(waiter, machines)
     if not all(gather_json(waiter, "hvd_sparse.mesh.placed", bool(address), "connecting")):
         return None
     connections: dict[int, socket.socket] = {}
-    with socket.create_server((address, 0), backlog=world.size) as listener:
+    with socket.create_server((address, 0), backlog=transport.size) as listener:
         own = {"address": address, "port": listener.getsockname()[1], "token": token.hex()}
         offers = gather_json(waiter, "hvd_sparse.mesh.offer", own, "connecting")
-        with ThreadPoolExecutor(max(world.rank, 1)) as pool:
-            called = list(pool.map(lambda offer: _call(offer, world.rank), offers[: world.rank]))
+        with ThreadPoolExecutor(max(transport.rank, 1)) as pool:
+            called = list(
+                pool.map(lambda offer: _call(offer, transport.rank), offers[: transport.rank])
+            )
         connections.update({peer: found for peer, found in enumerate(called) if found})
         # The kernel has queued each call by now, so that accepting them takes no waiting.
         is_whole = all(gather_json(waiter, "hvd_sparse.mesh.called", all(called), "connecting"))
         listener.settimeout(CONNECT_TIMEOUT_S)
         with contextlib.suppress(TimeoutError):
-            while is_whole and len(connections) < world.size - 1:
+            while is_whole and len(connections) < transport.size - 1:
                 connections.update(_answer(listener.accept()[0], token))
-    is_whole = connections.keys() == set(range(world.size)) - {world.rank}
+    is_whole = connections.keys() == set(range(transport.size)) - {transport.rank}
     if not all(gather_json(waiter, "hvd_sparse.mesh.answered", is_whole, "connecting")):
         for connection in connections.values():
             connection.close()
@@ -219,7 +223,7 @@ def connect(waiter: Waiter, machines: Sequence[str]) -> Mesh | None:
         connection.settimeout(None)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     sockets.keep_alive({connection.getpeername()[0] for connection in connections.values()})
-    return Mesh(world, connections)
+    return Mesh(transport, connections)
 
 
 def _own_address(waiter: Waiter, machines: Sequence[str]) -> str:
@@ -241,7 +245,7 @@ def _own_address(waiter: Waiter, machines: Sequence[str]) -> str:
         address
         for machine, addresses in zip(machines, everyones, strict=True)
         for address in addresses
-        if machine != machines[waiter.world.rank]
+        if machine != machines[waiter.transport.rank]
     }
     # An address that two hosts have is a local bridge's.
     own, remote = [address for address in own if address not in remote], remote.difference(own)

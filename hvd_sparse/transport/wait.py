@@ -16,7 +16,7 @@ from torch import Tensor
 
 from hvd_sparse.devices import Device
 from hvd_sparse.errors import ExchangeError, StallError, TransportError
-from hvd_sparse.transport.base import Collective, World
+from hvd_sparse.transport.base import Collective, Transport
 from hvd_sparse.transport.diagnose import list_names
 
 WARN_AFTER_S = 60.0
@@ -124,18 +124,20 @@ def advance_next() -> None:
 class Waiter:
     """Waits on behalf of one step, and puts that context into its errors."""
 
-    world: World
+    transport: Transport
     timeout_s: float
     step: int
 
     def describe(self, names: Sequence[str], phase: str) -> str:
         subject = f" of {list_names(names)}" if names else ""
-        rank = self.world.ranks[self.world.rank]
+        rank = self.transport.ranks[self.transport.rank]
         return f"On rank {rank}, at step {self.step}, the exchange{subject} (phase: {phase})"
 
     def failure(self, names: Sequence[str], phase: str, reason: str) -> ExchangeError:
         self._note_end(was_answered=False)
-        return ExchangeError(f"{self.describe(names, phase)} failed: {self.world.explain(reason)}")
+        return ExchangeError(
+            f"{self.describe(names, phase)} failed: {self.transport.explain(reason)}"
+        )
 
     def until(
         self,
@@ -154,7 +156,7 @@ class Waiter:
                     return
                 deliver_interrupt()
                 waited = time.monotonic() - begun
-                if not self.world.is_running():
+                if not self.transport.is_running():
                     raise self.failure(names, phase(), "")
                 if waited >= self.timeout_s:
                     raise StallError(
@@ -189,11 +191,11 @@ class Waiter:
             device.set_clock(mark)
 
     def _note_end(self, *, was_answered: bool) -> None:
-        self.world.waited_at = time.monotonic()
-        self.world.is_troubled = not was_answered
+        self.transport.waited_at = time.monotonic()
+        self.transport.is_troubled = not was_answered
         if was_answered:
-            self.world.timeout_s = self.timeout_s
+            self.transport.timeout_s = self.timeout_s
 
     def _stalled(self, names: Sequence[str], phase: str, waited: float) -> str:
-        blame = self.world.blame("is frozen, cut off, or has not come this far")
+        blame = self.transport.blame("is frozen, cut off, or has not come this far")
         return f"{self.describe(names, phase)} has waited {waited:.0f} s: {blame}"

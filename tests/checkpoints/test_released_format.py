@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 from trainee import Ledger, drain, on_ranks
 
 import hvd_sparse.torch as hvd
-from hvd_sparse.collective.feedback import Piece
+from hvd_sparse.allreduce.feedback import Piece
 
 FOLDER = Path(__file__).parent / "format-1"
 SHAPES = {"fc.weight": (64, 64), "größe/0": (3,)}
@@ -41,15 +41,15 @@ def as_lists(feedback):
 
 
 def test_each_rank_gets_what_it_saved():
-    def run(world):
-        optimizer = Ledger(SHAPES, world).optimizer
+    def run(transport):
+        optimizer = Ledger(SHAPES, transport).optimizer
         optimizer.load_feedback(FOLDER)
         position, (order, feedback) = (
             optimizer._sync.engine.planner.position,
             optimizer._sync.engine.saved_state(),
         )
         assert (position.step, order, position.settings) == (STEP, ORDER, SETTINGS)
-        assert as_lists(feedback) == as_lists(pieces_of(world.rank))
+        assert as_lists(feedback) == as_lists(pieces_of(transport.rank))
 
     on_ranks("ab", run)
 
@@ -59,13 +59,13 @@ def test_its_unsent_sum_arrives(hosts):
     weight = torch.arange(4096.0) * 3
     weight[[0, 1, 2048, 2049]] += torch.tensor([0.5, 0.25, 0.5, 0.25])
     expected = {"fc.weight": weight.view(64, 64), "größe/0": torch.tensor([2.0, 4.0, 7.0])}
-    for delivered in on_ranks(hosts, lambda world: drain(SHAPES, world, FOLDER)):
+    for delivered in on_ranks(hosts, lambda transport: drain(SHAPES, transport, FOLDER)):
         torch.testing.assert_close(delivered, expected, rtol=0, atol=0)
 
 
-def with_local_steps(world):
+def with_local_steps(transport):
     weight = torch.nn.Parameter(torch.zeros(4, 8))
-    options = {"process_set": world, "local_steps": 4, "timeout": 60}
+    options = {"process_set": transport, "local_steps": 4, "timeout": 60}
     adamw = torch.optim.AdamW([weight], lr=0.1)
     return weight, hvd.DistributedOptimizer(adamw, [("w", weight)], "balanced", **options)
 
@@ -73,10 +73,10 @@ def with_local_steps(world):
 def test_each_rank_gets_its_local_steps_back():
     folder = FOLDER.with_name("format-2")
 
-    def run(world):
-        tensors = load_file(next(folder.glob(f"*/rank-0000{world.rank}.safetensors")))
+    def run(transport):
+        tensors = load_file(next(folder.glob(f"*/rank-0000{transport.rank}.safetensors")))
         own = torch.load(io.BytesIO(tensors.pop("own").numpy().tobytes()))
-        weight, optimizer = with_local_steps(world)
+        weight, optimizer = with_local_steps(transport)
         optimizer.load_feedback(folder)
         local = optimizer._sync.local
         found = {

@@ -23,8 +23,8 @@ from inprocess import (
 
 import hvd_sparse.torch as hvd
 from hvd_sparse import _native, parse_spec
+from hvd_sparse.allreduce.cpp_schedule import torch_threads
 from hvd_sparse.codecs import Place
-from hvd_sparse.collective.native import torch_threads
 from hvd_sparse.environment import chosen_isa
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -154,12 +154,12 @@ def test_threads_change_no_bit(spec):
 def test_large_buckets_use_torchs_own_openmp_threads():
     script = """
 import os, torch, hvd_sparse
-from hvd_sparse.transport.local import make_local_worlds
+from hvd_sparse.transport.local import make_local_transports
 tensor = torch.ones(10**6)
 torch.set_num_threads(3)
 def threads(): return len(os.listdir("/proc/self/task"))
 before = threads()
-hvd_sparse.CompressedAllreduce(process_set=make_local_worlds("a")[0])(tensor)
+hvd_sparse.CompressedAllreduce(process_set=make_local_transports("a")[0])(tensor)
 after_ours = threads()
 tensor.exp()
 print("added", after_ours - before, threads() - after_ours)

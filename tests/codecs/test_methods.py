@@ -11,10 +11,10 @@ from inprocess import ENGINES, SPECS, Ranks, examples, kinds, lengths, make_inpu
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from hvd_sparse import parse_spec
+from hvd_sparse.allreduce.wire import HEADER_BYTES
 from hvd_sparse.codecs import ChunkSpec, Place
 from hvd_sparse.codecs.chunked import NATIVE_CODECS
 from hvd_sparse.codecs.parse import METHODS
-from hvd_sparse.collective.wire import HEADER_BYTES
 
 pytestmark = pytest.mark.filterwarnings("error")
 

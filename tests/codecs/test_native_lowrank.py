@@ -9,10 +9,10 @@ from inprocess import DTYPES, ISAS, KINDS, same_bits
 from torch.utils.dlpack import to_dlpack
 
 from hvd_sparse import _native
+from hvd_sparse.allreduce import matrix
+from hvd_sparse.allreduce.cpp_schedule import torch_threads
 from hvd_sparse.codecs.basis import draw_noise, orthogonalize
 from hvd_sparse.codecs.lowrank import MAX_RANK, LowRank
-from hvd_sparse.collective import matrix
-from hvd_sparse.collective.native import torch_threads
 
 FACTORS = {
     **KINDS,

@@ -11,10 +11,10 @@ from inprocess import Ranks, make_inputs
 from own_codec import Grid
 
 from hvd_sparse import Codec, parse_spec
+from hvd_sparse.allreduce.chunked import ChunkedBucket
+from hvd_sparse.allreduce.splits import Entry
 from hvd_sparse.codecs.parse import ADDED_METHODS
-from hvd_sparse.collective.chunked import Exchange
-from hvd_sparse.collective.splits import Entry
-from hvd_sparse.transport.local import make_local_worlds
+from hvd_sparse.transport.local import make_local_transports
 from hvd_sparse.transport.wait import Waiter
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -44,11 +44,14 @@ def test_it_gets_error_feedback(spec, layout):
 
 
 def test_it_shares_a_bucket_with_native_methods():
-    (world,), (tensor,) = make_local_worlds("a"), make_inputs(1, 5000, seed=0)
+    (transport,), (tensor,) = make_local_transports("a"), make_inputs(1, 5000, seed=0)
     entries = [Entry("a", 5000, parse_spec("sign")), Entry("b", 5000, Grid(2))]
-    exchange, outputs = Exchange(world, "x", entries, [[0]], tensor.device), torch.empty(2, 5000)
+    exchange, outputs = (
+        ChunkedBucket(transport, "x", entries, [[0]], tensor.device),
+        torch.empty(2, 5000),
+    )
     exchange.start([tensor, tensor], 0)
-    exchange.wait(Waiter(world, 20, 0))
+    exchange.wait(Waiter(transport, 20, 0))
     exchange.write(list(outputs), 1.0)
     assert torch.equal(outputs[0], Ranks("sign", 1)([tensor])[0])
     assert torch.equal(outputs[1], (2 * tensor).round() / 2)

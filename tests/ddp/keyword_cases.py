@@ -30,7 +30,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compr
 from wrapper_cases import scaled_steps
 
 from hvd_sparse import DisagreementError, cli
-from hvd_sparse.collective.native import NativeCoder
+from hvd_sparse.allreduce.cpp_schedule import NativeCoder
 from hvd_sparse.ddp import compress, should_stop
 
 SPECS = [

@@ -26,15 +26,15 @@ class _Collective(torch.autograd.Function):
 
 def noted_job(name, launched, **options):
     def connect(*arguments, real=c10d.connect, **keywords):
-        world = real(*arguments, **keywords)
-        world.has_nccl = True
+        transport = real(*arguments, **keywords)
+        transport.has_nccl = True
 
-        def allgather(label, *rest, real=world.allgather, **keywords):
+        def allgather(label, *rest, real=transport.allgather, **keywords):
             launched.extend([f"{name} {label}"] * label.endswith(".gather"))
             return real(label, *rest, **keywords)
 
-        world.allgather = allgather
-        return world
+        transport.allgather = allgather
+        return transport
 
     with mock.patch.object(c10d, "connect", connect):
         job = Job("safe", lambda: mlp(8), **options).train([0, 1])

@@ -23,7 +23,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 from hvd_sparse import FeedbackError
 from hvd_sparse.ddp import compress
-from hvd_sparse.engine import feedback_files
+from hvd_sparse.reducer import feedback_files
 
 SAMPLE = Path(__file__).parents[1] / "checkpoints/fsdp-shards"
 SHAPE = (128, 64)

@@ -33,7 +33,7 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
-from hvd_sparse.collective.chunked import Exchange
+from hvd_sparse.allreduce.chunked import ChunkedBucket
 from hvd_sparse.ddp import compress
 from hvd_sparse.transport.wait import advance_all
 
@@ -58,18 +58,18 @@ def case_gradients_are_reduced_when_backward_returns():
 
 def case_buckets_leave_during_the_backward_pass():
     job, started, seen = Job("safe").train(), [], []
-    start = Exchange.start
+    start = ChunkedBucket.start
 
     def record(exchange, *arguments):
         started.append(exchange)
         start(exchange, *arguments)
 
     def let_the_roll_call_return(_):
-        job.exchange._sync.engine.round.hear_roll_call()
+        job.exchange._sync.engine.round.wait_for_status()
 
     job.module[2][0].weight.register_hook(let_the_roll_call_return)
     job.module[0][0].bias.register_hook(lambda _: seen.append(len(started)))
-    with mock.patch.object(Exchange, "start", record):
+    with mock.patch.object(ChunkedBucket, "start", record):
         job.train([STEPS])
     assert seen == [len(started) - 1]
     assert len(started) > 2
@@ -386,7 +386,7 @@ def case_feedback_follows_a_scale_that_another_model_has_lowered():
 
 def case_later_phases_of_a_delayed_gradient_overlap_the_next_step():
     job = Job("extreme", staleness=1).train()
-    (in_flight,) = job.exchange._sync.engine.world.background[-1:]
+    (in_flight,) = job.exchange._sync.engine.transport.background[-1:]
     deadline = time.monotonic() + 60
     while not in_flight.is_over():
         advance_all()  # as any hook does

@@ -84,7 +84,7 @@ def train(wrap, options, rank, folder):
 
 def horovod_digests(root):
     import hvd_sparse.torch as hvd
-    from hvd_sparse.transport.local import make_local_worlds
+    from hvd_sparse.transport.local import make_local_transports
 
     def on_rank(ranks, options, folder):
         def wrap(options):
@@ -102,7 +102,7 @@ def horovod_digests(root):
     found = {}
     for hosts, native in (("abc", True), ("aabb", False)):
         for name, options in RUNS.items():
-            everyone = make_local_worlds(hosts, native=native)
+            everyone = make_local_transports(hosts, native=native)
             folder = root / f"{hosts} {name}"
             with ThreadPoolExecutor(len(hosts)) as pool:
                 runs = [pool.submit(on_rank, ranks, options, folder) for ranks in everyone]

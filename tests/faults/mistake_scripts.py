@@ -14,9 +14,9 @@ from rank_tools import USERS, VALUES, OptimizerUser, OpUser, gradient, note, ran
 
 import hvd_sparse.torch as hvd
 from hvd_sparse import CompressedAllreduce, DisagreementError, _native
-from hvd_sparse.collective import splits
+from hvd_sparse.allreduce import splits
 from hvd_sparse.transport import handshake
-from hvd_sparse.transport.horovod import world_of
+from hvd_sparse.transport.horovod import transport_of
 
 ODD_RANK = 1
 
@@ -221,7 +221,7 @@ def meets_unknown_horovod(stranger):
                 user = make(process_set=process_set)
                 user.step(3)
                 ranks.assert_identical(user.state(), process_set)
-    is_native = world_of(hvd.global_process_set).link is not None
+    is_native = transport_of(hvd.global_process_set).link is not None
     note(warnings=[str(warning.message) for warning in warned], is_native=is_native)
     hvd.barrier()
 

@@ -21,7 +21,7 @@ from rank_tools import USERS, await_note, note, rank
 import hvd_sparse
 import hvd_sparse.torch as hvd
 from hvd_sparse.transport import wait
-from hvd_sparse.transport.horovod import world_of
+from hvd_sparse.transport.horovod import transport_of
 
 TIMEOUT_S = 1.0
 STRIKES = {"killed": "SIGKILL", "frozen": "SIGSTOP", "cut_off": "cut"}
@@ -143,15 +143,15 @@ def is_late(user):
 def holds_the_gil_as_peer_leaves():
     """Horovod's thread drops the pending collectives meanwhile, under a lock."""
     warm_up("op")
-    world = world_of(hvd.global_process_set)
+    transport = transport_of(hvd.global_process_set)
     if is_victim():
         await_note(0, "holding")
         time.sleep(0.1)
         return
     pending = [
-        world.allreduce("lonely", torch.ones(2)),
-        world.allgather("lonely", torch.ones(2)),
-        world.alltoall("lonely", torch.ones(2), [1, 1], [1, 1]),
+        transport.allreduce("lonely", torch.ones(2)),
+        transport.allgather("lonely", torch.ones(2)),
+        transport.alltoall("lonely", torch.ones(2), [1, 1], [1, 1]),
     ]
     library = ctypes.PyDLL(mpi_ops.mpi_lib.__file__)  # its calls keep the GIL, as an enqueue does
     sys.setswitchinterval(1000)
@@ -162,7 +162,7 @@ def holds_the_gil_as_peer_leaves():
     sys.setswitchinterval(0.005)
     for collective in pending:
         with pytest.raises(hvd_sparse.ExchangeError, match="rank 1 has exited"):
-            wait.Waiter(world, 60, 0).result(collective, [], "any")
+            wait.Waiter(transport, 60, 0).result(collective, [], "any")
 
 
 def joins():

@@ -14,9 +14,9 @@ from device_job import Job
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
+from hvd_sparse.allreduce.triton_coder import Kind, constants_for
 from hvd_sparse.bench.simulated_gpu import META, SimulatedGpu
 from hvd_sparse.codecs.kernels import chunks, elimination, scaling
-from hvd_sparse.collective.triton_coder import Kind, constants_for
 from hvd_sparse.devices import KERNEL_OPTIONS
 from hvd_sparse.transport.wait import advance_all
 

@@ -16,11 +16,11 @@ import torch
 from device_job import CPU, KINDS, Job, assert_same, bits, draw, forbidding_waits, watching_launches
 
 from hvd_sparse import DisagreementError
+from hvd_sparse.allreduce import triton_coder
+from hvd_sparse.allreduce.feedback import SENDER, Piece
+from hvd_sparse.allreduce.residuals import Residuals
 from hvd_sparse.bench.simulated_gpu import SimulatedGpu
 from hvd_sparse.codecs.basis import eliminate
-from hvd_sparse.collective import triton_coder
-from hvd_sparse.collective.feedback import SENDER, Piece
-from hvd_sparse.collective.residuals import Residuals
 from hvd_sparse.devices import device_of
 from hvd_sparse.transport.wait import Waiter, advance_all
 
@@ -142,18 +142,18 @@ def spoil_headers(device):
     faults = {0: "no hvd_sparse message", 2: "wire format", 7: "is at step", 8: "other codecs"}
     for (place, fault), phase in zip(faults.items(), PHASES, strict=True):
         job = Job(device, [("sign", (9,), torch.float32)], "aabbcc")
-        send = job.worlds[0].alltoall
+        send = job.transports[0].alltoall
 
         def spoil(name, sent, *splits, send=send, place=place, phase=phase):
             sent[place] += 128 * name.endswith(phase)
             return send(name, sent, *splits)
 
-        job.worlds[0].alltoall = spoil
+        job.transports[0].alltoall = spoil
         job.start(job.inputs())
         errors = []
-        for world, exchange in zip(job.worlds, job.exchanges, strict=True):
+        for transport, exchange in zip(job.transports, job.exchanges, strict=True):
             try:
-                exchange.wait(Waiter(world, 120, 0))
+                exchange.wait(Waiter(transport, 120, 0))
                 exchange.write([torch.empty(9, device=device)], 1.0)()
             except DisagreementError as error:
                 errors.append(str(error))
@@ -261,10 +261,10 @@ def case_buffers_survive_allocator_churn_on_side_streams(device):
 def case_one_rank_through_horovods_collectives(device):
     """NCCL refuses two ranks on one GPU, so a lone one goes through every phase."""
     import hvd_sparse.torch as hvd
-    from hvd_sparse.transport.horovod import world_of
+    from hvd_sparse.transport.horovod import transport_of
 
     hvd.init()
-    job = Job(device, CHURNED, "a", [world_of(hvd.global_process_set)])
+    job = Job(device, CHURNED, "a", [transport_of(hvd.global_process_set)])
     churn(job, Job(CPU, CHURNED, "a", triton=False))
     assert set(job.sent) == {(f"x.0.{phase}", 0) for phase in PHASES}
     job.start(job.inputs())

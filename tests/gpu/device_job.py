@@ -12,12 +12,12 @@ if "TRITON_FOLDER" in os.environ:
     sys.path.insert(0, os.environ["TRITON_FOLDER"])
 
 from hvd_sparse import parse_spec
-from hvd_sparse.collective.feedback import add_up
-from hvd_sparse.collective.lowrank import make_exchange
-from hvd_sparse.collective.route import as_equals, group_into_nodes
-from hvd_sparse.collective.splits import Entry
+from hvd_sparse.allreduce.feedback import add_up
+from hvd_sparse.allreduce.lowrank import make_bucket
+from hvd_sparse.allreduce.route import as_equals, group_into_nodes
+from hvd_sparse.allreduce.splits import Entry
 from hvd_sparse.devices import device_of
-from hvd_sparse.transport.local import make_local_worlds
+from hvd_sparse.transport.local import make_local_transports
 from hvd_sparse.transport.wait import Waiter
 
 CPU = torch.device("cpu")
@@ -45,13 +45,13 @@ def bits(tensor):
 class Job:
     """Ranks in this process, each with one exchange, and a record of all that they send."""
 
-    def __init__(self, device, tensors, hosts, worlds=None, *, triton=True, rehearses=True):
+    def __init__(self, device, tensors, hosts, transports=None, *, triton=True, rehearses=True):
         """`tensors` holds a spec, a shape and a dtype for each."""
         self.device, self.tensors, self.sent, self.steps = device, tensors, {}, 0
-        self.worlds = worlds or make_local_worlds(hosts, native=not triton)
-        for world in self.worlds:
-            world.link = None  # so that what the compiled kernels send passes by here
-            world.rehearses = rehearses and len(hosts) == 1
+        self.transports = transports or make_local_transports(hosts, native=not triton)
+        for transport in self.transports:
+            transport.link = None  # so that what the compiled kernels send passes by here
+            transport.rehearses = rehearses and len(hosts) == 1
         shapes = [torch.Size(shape) for _, shape, _ in tensors]
         entries = [
             Entry(f"t{index}", shapes[index].numel(), parse_spec(spec))
@@ -60,17 +60,18 @@ class Job:
         nodes = group_into_nodes(hosts) if len(hosts) > 1 else as_equals(1)
         with mock.patch.dict(os.environ, HVD_SPARSE_TRITON=str(int(triton))):
             self.exchanges = [
-                make_exchange(world, "x", entries, shapes, nodes, device) for world in self.worlds
+                make_bucket(transport, "x", entries, shapes, nodes, device)
+                for transport in self.transports
             ]
-        for world in self.worlds:
-            world.alltoall, world.allgather = (
-                self._recording(world, collective)
-                for collective in (world.alltoall, world.allgather)
+        for transport in self.transports:
+            transport.alltoall, transport.allgather = (
+                self._recording(transport, collective)
+                for collective in (transport.alltoall, transport.allgather)
             )
 
-    def _recording(self, world, collective):
+    def _recording(self, transport, collective):
         def record(name, sent, *splits, **options):
-            self.sent[name, world.rank] = sent.clone()
+            self.sent[name, transport.rank] = sent.clone()
             return collective(name, sent, *splits, **options)
 
         return record
@@ -78,12 +79,12 @@ class Job:
     def inputs(self, kind=0):
         return [
             [
-                draw(shape, 1000 * self.steps + 50 * world.rank + index, kind).to(
+                draw(shape, 1000 * self.steps + 50 * transport.rank + index, kind).to(
                     self.device, dtype
                 )
                 for index, (_, shape, dtype) in enumerate(self.tensors)
             ]
-            for world in self.worlds
+            for transport in self.transports
         ]
 
     def start(self, inputs):
@@ -94,10 +95,10 @@ class Job:
     def finish(self):
         """Each rank's verdict and outputs, then what it has not sent."""
         found = []
-        for world, exchange in zip(self.worlds, self.exchanges, strict=True):
-            exchange.wait(Waiter(world, 120, self.steps))
+        for transport, exchange in zip(self.transports, self.exchanges, strict=True):
+            exchange.wait(Waiter(transport, 120, self.steps))
             outputs = [torch.empty(s, dtype=t, device=self.device) for _, s, t in self.tensors]
-            if not world.rehearses and world.size == 1:  # its payloads meet no collective
+            if not transport.rehearses and transport.size == 1:  # its payloads meet no collective
                 self.sent["own", 0] = exchange._splits[0].bucket._result.clone()
             is_finite = exchange.write(outputs, 1 / 3)()
             unsent = [

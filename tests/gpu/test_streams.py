@@ -10,11 +10,11 @@ import torch
 
 import hvd_sparse.torch as hvd
 from hvd_sparse import devices
+from hvd_sparse.allreduce.triton_coder import TritonCoder
 from hvd_sparse.bench import launches
 from hvd_sparse.bench.simulated_gpu import META, Cuda, SimulatedGpu, Watch
 from hvd_sparse.bench.simulated_peers import Cluster, HorovodLike
-from hvd_sparse.collective.triton_coder import TritonCoder
-from hvd_sparse.engine.config import Config
+from hvd_sparse.reducer.config import Config
 
 SHAPES = [(1024, 2048), (2048,), (2048, 1024), (1024,), (1024, 2048), (64, 64)]
 
@@ -161,20 +161,20 @@ def test_under_ddp_every_phase_overlaps_the_backward_pass():
 def test_while_a_rank_has_joined_horovod_gets_only_host_tensors(dtype):
     """Its zeros are on one device, and Horovod picks NCCL or MPI by each rank's own tensor."""
     with SimulatedGpu() as gpu, Watch(gpu.cuda):
-        world = HorovodLike(Cluster(2, 2), gpu)
+        transport = HorovodLike(Cluster(2, 2), gpu)
         weight = torch.empty(64, dtype=dtype, device=META, requires_grad=True)
         plain = torch.optim.SGD([weight], lr=0.1)
-        optimizer = hvd.DistributedOptimizer(plain, [("weight", weight)], process_set=world)
+        optimizer = hvd.DistributedOptimizer(plain, [("weight", weight)], process_set=transport)
         on_the_gpu = []
         for present in (4, 4, 3, 3):
 
             def allreduce(name, tensor, *_, present=present):
-                with mock.patch.object(world, "size", present):
-                    return HorovodLike.allreduce(world, name, tensor)
+                with mock.patch.object(transport, "size", present):
+                    return HorovodLike.allreduce(transport, name, tensor)
 
-            world.allreduce = allreduce
-            before = world.stream.clock[id(world.stream)]
+            transport.allreduce = allreduce
+            before = transport.stream.clock[id(transport.stream)]
             weight.sum().backward()
             optimizer.step()
-            on_the_gpu.append(world.stream.clock[id(world.stream)] - before)
+            on_the_gpu.append(transport.stream.clock[id(transport.stream)] - before)
     assert on_the_gpu == [1, 1, 0, 0]

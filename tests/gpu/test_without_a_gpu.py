@@ -15,7 +15,7 @@ import triton_cases
 from hvd_sparse import cli
 from hvd_sparse.bench.simulated_gpu import Cuda
 from hvd_sparse.devices import Gpu
-from hvd_sparse.transport.local import make_local_worlds
+from hvd_sparse.transport.local import make_local_transports
 from hvd_sparse.transport.staging import Staged
 
 VERSIONS = ["3.6.0", "3.7.1", "3.9.0"]  # the Makefile's
@@ -98,11 +98,11 @@ def test_the_benchmark_explains_a_missing_device(device, message, capsys):
 
 
 def test_ranks_sum_densely_only_where_that_stays_on_the_gpus():
-    worlds = make_local_worlds("aabb")
-    assert len({world.host_for(has_gpu_tensors=True) for world in worlds}) == 4
-    for world in worlds:
-        world.has_nccl = True
-    assert len({world.host_for(has_gpu_tensors=True) for world in worlds}) == 2
+    transports = make_local_transports("aabb")
+    assert len({transport.host_for(has_gpu_tensors=True) for transport in transports}) == 4
+    for transport in transports:
+        transport.has_nccl = True
+    assert len({transport.host_for(has_gpu_tensors=True) for transport in transports}) == 2
 
 
 def test_a_mark_tells_by_the_hosts_clock_when_it_passed():

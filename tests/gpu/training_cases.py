@@ -23,7 +23,7 @@ import hvd_sparse.ddp
 from hvd_sparse.bench.simulated_gpu import SimulatedGpu
 from hvd_sparse.codecs.parse import PRESETS
 from hvd_sparse.transport import c10d
-from hvd_sparse.transport.base import World
+from hvd_sparse.transport.base import Transport
 
 WARMUP_STEPS = 2
 OVERFLOW_STEP = 3
@@ -33,7 +33,7 @@ def start(device, store, rank=0, ranks=1, backend="nccl"):
     torch.set_num_threads(1)
     np.seterr(all="ignore")  # for the interpreter
     warnings.filterwarnings("error", message=".*(hvd_sparse|step\\(\\)|residual)")
-    World.rehearses = ranks == 1
+    Transport.rehearses = ranks == 1
     if device.type == "cuda":
         torch.cuda.set_device(device)
     else:
@@ -51,9 +51,9 @@ def as_a_gpu(device):
         return
 
     def connect(*arguments, real=c10d.connect):
-        world = real(*arguments)
-        world.has_nccl = world.size == 1
-        return world
+        transport = real(*arguments)
+        transport.has_nccl = transport.size == 1
+        return transport
 
     with SimulatedGpu(device), mock.patch.object(c10d, "connect", connect):
         yield

@@ -12,12 +12,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import hvd_sparse.torch as hvd
 from hvd_sparse import CompressedAllreduce, DisagreementError
 from hvd_sparse.bench.simulated_gpu import SimulatedGpu
-from hvd_sparse.transport.horovod import world_of
+from hvd_sparse.transport.horovod import transport_of
 
 
 def on_the_device_path(on_ranks=(0, 1, 2)):
-    world = world_of(hvd.global_process_set)
-    return mock.patch.object(world, "is_native", hvd.rank() not in on_ranks)
+    transport = transport_of(hvd.global_process_set)
+    return mock.patch.object(transport, "is_native", hvd.rank() not in on_ranks)
 
 
 def case_kernels_share_a_job_with_the_native_op():
@@ -91,9 +91,9 @@ def case_a_bad_header_raises_in_synchronize_on_every_rank():
 
 @contextlib.contextmanager
 def as_gpus_with_nccl(host="here"):
-    world = world_of(hvd.global_process_set)
-    with SimulatedGpu(device_job.CPU), mock.patch.multiple(world, has_nccl=True, host=host):
-        yield world
+    transport = transport_of(hvd.global_process_set)
+    with SimulatedGpu(device_job.CPU), mock.patch.multiple(transport, has_nccl=True, host=host):
+        yield transport
 
 
 def train(spec, steps, **options):
@@ -106,11 +106,13 @@ def train(spec, steps, **options):
 
 def case_dense_steps_are_summed_in_place_and_deliver_what_a_lossy_method_left():
     mean = sum(device_job.draw((64, 80), rank) for rank in range(3)) / 3
-    with as_gpus_with_nccl() as world:
+    with as_gpus_with_nccl() as transport:
         weights, optimizer, backward = train("sign", 3, momentum="keep")
         assert (weights[0] - (1 - 0.3 * mean)).abs().max() > 0.01
         optimizer.set_compression("none")
-        with mock.patch.object(world, "allreduce_many", side_effect=world.allreduce_many) as many:
+        with mock.patch.object(
+            transport, "allreduce_many", side_effect=transport.allreduce_many
+        ) as many:
             backward()
             optimizer.step()
     assert many.call_count == 2
@@ -136,7 +138,7 @@ def case_buckets_that_take_turns_at_a_nodes_dense_sum_give_the_hosts_bits():
     host = "ab"[hvd.rank() // 2]
     for staleness in (0, 1):
         options = {"staleness": staleness, "warmup_steps": 0}
-        with mock.patch.object(world_of(hvd.global_process_set), "host", host):
+        with mock.patch.object(transport_of(hvd.global_process_set), "host", host):
             expected, optimizer, _ = train("quant:4", 3, **options)
             optimizer.flush()
         with as_gpus_with_nccl(host):

@@ -15,7 +15,7 @@ from threads import Rank, adam, assert_same, noise, on_ranks, replicas, sgd, slo
 import hvd_sparse
 import hvd_sparse.torch as hvd
 from hvd_sparse import CompressedAllreduce, parse_spec
-from hvd_sparse.transport.local import make_local_worlds
+from hvd_sparse.transport.local import make_local_transports
 
 
 @pytest.mark.parametrize(
@@ -31,17 +31,17 @@ from hvd_sparse.transport.local import make_local_worlds
     ],
 )
 def test_each_way_to_name_the_ops_reduction(options, result):
-    def work(world):
-        allreduce = CompressedAllreduce("none", process_set=world, **options)
-        return allreduce(torch.full((3,), world.rank + 1.0)).tolist()
+    def work(transport):
+        allreduce = CompressedAllreduce("none", process_set=transport, **options)
+        return allreduce(torch.full((3,), transport.rank + 1.0)).tolist()
 
     assert on_ranks(work) == [[result] * 3] * 2
 
 
 def test_the_ops_defaults_match_a_peer_that_spells_them_out():
-    def work(world):
-        arguments = ("quant:4", "allreduce", "average") if world.rank else ()
-        return CompressedAllreduce(*arguments, process_set=world, timeout=20)(noise((5000,), 0))
+    def work(transport):
+        arguments = ("quant:4", "allreduce", "average") if transport.rank else ()
+        return CompressedAllreduce(*arguments, process_set=transport, timeout=20)(noise((5000,), 0))
 
     first, second = on_ranks(work)
     assert torch.equal(first, second)
@@ -55,15 +55,15 @@ def test_the_op_refuses_auto():
 
 def test_the_variable_gives_the_timeout_unless_the_script_does(monkeypatch):
     def late_sum(**options):
-        def work(world):
-            allreduce = CompressedAllreduce("none", op="sum", process_set=world, **options)
-            time.sleep(0.5 * world.rank)
+        def work(transport):
+            allreduce = CompressedAllreduce("none", op="sum", process_set=transport, **options)
+            time.sleep(0.5 * transport.rank)
             return allreduce(torch.ones(1)).item()
 
         return on_ranks(work)
 
     monkeypatch.setenv("HVD_SPARSE_TIMEOUT", "0.05")
-    without_its_peer = CompressedAllreduce(process_set=make_local_worlds("aa")[0])
+    without_its_peer = CompressedAllreduce(process_set=make_local_transports("aa")[0])
     with pytest.raises(hvd_sparse.StallError):
         without_its_peer(torch.ones(1))
     assert late_sum(timeout=None) == [2, 2]
@@ -100,8 +100,8 @@ def test_options_after_auto_belong_to_its_ceiling():
 
 def test_a_spec_is_immutable_and_works_wherever_its_text_does():
     def trained(form):
-        def work(world):
-            rank = Rank(world, compression=form("quant:2")).train(2)
+        def work(transport):
+            rank = Rank(transport, compression=form("quant:2")).train(2)
             rank.optimizer.set_compression({"head": form("quant:8"), "*": form("topk:0.1")})
             rank.train(2).optimizer.set_compression(form("bf16"))
             return rank.train(2)
@@ -115,7 +115,7 @@ def test_a_spec_is_immutable_and_works_wherever_its_text_does():
 
 def test_stats_have_every_documented_field():
     # In one process, an exchange takes time only on the rank that comes first.
-    trained = on_ranks(lambda world: Rank(world, compression="quant:4").train(3))
+    trained = on_ranks(lambda transport: Rank(transport, compression="quant:4").train(3))
     stats = max((rank.optimizer.stats() for rank in trained), key=lambda own: own.exchange_seconds)
     fields = ["steps", "bytes_sent", "dense_bytes", "collectives", "residual_norm"]
     fields += [f"{stage}_seconds" for stage in ("encode", "wait", "decode", "exchange")]
@@ -137,16 +137,18 @@ def test_the_loggers_level_silences_rank_zeros_line(level, lines, caplog, capsys
 @pytest.mark.parametrize("prefix", ["module.", "_orig_mod.", "_orig_mod.module."])
 @pytest.mark.parametrize("is_saved_with_it", [True, False])
 def test_feedback_loads_with_or_without_a_wrappers_prefix(prefix, is_saved_with_it, tmp_path):
-    def wrapped(world, has_prefix):
-        rank = Rank(world, lambda weights: sgd(weights, momentum=0), slope)
+    def wrapped(transport, has_prefix):
+        rank = Rank(transport, lambda weights: sgd(weights, momentum=0), slope)
         named = [(prefix * has_prefix + name, weight) for name, weight in rank.model.items()]
-        hvd.DistributedOptimizer(rank.optimizer, named, "topk:0.1", process_set=world, timeout=60)
+        hvd.DistributedOptimizer(
+            rank.optimizer, named, "topk:0.1", process_set=transport, timeout=60
+        )
         return rank
 
-    def work(world):
-        saver = wrapped(world, is_saved_with_it).train(2)
+    def work(transport):
+        saver = wrapped(transport, is_saved_with_it).train(2)
         saver.optimizer.save_feedback(str(tmp_path))  # A folder may be given as text.
-        loader = wrapped(world, not is_saved_with_it)
+        loader = wrapped(transport, not is_saved_with_it)
         loader.model.load_state_dict(saver.model.state_dict())
         loader.optimizer.load_feedback(str(tmp_path))
         loader.steps = saver.steps
@@ -157,7 +159,9 @@ def test_feedback_loads_with_or_without_a_wrappers_prefix(prefix, is_saved_with_
 
 def test_the_index_names_the_level_of_auto(tmp_path):
     on_ranks(
-        lambda world: Rank(world, compression="auto").train(1).optimizer.save_feedback(tmp_path)
+        lambda transport: (
+            Rank(transport, compression="auto").train(1).optimizer.save_feedback(tmp_path)
+        )
     )
     with safe_open(tmp_path / "feedback-index.safetensors", "pt") as index:
         level = json.loads(index.metadata()["contents"])["settings"]["auto_rung"]
@@ -165,11 +169,11 @@ def test_the_index_names_the_level_of_auto(tmp_path):
 
 
 def test_a_delayed_gradient_can_be_flushed_through_a_scaler():
-    def work(world, scale):
-        rank = Rank(world, adam, slope, compression="none", staleness=1, momentum="keep")
+    def work(transport, scale):
+        rank = Rank(transport, adam, slope, compression="none", staleness=1, momentum="keep")
         scaler, optimizer = torch.amp.GradScaler("cpu", init_scale=scale), rank.optimizer
         optimizer.zero_grad()
-        scaler.scale(slope(rank.model, 0, world.rank)).backward()
+        scaler.scale(slope(rank.model, 0, transport.rank)).backward()
         scaler.step(optimizer)
         scaler.update()
         assert optimizer.flush(step=False)
@@ -178,7 +182,10 @@ def test_a_delayed_gradient_can_be_flushed_through_a_scaler():
             scaler.step(optimizer)
         return rank
 
-    flushed, plain = replicas(lambda world: work(world, 1024.0)), Rank(None, adam, slope).train(1)
+    flushed, plain = (
+        replicas(lambda transport: work(transport, 1024.0)),
+        Rank(None, adam, slope).train(1),
+    )
     states = (rank.optimizer.state_dict()["state"] for rank in (flushed, plain))
     torch.testing.assert_close(*states)
 

@@ -18,8 +18,8 @@ from threads import Rank, on_ranks
 
 import hvd_sparse.torch as hvd
 from hvd_sparse import LoadBalancingBatchSampler, cli
-from hvd_sparse.engine import trace
-from hvd_sparse.engine.stages import STAGES
+from hvd_sparse.reducer import trace
+from hvd_sparse.reducer.stages import STAGES
 from hvd_sparse.report.reading import read_folder
 from hvd_sparse.report.summary import Summary
 from hvd_sparse.report.verdict import verdict
@@ -30,8 +30,8 @@ LOCAL = "Try local_steps=4"
 
 
 def test_stats_count_what_the_exchange_did():
-    def work(world):
-        rank = Rank(world, compression={"body": "topk:0.01", "*": "none"}, groups=3).train(4)
+    def work(transport):
+        rank = Rank(transport, compression={"body": "topk:0.01", "*": "none"}, groups=3).train(4)
         pieces = rank.optimizer._sync.engine.saved_state()[1]["body"]
         return rank.optimizer.stats(), torch.cat([piece.values for piece in pieces]).norm()
 
@@ -46,9 +46,9 @@ def test_stats_count_what_the_exchange_did():
 
 
 def test_stages_show_in_the_torch_profiler():
-    def work(world):
-        rank = Rank(world).train(1)
-        if world.rank:
+    def work(transport):
+        rank = Rank(transport).train(1)
+        if transport.rank:
             return rank.train(1)
         with torch.profiler.profile() as profile:
             rank.train(1)
@@ -61,16 +61,16 @@ def test_stages_show_in_the_torch_profiler():
 def traced(tmp_path_factory):
     """Rank 1 pauses before each backward pass, and both pause before each step."""
 
-    def work(world):
+    def work(transport):
         model = threads.make_model()
         names = {"body": f"{HOSTILE}.weight", "head": "head.weight", "bias": "head.bias"}
         plain = threads.sgd(list(model.values()))
         named = [(names[name], parameter) for name, parameter in model.items()]
-        optimizer = hvd.DistributedOptimizer(plain, named, process_set=world, warmup_steps=3)
+        optimizer = hvd.DistributedOptimizer(plain, named, process_set=transport, warmup_steps=3)
         for step in range(6):
-            time.sleep(3 * PAUSE_S * world.rank)
+            time.sleep(3 * PAUSE_S * transport.rank)
             optimizer.zero_grad()
-            threads.bowl(model, step, world.rank).backward()
+            threads.bowl(model, step, transport.rank).backward()
             optimizer.synchronize()
             time.sleep(PAUSE_S)
             with optimizer.skip_synchronize():
@@ -212,8 +212,8 @@ def test_a_trace_of_the_first_release_opens(tmp_path, capsys, monkeypatch):
 
 
 def test_a_trace_shows_whether_the_job_has_the_sampler(traced, tmp_path, monkeypatch):
-    def work(world):
-        rank = Rank(world)
+    def work(transport):
+        rank = Rank(transport)
         sampler = LoadBalancingBatchSampler(range(2), 2, rank.optimizer)
         for _ in sampler:
             sampler.weigh(1.0)
@@ -262,11 +262,11 @@ def test_the_trace_is_bounded_and_whole_after_every_step(tmp_path, monkeypatch):
     monkeypatch.setenv("HVD_SPARSE_TRACE", str(tmp_path))
     monkeypatch.setattr(trace, "MAX_BYTES", 10_000)
 
-    def work(world):
-        rank, sizes = Rank(world), []
+    def work(transport):
+        rank, sizes = Rank(transport), []
         for _ in range(12):
             rank.train(1)
-            text = (tmp_path / f"rank-0000{world.rank}.optimizer-0.json").read_text()
+            text = (tmp_path / f"rank-0000{transport.rank}.optimizer-0.json").read_text()
             assert json.loads(text)["traceEvents"]
             sizes.append(len(text))
         assert sizes[0] < sizes[-2] == sizes[-1] <= 10_000
@@ -317,9 +317,9 @@ def test_a_full_disk_leaves_a_file_that_perfetto_can_open(tmp_path, monkeypatch)
 
 def test_jobs_in_one_folder_stay_apart_until_a_later_one_replaces_them(tmp_path, monkeypatch):
     def start(compression):
-        def work(world):
-            world.process = f"{compression} {world.rank}"
-            return Rank(world, compression=compression).train(2)
+        def work(transport):
+            transport.process = f"{compression} {transport.rank}"
+            return Rank(transport, compression=compression).train(2)
 
         monkeypatch.setattr(trace, "_numbers", defaultdict(itertools.count))  # as in a new process
         return on_ranks(work)
@@ -330,7 +330,7 @@ def test_jobs_in_one_folder_stay_apart_until_a_later_one_replaces_them(tmp_path,
 
     monkeypatch.setenv("HVD_SPARSE_TRACE", str(tmp_path))
     running = [*start("quant:8"), *start("fp16")]
-    on_ranks(lambda world: running[world.rank].train(3) and None)
+    on_ranks(lambda transport: running[transport.rank].train(3) and None)
     # Which job gets a rank's plain name depends on the order in which they start.
     one, other = tmp_path.glob("rank-00001.*")
     texts = one.read_text(), other.read_text()

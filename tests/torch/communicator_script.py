@@ -3,15 +3,15 @@
 if __name__ == "__main__":
     from mpi4py import MPI
 
-    world = MPI.COMM_WORLD
-    trainers = world.Split(world.rank % 2, key=-world.rank)
-    if world.rank != 1:
+    transport = MPI.COMM_WORLD
+    trainers = transport.Split(transport.rank % 2, key=-transport.rank)
+    if transport.rank != 1:
         import dropin_cases
 
         import hvd_sparse.torch as hvd
 
         def init():
             hvd.init(comm=trainers)
-            assert (hvd.rank(), hvd.size()) == (int(world.rank == 0), 2)
+            assert (hvd.rank(), hvd.size()) == (int(transport.rank == 0), 2)
 
         dropin_cases.main(init)

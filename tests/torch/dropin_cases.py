@@ -18,8 +18,8 @@ from sparse_cases import *  # noqa: F403
 from staleness_cases import *  # noqa: F403
 
 import hvd_sparse.torch as hvd
-from hvd_sparse.engine import plan
-from hvd_sparse.transport.horovod import world_of
+from hvd_sparse.reducer import plan
+from hvd_sparse.transport.horovod import transport_of
 
 # Where the schedule, the back end or the number of ranks could matter.
 CORE = [
@@ -56,9 +56,9 @@ PORTABLE = [
 
 
 def on_the_portable_path(case):
-    world = world_of(hvd.global_process_set)
-    assert world.link is not None
-    with mock.patch.object(world, "is_native", False):
+    transport = transport_of(hvd.global_process_set)
+    assert transport.link is not None
+    with mock.patch.object(transport, "is_native", False):
         case()
 
 

@@ -78,8 +78,8 @@ def case_a_join_that_one_rank_is_too_briefly_in_to_say_so():
     hvd.join()  # Horovod's own, in an earlier case, has left the ranks' counts of calls apart
     model = seeded(two_halves)
     optimizer = ours(sgd(model.parameters()), model, staleness=1, warmup_steps=0)
-    world = optimizer._sync.engine.world
-    with mock.patch.object(world, "has_joined", return_value=False) as has_joined:
+    transport = optimizer._sync.engine.transport
+    with mock.patch.object(transport, "has_joined", return_value=False) as has_joined:
         for step in range(4):
             optimizer.zero_grad()
             (loss := loss_of(model, step)).backward()

@@ -8,7 +8,7 @@ import torch
 from trainee import Trainee
 
 import hvd_sparse.torch as hvd
-from hvd_sparse.transport.horovod import world_of
+from hvd_sparse.transport.horovod import transport_of
 
 
 def case_local_steps_on_a_node_of_two():
@@ -16,7 +16,7 @@ def case_local_steps_on_a_node_of_two():
     node = max(hvd.rank(), 1) if hvd.size() > 2 else hvd.rank()
     trainee, scaler = Trainee(compression="balanced", local_steps=3), torch.amp.GradScaler("cpu")
     trainee.broadcast()
-    with mock.patch.object(world_of(hvd.global_process_set), "host", f"node {node}"):
+    with mock.patch.object(transport_of(hvd.global_process_set), "host", f"node {node}"):
         for step in range(6):
             trainee.optimizer.zero_grad()
             loss = trainee.model(torch.full((2, 96), hvd.rank() + 0.5), step).mean()

@@ -34,7 +34,7 @@ from training import (
 )
 
 import hvd_sparse.torch as hvd
-from hvd_sparse.collective.chunked import Exchange
+from hvd_sparse.allreduce.chunked import ChunkedBucket
 from hvd_sparse.torch import arguments
 from hvd_sparse.transport.wait import advance_all
 
@@ -144,7 +144,7 @@ def case_stats():
 
 def case_buckets_leave_during_the_backward_pass():
     """The pass stops short of the first layer, until a bucket has made its whole way."""
-    started, start, reached = [], Exchange.start, []
+    started, start, reached = [], ChunkedBucket.start, []
 
     def record(exchange, *args):
         start(exchange, *args)
@@ -165,7 +165,7 @@ def case_buckets_leave_during_the_backward_pass():
 
     model, optimizer = wrapped()
     loop(model, optimizer, range(1))
-    with mock.patch.object(Exchange, "start", record):
+    with mock.patch.object(ChunkedBucket, "start", record):
         for step in range(1, STEPS):
             started.clear()
             optimizer.zero_grad()

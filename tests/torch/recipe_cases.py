@@ -13,7 +13,7 @@ from training import SPEC, adam, assert_equal, by_hand, loop, mlp, ours, seeded,
 
 import hvd_sparse.torch as hvd
 from hvd_sparse.codecs.recipes import Recipe
-from hvd_sparse.engine import config
+from hvd_sparse.reducer import config
 
 with_a_recipe = mock.patch.object(
     config, "recipe_for", lambda spec, _: Recipe() if spec.lossless else Recipe(0.5, 0.9)

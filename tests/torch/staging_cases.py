@@ -11,7 +11,7 @@ from pretend_gpu import DEVICE, OnGpu
 from torch import nn
 
 import hvd_sparse.torch as hvd
-from hvd_sparse.transport.horovod import world_of
+from hvd_sparse.transport.horovod import transport_of
 
 NAMES = ["first", "second", "third"]
 JOIN_DEVICE = -1 if horovod.cuda_built() else DEVICE.index  # such a build would call the driver
@@ -94,13 +94,13 @@ def case_elastic_state():
 
 @on_the_gpu
 def case_each_collective_of_the_transport():
-    world, rank = world_of(hvd.global_process_set), hvd.rank()
+    transport, rank = transport_of(hvd.global_process_set), hvd.rank()
     waits = OnGpu.waits
     started = [
-        (world.allreduce("sum", draw(rank).to(DEVICE), 2.0, 0.25), (draw(0) + draw(1)) / 2),
-        (world.allgather("rows", draw(rank)[:rank].to(DEVICE)), draw(1)[:1]),  # rank 0 has none
+        (transport.allreduce("sum", draw(rank).to(DEVICE), 2.0, 0.25), (draw(0) + draw(1)) / 2),
+        (transport.allgather("rows", draw(rank)[:rank].to(DEVICE)), draw(1)[:1]),  # rank 0 has none
         (
-            world.alltoall("halves", draw(rank).to(DEVICE), [2, 2], [2, 2]),
+            transport.alltoall("halves", draw(rank).to(DEVICE), [2, 2], [2, 2]),
             torch.cat([draw(sender).chunk(2)[rank] for sender in range(2)]),
         ),
     ]

@@ -8,9 +8,9 @@ import pytest
 import torch
 from threads import Rank, bowl, on_ranks, recipe, sgd, slope
 
+from hvd_sparse.allreduce.feedback import add_up
 from hvd_sparse.codecs import parse_spec
-from hvd_sparse.collective.feedback import add_up
-from hvd_sparse.engine import guard
+from hvd_sparse.reducer import guard
 
 STEPS = 100
 
@@ -18,8 +18,10 @@ STEPS = 100
 def watched(loss=bowl, lr=1e-4, compression="topk:0.01", momentum="keep", steps=STEPS):
     """Returns the first rank, and the warnings of both."""
 
-    def work(world):
-        rank = Rank(world, sgd, loss, compression=compression, momentum=momentum, warmup_steps=0)
+    def work(transport):
+        rank = Rank(
+            transport, sgd, loss, compression=compression, momentum=momentum, warmup_steps=0
+        )
         for step in range(steps):
             rank.group["lr"] = lr(step) if callable(lr) else lr
             rank.train(1)

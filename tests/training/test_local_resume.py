@@ -7,9 +7,9 @@ import torch
 from threads import Rank, adamw, digest, local, on_ranks, replicas, sgd, slope
 
 
-def resumed(world, folder, **options):
+def resumed(transport, folder, **options):
     """As a script does it: rank 0's checkpoint, and then the feedback."""
-    rank = local(world, **options)
+    rank = local(transport, **options)
     state = torch.load(folder / "state.pt")
     rank.model.load_state_dict(state["model"])
     rank.optimizer.load_state_dict(state["optimizer"])
@@ -18,8 +18,8 @@ def resumed(world, folder, **options):
     return rank
 
 
-def save(rank, world, folder):
-    if world.rank == 0:
+def save(rank, transport, folder):
+    if transport.rank == 0:
         state = {"model": rank.model.state_dict(), "optimizer": rank.optimizer.state_dict()}
         torch.save({**state, "steps": rank.steps}, folder / "state.pt")
     rank.optimizer.save_feedback(folder)
@@ -31,18 +31,20 @@ def save(rank, world, folder):
 def test_a_resume_is_exact(tmp_path, saved_at, dtype):
     options = {"make_optimizer": adamw, "warmup_steps": 2, "dtype": dtype}
 
-    def unbroken(world):
-        return save(local(world, **options).train(saved_at), world, tmp_path).train(18 - saved_at)
+    def unbroken(transport):
+        return save(local(transport, **options).train(saved_at), transport, tmp_path).train(
+            18 - saved_at
+        )
 
-    def broken(world):
-        return resumed(world, tmp_path, **options).train(18 - saved_at)
+    def broken(transport):
+        return resumed(transport, tmp_path, **options).train(18 - saved_at)
 
     assert digest(replicas(unbroken, hosts="aab")) == digest(replicas(broken, hosts="aab"))
 
 
 def test_a_load_keeps_optimizer_state_that_belongs_to_no_parameter(tmp_path):
-    def work(world):
-        optimizer = save(local(world).train(6), world, tmp_path).optimizer
+    def work(transport):
+        optimizer = save(local(transport).train(6), transport, tmp_path).optimizer
         optimizer.state["count"] = {"step": torch.tensor(6.0)}
         optimizer.load_feedback(tmp_path)
         return dict(optimizer.state["count"])
@@ -52,10 +54,12 @@ def test_a_load_keeps_optimizer_state_that_belongs_to_no_parameter(tmp_path):
 
 @pytest.mark.parametrize("hosts", ["aab", "ab", "abab", "a"])
 def test_other_nodes_go_on_from_the_scripts_checkpoint(tmp_path, hosts):
-    saved = on_ranks(lambda world: save(local(world).train(6), world, tmp_path), "abc")[0]
+    saved = on_ranks(lambda transport: save(local(transport).train(6), transport, tmp_path), "abc")[
+        0
+    ]
 
-    def work(world):
-        rank = resumed(world, tmp_path)
+    def work(transport):
+        rank = resumed(transport, tmp_path)
         assert digest(rank) == digest(saved)
         return rank.train(4)
 
@@ -63,9 +67,9 @@ def test_other_nodes_go_on_from_the_scripts_checkpoint(tmp_path, hosts):
 
 
 def test_a_job_without_local_steps_takes_only_the_count_of_steps(tmp_path):
-    on_ranks(lambda world: save(local(world).train(6), world, tmp_path))
+    on_ranks(lambda transport: save(local(transport).train(6), transport, tmp_path))
     with pytest.warns(UserWarning, match="saved with local_steps"):
-        rank = replicas(lambda world: resumed(world, tmp_path, local_steps=1))
+        rank = replicas(lambda transport: resumed(transport, tmp_path, local_steps=1))
     assert rank.optimizer.stats().residual_norm == 0
     assert rank.optimizer._sync.engine.planner.position.step == 6
 
@@ -73,7 +77,13 @@ def test_a_job_without_local_steps_takes_only_the_count_of_steps(tmp_path):
 def test_gradients_that_a_job_without_local_steps_left_unsent_arrive(tmp_path):
     options = {"make_optimizer": functools.partial(sgd, momentum=0), "momentum": "keep"}
     options |= {"loss": slope, "warmup_steps": 0}
-    on_ranks(lambda world: save(local(world, local_steps=1, **options).train(3), world, tmp_path))
-    rank = replicas(lambda world: resumed(world, tmp_path, compression="none", **options).train(4))
+    on_ranks(
+        lambda transport: save(
+            local(transport, local_steps=1, **options).train(3), transport, tmp_path
+        )
+    )
+    rank = replicas(
+        lambda transport: resumed(transport, tmp_path, compression="none", **options).train(4)
+    )
     expected = Rank(None, options["make_optimizer"], slope).train(7)
     torch.testing.assert_close(rank.model.state_dict(), expected.model.state_dict())

@@ -26,8 +26,8 @@ from threads import (
 import hvd_sparse.torch as hvd
 from hvd_sparse import DisagreementError, ExchangeError, LoadBalancingBatchSampler, StallError, cli
 from hvd_sparse.codecs.recipes import Recipe
-from hvd_sparse.engine import config
-from hvd_sparse.training import local_state
+from hvd_sparse.reducer import config
+from hvd_sparse.sync import local_state
 from hvd_sparse.transport.wait import advance_all
 
 
@@ -56,8 +56,8 @@ def local_sgd(make_optimizer, nodes, periods):
 @pytest.mark.parametrize("make_optimizer", [sgd, adamw])
 @pytest.mark.parametrize(("hosts", "nodes"), [("aaa", [[0], [1], [2]]), ("aba", [[0, 2], [1]])])
 def test_with_no_compression_and_no_recipe_it_is_local_sgd(make_optimizer, hosts, nodes):
-    def work(world):
-        return flushed(local(world, make_optimizer, "none", 3, momentum="keep").train(8))
+    def work(transport):
+        return flushed(local(transport, make_optimizer, "none", 3, momentum="keep").train(8))
 
     expected = local_sgd(make_optimizer, nodes, [range(3), range(3, 6), range(6, 8)])
     torch.testing.assert_close(replicas(work, hosts=hosts).model.state_dict(), expected)
@@ -66,8 +66,8 @@ def test_with_no_compression_and_no_recipe_it_is_local_sgd(make_optimizer, hosts
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
 @pytest.mark.parametrize("compression", ["balanced", "extreme"])
 def test_only_nodes_drift_and_only_between_exchanges(compression, dtype):
-    def work(world):
-        rank = local(world, compression=compression, dtype=dtype)
+    def work(transport):
+        rank = local(transport, compression=compression, dtype=dtype)
         digests = [digest(rank.train(1)) for _ in range(9)]
         assert [rank.optimizer.flush(), rank.optimizer.flush()] == [True, False]
         return [*digests, digest(rank)]
@@ -78,8 +78,8 @@ def test_only_nodes_drift_and_only_between_exchanges(compression, dtype):
 
 
 def test_bytes_are_counted_against_every_step_and_a_nodes_own_are_not():
-    def work(world):
-        rank = local(world, exclude="bias").train(3)
+    def work(transport):
+        rank = local(transport, exclude="bias").train(3)
         assert rank.optimizer.stats().bytes_sent == 0
         return rank.train(5).optimizer.stats()
 
@@ -90,8 +90,8 @@ def test_bytes_are_counted_against_every_step_and_a_nodes_own_are_not():
 
 
 def test_a_warm_up_is_dense_training():
-    def work(world):
-        rank = local(world, warmup_steps=3).train(3)
+    def work(transport):
+        rank = local(transport, warmup_steps=3).train(3)
         weights = copy.deepcopy(rank.model.state_dict())
         return weights, digest(rank.train(1)), digest(rank.train(3))
 
@@ -125,7 +125,9 @@ def test_the_outer_step_is_nesterovs_under_a_strong_method_and_else_a_moving_ave
 ):
     monkeypatch.setattr(config, "local_recipe", lambda _: Recipe(0.5, outer_momentum=0.25))
     plain = functools.partial(sgd, momentum=0)
-    rank = replicas(lambda world: local(world, plain, compression, loss=same_slope).train(12))
+    rank = replicas(
+        lambda transport: local(transport, plain, compression, loss=same_slope).train(12)
+    )
     model = make_model()
     outer = torch.optim.SGD(model.values(), **outer_options)
     for begin in range(0, 12, 4):
@@ -146,14 +148,16 @@ def test_adams_steps_are_as_long_as_dense_ones_whether_nodes_agree_or_not(loss):
         return sum(loss(model, step, other) for other in range(4)) / 4
 
     dense = moved(Rank(None, functools.partial(adam, betas=(0.5, 0.999)), mean_loss))
-    found = on_ranks(lambda world: moved(local(world, compression="none", loss=loss)), "aaaa")[0]
+    found = on_ranks(
+        lambda transport: moved(local(transport, compression="none", loss=loss)), "aaaa"
+    )[0]
     assert found == pytest.approx(dense, rel=0.1)
 
 
 @pytest.mark.usefixtures("no_outer_momentum")
 def test_sgd_keeps_its_pace_and_the_scripts_settings():
-    def work(world):
-        rank = local(world, functools.partial(sgd, momentum=0), "none", loss=slope).train(24)
+    def work(transport):
+        rank = local(transport, functools.partial(sgd, momentum=0), "none", loss=slope).train(24)
         assert rank.optimizer._sync.local.shared.rate > 1.02
         assert rank.group["lr"] == 0.01
         return rank
@@ -167,20 +171,20 @@ def test_a_row_with_no_gradient_only_decays(compression):
     def loss(model, step, rank):
         return (model["body"][1::2] * noise((32, 80), 100 * step + rank)).sum()
 
-    trained = replicas(lambda world: local(world, adamw, compression, loss=loss).train(24))
+    trained = replicas(lambda transport: local(transport, adamw, compression, loss=loss).train(24))
     expected = make_model()["body"][::2] * (1 - 0.01 * 0.5) ** 24
     torch.testing.assert_close(trained.model["body"][::2], expected, rtol=2e-6, atol=0)
 
 
 def test_a_step_that_a_fused_optimizer_skips_decays_nothing():
-    def work(world):
+    def work(transport):
         rank, scaler = (
-            local(world, functools.partial(adamw, fused=True)),
+            local(transport, functools.partial(adamw, fused=True)),
             torch.amp.GradScaler("cpu"),
         )
         for step in range(8):
             rank.optimizer.zero_grad()
-            loss = (rank.model["body"][1::2] * noise((32, 80), 100 * step + world.rank)).sum()
+            loss = (rank.model["body"][1::2] * noise((32, 80), 100 * step + transport.rank)).sum()
             scaler.scale(loss * (1 if step else torch.inf)).backward()
             scaler.step(rank.optimizer)
             scaler.update()
@@ -193,15 +197,15 @@ def test_a_step_that_a_fused_optimizer_skips_decays_nothing():
 def test_weight_decay_does_not_swallow_a_tiny_rate():
     def moved(weight_decay):
         tiny = functools.partial(adamw, lr=5e-7, weight_decay=weight_decay)
-        rank = replicas(lambda world: local(world, tiny, loss=same_slope).train(32))
+        rank = replicas(lambda transport: local(transport, tiny, loss=same_slope).train(32))
         return float((rank.model["body"] - make_model()["body"]).detach().abs().mean())
 
     assert moved(0.01) == pytest.approx(moved(0), rel=0.05)
 
 
 def test_the_outer_rate_sees_changes_before_they_are_summed_in_place():
-    def work(world):
-        rank = local(world, compression="none", loss=pure_noise, dtype=torch.float64)
+    def work(transport):
+        rank = local(transport, compression="none", loss=pure_noise, dtype=torch.float64)
         rank.optimizer._sync.local.engine.poll = lambda: time.sleep(0.01) or advance_all()
         return rank.train(40).optimizer._sync.local.shared.rate
 
@@ -209,12 +213,12 @@ def test_the_outer_rate_sees_changes_before_they_are_summed_in_place():
 
 
 def test_a_frozen_layer_that_moves_on_by_its_momentum_stays_in_the_exchange():
-    def work(world):
-        rank = local(world).train(4)
+    def work(transport):
+        rank = local(transport).train(4)
         rank.model["head"].requires_grad_(False)
         for step in range(6):
             rank.optimizer.zero_grad(set_to_none=False)
-            bowl(rank.model, step, world.rank).backward()
+            bowl(rank.model, step, transport.rank).backward()
             rank.optimizer.step()
         return flushed(rank)
 
@@ -222,18 +226,18 @@ def test_a_frozen_layer_that_moves_on_by_its_momentum_stays_in_the_exchange():
 
 
 def test_a_newcomer_takes_part_in_a_flush():
-    veterans = on_ranks(lambda world: local(world).train(6), "ab")
+    veterans = on_ranks(lambda transport: local(transport).train(6), "ab")
 
-    def work(world):
-        rank = veterans[world.rank] if world.rank < 2 else local(world)
-        rank.optimizer._sync.local.restart(world)
+    def work(transport):
+        rank = veterans[transport.rank] if transport.rank < 2 else local(transport)
+        rank.optimizer._sync.local.restart(transport)
         return flushed(rank)
 
     replicas(work, hosts="abc")
 
 
 def test_a_rank_that_rolls_back_does_not_leave_its_node_waiting():
-    ahead, behind, _ = on_ranks(lambda world: local(world).train(4), "aab")
+    ahead, behind, _ = on_ranks(lambda transport: local(transport).train(4), "aab")
     steps = behind.optimizer._sync.local
     local_state.roll_back(steps, local_state.copy_of(steps))
     with pytest.raises(ExchangeError, match="has died"):
@@ -241,11 +245,11 @@ def test_a_rank_that_rolls_back_does_not_leave_its_node_waiting():
 
 
 def test_a_node_skips_a_batch_by_stepping_without_it_and_is_told_so_otherwise():
-    def work(world):
-        rank = local(world).train(3)
+    def work(transport):
+        rank = local(transport).train(3)
         rank.backward()
         rank.optimizer.synchronize()
-        if world.rank == 1:
+        if transport.rank == 1:
             rank.optimizer.zero_grad()
             rank.optimizer.step()
         else:
@@ -263,8 +267,8 @@ def test_a_node_skips_a_batch_by_stepping_without_it_and_is_told_so_otherwise():
 def test_weights_that_the_script_loads_are_not_taken_for_a_change():
     loaded = {name: 50 + weight for name, weight in make_model().state_dict().items()}
 
-    def work(world):
-        rank = local(world).train(6)
+    def work(transport):
+        rank = local(transport).train(6)
         rank.model.load_state_dict(loaded)
         return rank.train(6)
 
@@ -272,8 +276,8 @@ def test_weights_that_the_script_loads_are_not_taken_for_a_change():
 
 
 def test_a_script_that_keeps_writing_is_told_what_that_costs():
-    def work(world):
-        rank = local(world, local_steps=2)
+    def work(transport):
+        rank = local(transport, local_steps=2)
         for _ in range(6):
             with torch.no_grad():
                 rank.model["head"].clamp_(-1, 1)
@@ -285,9 +289,9 @@ def test_a_script_that_keeps_writing_is_told_what_that_costs():
 
 
 def test_ranks_that_start_apart_are_brought_together():
-    def work(world):
-        rank = local(world)
-        rank.model["body"].data += world.rank
+    def work(transport):
+        rank = local(transport)
+        rank.model["body"].data += transport.rank
         return rank.train(5)
 
     replicas(work)
@@ -296,7 +300,7 @@ def test_ranks_that_start_apart_are_brought_together():
 def test_an_optimizer_with_no_recipe_gets_plain_averages_and_a_warning():
     rmsprop = functools.partial(torch.optim.RMSprop, lr=0.01, momentum=0.9)
     with pytest.warns(UserWarning, match="local_steps=4 trains best with little momentum"):
-        rank = replicas(lambda world: local(world, rmsprop, "none").train(8))
+        rank = replicas(lambda transport: local(transport, rmsprop, "none").train(8))
     expected = local_sgd(rmsprop, [[0], [1]], [range(4), range(4, 8)])
     torch.testing.assert_close(rank.model.state_dict(), expected)
 
@@ -304,7 +308,7 @@ def test_an_optimizer_with_no_recipe_gets_plain_averages_and_a_warning():
 def test_a_rank_alone_trains_as_plain_torch():
     with warnings.catch_warnings():
         warnings.simplefilter("error")
-        (rank,) = on_ranks(lambda world: local(world, loss=same_slope).train(5), "a")
+        (rank,) = on_ranks(lambda transport: local(transport, loss=same_slope).train(5), "a")
     assert not rank.optimizer.flush()
     assert digest(rank) == digest(Rank(None, adam, same_slope).train(5))
 
@@ -314,9 +318,9 @@ def test_a_rank_alone_trains_as_plain_torch():
     [("local_steps", (4, 1)), ("local_steps", (4, 2)), ("warmup_steps", (0, 2))],
 )
 def test_ranks_that_differ_are_told(option, values):
-    def work(world):
+    def work(transport):
         with pytest.raises(DisagreementError, match=option):
-            local(world, **{option: values[world.rank]}).train(1)
+            local(transport, **{option: values[transport.rank]}).train(1)
 
     on_ranks(work)
 
@@ -337,17 +341,20 @@ def test_ranks_that_differ_are_told(option, values):
 )
 def test_what_cannot_work_is_refused_with_a_reason(options, reason):
     with pytest.raises(ValueError, match=reason):
-        on_ranks(lambda world: local(world, **options), "a")
+        on_ranks(lambda transport: local(transport, **options), "a")
 
 
 def test_the_load_balancing_sampler_is_refused():
     with pytest.raises(ValueError, match="each node steps on its own gradient"):
-        on_ranks(lambda world: LoadBalancingBatchSampler(range(8), 4, local(world).optimizer), "a")
+        on_ranks(
+            lambda transport: LoadBalancingBatchSampler(range(8), 4, local(transport).optimizer),
+            "a",
+        )
 
 
 def test_the_report_reads_their_trace(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("HVD_SPARSE_TRACE", str(tmp_path))
-    on_ranks(lambda world: local(world, warmup_steps=2).train(26), "aabb")
+    on_ranks(lambda transport: local(transport, warmup_steps=2).train(26), "aabb")
     assert cli.main(["report", str(tmp_path)]) == 0
     text = " ".join(capsys.readouterr().out.split())
     assert "4 local steps, 4 ranks, steps 0 to 25" in text

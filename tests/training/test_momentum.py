@@ -90,8 +90,8 @@ def steady(model, step, rank):
 def test_sgd_keeps_its_pace_as_the_cap_begins_and_ends(cap, options):
     gain = (1 - options.get("dampening", 0)) / (1 - 0.9)
 
-    def work(world):
-        rank = Rank(world, partial(sgd, **options), steady, compression="none")
+    def work(transport):
+        rank = Rank(transport, partial(sgd, **options), steady, compression="none")
         for weight in rank.model.values():  # as after many such steps
             rank.optimizer.state[weight]["momentum_buffer"] = torch.full_like(weight, gain)
         # With no momentum, all is delivered at once. So the buffer starts empty afterwards.
@@ -110,9 +110,9 @@ def test_sgd_keeps_its_pace_as_the_cap_begins_and_ends(cap, options):
 
 @pytest.mark.parametrize("make_optimizer", [sgd, adam])
 def test_a_state_dict_is_all_that_a_resume_needs(make_optimizer):
-    def work(world):
-        first = Rank(world, make_optimizer, compression=WHOLE).train(3)
-        second = Rank(world, make_optimizer, compression=WHOLE)
+    def work(transport):
+        first = Rank(transport, make_optimizer, compression=WHOLE).train(3)
+        second = Rank(transport, make_optimizer, compression=WHOLE)
         second.model.load_state_dict(first.model.state_dict())
         second.optimizer.load_state_dict(first.optimizer.state_dict())
         second.steps = first.steps
@@ -122,13 +122,13 @@ def test_a_state_dict_is_all_that_a_resume_needs(make_optimizer):
 
 
 def test_a_momentum_schedule_is_capped_only_where_it_is_higher():
-    def cycled(world):
-        rank = Rank(world, adam, compression=WHOLE)
+    def cycled(transport):
+        rank = Rank(transport, adam, compression=WHOLE)
         schedule = optim.lr_scheduler.OneCycleLR(rank.optimizer, 0.1, 10, base_momentum=0.2)
         rank.seen = []
         for _ in range(9):
             rank.seen.append(own := rank.group["betas"])
-            if world is None:
+            if transport is None:
                 rank.group["betas"] = min(own[0], 0.5), own[1]
             rank.train(1)
             schedule.step()
@@ -141,8 +141,8 @@ def test_a_momentum_schedule_is_capped_only_where_it_is_higher():
 
 
 def test_closures_and_post_hooks_see_the_users_values():
-    def work(world):
-        rank, seen = Rank(world, compression=WHOLE), []
+    def work(transport):
+        rank, seen = Rank(transport, compression=WHOLE), []
 
         def look(*_):
             seen.append((rank.group["lr"], rank.group["momentum"]))
@@ -157,8 +157,8 @@ def test_closures_and_post_hooks_see_the_users_values():
 
 
 def test_a_step_that_raises_restores_the_users_values():
-    def work(world):
-        rank = Rank(world, compression=WHOLE).train(1)
+    def work(transport):
+        rank = Rank(transport, compression=WHOLE).train(1)
         state = copy.deepcopy(rank.optimizer.state_dict())
         rank.optimizer.register_step_pre_hook(lambda *_: 1 / 0)
         with pytest.raises(ZeroDivisionError):
@@ -175,7 +175,9 @@ def test_what_is_left_alone():
     assert_close(train(4, compression=WHOLE, warmup_steps=4), plain(4, sgd))
     low = partial(sgd, momentum=0.3)
     assert_close(train(4, low, compression=WHOLE), plain(4, low))
-    (lone,) = on_ranks(lambda world: Rank(world, loss=steady, compression=WHOLE).train(4), "a")
+    (lone,) = on_ranks(
+        lambda transport: Rank(transport, loss=steady, compression=WHOLE).train(4), "a"
+    )
     assert_same(lone, Rank(None, loss=steady).train(4))
 
 
@@ -190,8 +192,8 @@ def test_a_group_with_no_compressed_parameter_is_left_alone():
 def test_an_unknown_optimizer_gets_one_warning():
     rmsprop = partial(optim.RMSprop, momentum=0.9, eps=1)
 
-    def work(world):
-        rank = Rank(world, rmsprop, compression=WHOLE).train(2)
+    def work(transport):
+        rank = Rank(transport, rmsprop, compression=WHOLE).train(2)
         rank.optimizer.load_state_dict(rank.optimizer.state_dict())  # so they agree again
         return rank.train(2)
 
@@ -231,8 +233,8 @@ def test_the_cap_begins_with_the_first_compressed_step():
 
 
 def test_one_log_line_says_what_is_in_effect(caplog):
-    def work(world):
-        rank = Rank(world, compression={"head": "quant:8", "*": "topk:0.01"}).train(2)
+    def work(transport):
+        rank = Rank(transport, compression={"head": "quant:8", "*": "topk:0.01"}).train(2)
         rank.optimizer.load_state_dict(rank.optimizer.state_dict())
         rank.train(2).optimizer.set_compression("none")
         return rank.train(2)
@@ -249,9 +251,9 @@ def test_one_log_line_says_what_is_in_effect(caplog):
 
 
 def test_the_ranks_compare_the_setting():
-    def work(world):
+    def work(transport):
         with pytest.raises(DisagreementError, match="momentum: auto on rank 0; keep on rank 1"):
-            Rank(world, momentum=["auto", "keep"][world.rank]).train(1)
+            Rank(transport, momentum=["auto", "keep"][transport.rank]).train(1)
 
     on_ranks(work)
 

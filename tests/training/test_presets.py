@@ -34,8 +34,8 @@ def test_only_a_default_warm_up_travels_in_four_bits(preset):
     ],
 )
 def test_strong_presets_quantize_small_tensors_unless_they_are_excluded(preset, options, is_exact):
-    def work(world):
-        rank = Rank(world, compression=preset, **{"warmup_steps": 0} | options)
+    def work(transport):
+        rank = Rank(transport, compression=preset, **{"warmup_steps": 0} | options)
         rank.backward()
         rank.optimizer.synchronize()
         return rank.model["bias"].grad
@@ -53,16 +53,16 @@ def test_what_never_has_a_gradient_never_moves(preset, hosts):
     used = {name: noise(shape[:1], 0) > 0 for name, shape in shapes.items()}
     used["pruned"] = noise(shapes["pruned"], 0) > 0
 
-    def work(world):
+    def work(transport):
         weights = {name: nn.Parameter(torch.zeros(shape)) for name, shape in shapes.items()}
         optimizer = hvd.DistributedOptimizer(
-            adam(weights.values()), weights.items(), preset, process_set=world, warmup_steps=0
+            adam(weights.values()), weights.items(), preset, process_set=transport, warmup_steps=0
         )
         for step in range(6):
             optimizer.zero_grad()
             parts = (weight[used[name]] for name, weight in weights.items())
             sum(
-                (part * noise(part.shape, 10 * step + world.rank)).sum() for part in parts
+                (part * noise(part.shape, 10 * step + transport.rank)).sum() for part in parts
             ).backward()
             optimizer.step()
         return weights
@@ -106,7 +106,7 @@ def test_torchs_muon_trains_as_with_the_cap():
 
     with recipe(momentum_cap=0.5), warnings.catch_warnings():
         warnings.simplefilter("error")
-        capped = replicas(lambda world: Rank(world, muon, compression="topk:1").train(3))
+        capped = replicas(lambda transport: Rank(transport, muon, compression="topk:1").train(3))
     expected = Rank(None, functools.partial(muon, momentum=0.5)).train(3)
     assert_close(capped, expected, 5e-4)  # it works in bfloat16
     with pytest.raises(AssertionError):

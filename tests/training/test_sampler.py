@@ -25,10 +25,10 @@ from torch.utils.data import DataLoader
 
 import hvd_sparse.torch as hvd
 from hvd_sparse import DisagreementError, LoadBalancingBatchSampler
-from hvd_sparse.engine import metrics
+from hvd_sparse.reducer import metrics
 from hvd_sparse.training import load_balancer
 from hvd_sparse.training.shares import apportion
-from hvd_sparse.transport.local import make_local_worlds
+from hvd_sparse.transport.local import make_local_transports
 
 SAMPLE_S = 1000.0  # so long that this machine's own times vanish beside it
 clock = threading.local()
@@ -56,16 +56,16 @@ def prefetched(batches, lead):
 class Rank:
     """`cost(rank, batch)` is the time of a sample, in units of `SAMPLE_S`."""
 
-    def __init__(self, world, samples, batch_size, cost=lambda rank, _: 1 + rank, **options):
+    def __init__(self, transport, samples, batch_size, cost=lambda rank, _: 1 + rank, **options):
         self.model, optimizer = make_model()
         self.optimizer = hvd.DistributedOptimizer(
-            optimizer, self.model.named_parameters(), "none", process_set=world, timeout=30
+            optimizer, self.model.named_parameters(), "none", process_set=transport, timeout=30
         )
         self.dataset = make_dataset(samples)
         self.sampler = LoadBalancingBatchSampler(self.dataset, batch_size, optimizer, **options)
         self.loader = DataLoader(self.dataset, batch_sampler=self.sampler)
         self.batches = []
-        self._cost = lambda: cost(world.rank, len(self.batches))
+        self._cost = lambda: cost(transport.rank, len(self.batches))
 
     def train(self, epochs=(0,), lead=0, steps=None, fixed_cost=0, wait=0):
         for epoch in epochs:
@@ -112,7 +112,9 @@ def test_each_sample_counts_once_and_as_in_one_process(samples, leads):
 
 @pytest.mark.parametrize("drop_last", [False, True])
 def test_a_last_batch_with_fewer_samples_than_ranks(drop_last):
-    ranks = on_ranks(lambda world: Rank(world, 8, 6, drop_last=drop_last).train(), hosts="abc")
+    ranks = on_ranks(
+        lambda transport: Rank(transport, 8, 6, drop_last=drop_last).train(), hosts="abc"
+    )
     expected = global_batches(8, 6, 0)[: 2 - drop_last]
     assert [len(batch) for batch in ranks[2].batches] == [2, 1][: 2 - drop_last]
     assert_as_in_one_process(ranks[2].model.weight, ranks[2].dataset, expected)
@@ -122,7 +124,7 @@ def test_shares_follow_a_rank_that_slows_down():
     def cost(rank, batch):
         return 2 if rank == 0 and batch >= 25 else 1
 
-    ranks = on_ranks(lambda world: Rank(world, 30 * 75, 30, cost).train(lead=4))
+    ranks = on_ranks(lambda transport: Rank(transport, 30 * 75, 30, cost).train(lead=4))
     (first, equal), (moved, unequal) = changes(ranks).items()
     assert (first, equal, unequal) == (0, (15, 15), (10, 20))
     assert moved > 25
@@ -142,15 +144,15 @@ def test_noise_and_pauses_change_nothing():
     def cost(rank, batch):
         return 50 if batch % 10 == rank else random.Random(2 * batch + rank).gauss(1, 0.1)
 
-    ranks = on_ranks(lambda world: Rank(world, 64 * 100, 64, cost).train())
+    ranks = on_ranks(lambda transport: Rank(transport, 64 * 100, 64, cost).train())
     assert changes(ranks) == {0: (32, 32)}
 
 
 def test_a_rank_keeps_one_sample_and_its_ceiling():
-    def work(world):
-        ceiling = (3, None, None)[world.rank]
+    def work(transport):
+        ceiling = (3, None, None)[transport.rank]
         costs = (1, 1, 1000)
-        return Rank(world, 12 * 22, 12, lambda rank, _: costs[rank], max_share=ceiling).train()
+        return Rank(transport, 12 * 22, 12, lambda rank, _: costs[rank], max_share=ceiling).train()
 
     assert list(changes(on_ranks(work, hosts="abc")).values()) == [(3, 5, 4), (3, 8, 1)]
 
@@ -161,8 +163,8 @@ def test_a_resume_goes_on_after_the_last_trained_batch(hosts, shares):
     before = on_ranks(lambda w: Rank(w, samples, 12).train([3], lead=3 * w.rank, steps=26))
     (saved,) = {json.dumps(rank.sampler.state_dict()) for rank in before}
 
-    def resume(world):
-        rank = Rank(world, samples, 12)
+    def resume(transport):
+        rank = Rank(transport, samples, 12)
         rank.sampler.load_state_dict(json.loads(saved))
         next(iter(rank.loader))  # a look at one batch uses nothing up
         return rank.train([rank.sampler.epoch]).train([4], steps=1)
@@ -174,7 +176,7 @@ def test_a_resume_goes_on_after_the_last_trained_batch(hosts, shares):
 
 
 def alone(samples=8, batch_size=4, **options):
-    return Rank(make_local_worlds("a")[0], samples, batch_size, **options)
+    return Rank(make_local_transports("a")[0], samples, batch_size, **options)
 
 
 def test_a_resume_at_the_end_of_an_epoch_has_nothing_left_of_it():
@@ -211,9 +213,9 @@ def test_no_other_shares_end_sooner(ranks):
     ],
 )
 def test_a_mistake_is_named_on_every_rank(work, error, message):
-    def fail(world):
+    def fail(transport):
         with pytest.raises(error, match=message):
-            work(world)
+            work(transport)
 
     on_ranks(fail)
 
@@ -236,14 +238,14 @@ def test_misuse_names_its_remedy():
     next(iter(sampler))
     with pytest.raises(RuntimeError, match="a sampler of its own"):
         next(outer)
-    hvd.DistributedOptimizer(rank.optimizer, process_set=make_local_worlds("a")[0])
+    hvd.DistributedOptimizer(rank.optimizer, process_set=make_local_transports("a")[0])
     with pytest.raises(RuntimeError, match="Make a new one"):
         sampler.weigh(1.0)
 
 
 def test_a_loop_that_never_weighs_is_told():
-    def work(world):
-        rank = Rank(world, 8, 4)
+    def work(transport):
+        rank = Rank(transport, 8, 4)
         for _, inputs in rank.loader:
             mean_loss(rank.model, inputs).backward()
             rank.optimizer.step()

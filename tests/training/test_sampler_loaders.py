@@ -5,11 +5,11 @@ from threads import Rank
 from torch.utils.data import DataLoader
 
 from hvd_sparse import LoadBalancingBatchSampler
-from hvd_sparse.transport.local import make_local_worlds
+from hvd_sparse.transport.local import make_local_transports
 
 
 def batches(**options):
-    optimizer = Rank(make_local_worlds("a")[0]).optimizer
+    optimizer = Rank(make_local_transports("a")[0]).optimizer
     sampler = LoadBalancingBatchSampler(range(4), 2, optimizer, shuffle=False)
     return [batch.tolist() for batch in DataLoader(range(4), batch_sampler=sampler, **options)]
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 from threads import Rank, assert_close, assert_same, noise, recipe, replicas
 
-from hvd_sparse.collective import splits
+from hvd_sparse.allreduce import splits
 from hvd_sparse.optim import SparseAdamW, SparseSGD
 
 PAIRS = [
@@ -79,9 +79,9 @@ def test_only_received_positions_change(sparse, plain, options, kind, monkeypatc
 def test_a_distributed_step_changes_only_received_positions(
     sparse, plain, options, spec, hosts, staleness
 ):
-    def train(kind, world, synchronizes=False):
+    def train(kind, transport, synchronizes=False):
         make = functools.partial(kind, **options)
-        rank = Rank(world, make, compression=spec, warmup_steps=1, staleness=staleness)
+        rank = Rank(transport, make, compression=spec, warmup_steps=1, staleness=staleness)
         return take_steps(rank, 4, synchronizes)
 
     with recipe(momentum_cap=0.5):
@@ -94,10 +94,10 @@ def test_a_distributed_step_changes_only_received_positions(
 
 @pytest.mark.parametrize("how", ["hook", "portable", "bfloat16", "lowrank"])
 def test_a_step_is_the_same_after_the_scripts_own_synchronize(how):
-    def train(world, synchronizes):
+    def train(transport, synchronizes):
         dtype = torch.bfloat16 if how == "bfloat16" else torch.float32
         spec = "lowrank:2" if how == "lowrank" else "topk:0.05"
-        rank = Rank(world, SparseAdamW, dtype=dtype, compression=spec, warmup_steps=0)
+        rank = Rank(transport, SparseAdamW, dtype=dtype, compression=spec, warmup_steps=0)
 
         def mask_half(*_):
             rank.model["body"].grad[:32] = 0

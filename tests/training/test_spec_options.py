@@ -77,8 +77,8 @@ def steady(model, step, rank):
 
 @pytest.mark.parametrize("spec", ["topk:0.1,nesterov=0.5", "dgc:0.1,momentum=0.5,ramp=0"])
 def test_the_weights_keep_their_pace_and_a_switch_gives_them_no_kick(spec):
-    def work(world):
-        rank = Rank(world, sgd, steady, compression=spec).train(60)
+    def work(transport):
+        rank = Rank(transport, sgd, steady, compression=spec).train(60)
         rank.optimizer.set_compression(WHOLE)
         rank.group.update(lr=0.1, momentum=0)
         return rank.train(1)
@@ -90,8 +90,8 @@ def test_the_weights_keep_their_pace_and_a_switch_gives_them_no_kick(spec):
 
 
 def test_dgc_follows_its_ramp_from_the_end_of_the_warmup():
-    def sent(world, compression, warmup_steps=0):
-        rank = Rank(world, compression=compression, warmup_steps=warmup_steps)
+    def sent(transport, compression, warmup_steps=0):
+        rank = Rank(transport, compression=compression, warmup_steps=warmup_steps)
         totals = [rank.train(1).optimizer.stats().bytes_sent for _ in range(9)]
         return [after - before for before, after in zip([0, *totals], totals, strict=False)]
 
@@ -111,9 +111,9 @@ def follow(rank, rates):
     return rank
 
 
-def drained(world, compression, rates, make_optimizer=bare_sgd):
+def drained(transport, compression, rates, make_optimizer=bare_sgd):
     """Ends with a step that delivers all that is unsent, at the last rate."""
-    rank = follow(Rank(world, make_optimizer, slope, compression=compression), rates)
+    rank = follow(Rank(transport, make_optimizer, slope, compression=compression), rates)
     rank.optimizer.set_compression("none")
     return rank.train(1)
 
@@ -140,8 +140,8 @@ def test_rescale_follows_each_groups_own_rate():
 
 @pytest.mark.parametrize("zero", [0, 1e-30])
 def test_rescale_is_safe_at_a_rate_of_zero(zero):
-    def work(world):
-        rank = Rank(world, bare_sgd, slope, compression="topk:0.01,rescale=lr")
+    def work(transport):
+        rank = Rank(transport, bare_sgd, slope, compression="topk:0.01,rescale=lr")
         follow(rank, [0.1, 0.1, zero, zero])
         assert rank.model["body"].grad.abs().max() < 50
         before = rank.model["body"].detach().clone()
@@ -160,15 +160,15 @@ def test_rescale_is_safe_at_a_rate_of_zero(zero):
 def test_a_resume_is_exact(spec, tmp_path):
     rates = [0.01, 0.02, 0.03, 0.003, 0.01, 0.02]
 
-    def resumed(world):
-        first = follow(Rank(world, compression=spec), rates[:3])
+    def resumed(transport):
+        first = follow(Rank(transport, compression=spec), rates[:3])
         first.optimizer.save_feedback(tmp_path)
-        second = Rank(world, compression=spec)
+        second = Rank(transport, compression=spec)
         second.model.load_state_dict(first.model.state_dict())
         second.optimizer.load_state_dict(first.optimizer.state_dict())
         second.optimizer.load_feedback(tmp_path)
         second.steps = first.steps
         return follow(second, rates[3:])
 
-    straight = replicas(lambda world: follow(Rank(world, compression=spec), rates))
+    straight = replicas(lambda transport: follow(Rank(transport, compression=spec), rates))
     assert_same(replicas(resumed), straight)

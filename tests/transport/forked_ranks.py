@@ -19,8 +19,8 @@ def main(rank):
     dist.init_process_group("gloo", f"file://{sys.argv[1]}", rank=rank, world_size=2)
     waiter = wait.Waiter(c10d.connect(dist.group.WORLD, 60), 60, 0)
     mesh._receive = receive_late
-    world = direct.DirectWorld(waiter.world, mesh.connect(waiter, "aa"), 0)
-    waiter.result(world.allgather("last", torch.ones(rank * 10**7)), (), "test")
+    transport = direct.TcpTransport(waiter.transport, mesh.connect(waiter, "aa"), 0)
+    waiter.result(transport.allgather("last", torch.ones(rank * 10**7)), (), "test")
 
 
 if __name__ == "__main__":

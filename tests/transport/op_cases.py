@@ -13,7 +13,7 @@ from inprocess import DTYPES, ENGINES, ISAS, Ranks, make_inputs, same_bits
 
 import hvd_sparse.torch as hvd
 from hvd_sparse import CompressedAllreduce
-from hvd_sparse.transport.horovod import world_of
+from hvd_sparse.transport.horovod import transport_of
 
 # The in-process tests have every method. Here, each step takes milliseconds.
 CONSERVING_SPECS = ["none", "sign", "quant:4", "topk:0.01"]
@@ -33,7 +33,7 @@ def matches_in_process_ranks(name, spec, length, dtype, process_set=hvd.global_p
 
 
 def case_the_native_op_is_linked():
-    assert world_of(hvd.global_process_set).link is not None
+    assert transport_of(hvd.global_process_set).link is not None
 
 
 def case_every_codec_type_and_length():
@@ -52,14 +52,14 @@ def case_nothing_is_lost():
 
 
 def case_ranks_may_differ_in_implementation():
-    world = world_of(hvd.global_process_set)
+    transport = transport_of(hvd.global_process_set)
     engines = [*ENGINES, "compiled coder"]
     for turn in range(len(engines)):
         engine = engines[(hvd.rank() + turn) % len(engines)]
         isa = engine if engine in ISAS else ""
         with (
-            mock.patch.object(world, "link", world.link if isa else None),
-            mock.patch.object(world, "is_native", engine != "portable"),
+            mock.patch.object(transport, "link", transport.link if isa else None),
+            mock.patch.object(transport, "is_native", engine != "portable"),
             mock.patch.dict(os.environ, HVD_SPARSE_ISA=isa),
         ):
             for spec in SPECS:

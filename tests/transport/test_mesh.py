@@ -15,66 +15,72 @@ from threads import on_ranks
 
 from hvd_sparse import ExchangeError
 from hvd_sparse.transport import mesh, sockets
-from hvd_sparse.transport.direct import DirectWorld
+from hvd_sparse.transport.direct import TcpTransport
 from hvd_sparse.transport.wait import Waiter
 
 
 def connected(size):
-    """Each rank's base world, and its mesh."""
+    """Each rank's base transport, and its mesh."""
     machines = ["here"] * size
-    return on_ranks(lambda world: (world, mesh.connect(Waiter(world, 30, 0), machines)), "a" * size)
+    return on_ranks(
+        lambda transport: (transport, mesh.connect(Waiter(transport, 30, 0), machines)), "a" * size
+    )
 
 
-def result(world, collective):
-    return Waiter(world, 30, 0).result(collective, (), "test")
+def result(transport, collective):
+    return Waiter(transport, 30, 0).result(collective, (), "test")
 
 
 def test_messages_of_any_size_arrive_whole_and_in_order_however_far_a_rank_is_ahead():
     ranks = connected(3)
-    worlds = [DirectWorld(base, own, 0) for base, own in ranks]
+    transports = [TcpTransport(base, own, 0) for base, own in ranks]
     sizes = [1_000_000, 0, 1]
 
     def rows(rank, size):
         return torch.arange(size * rank * 2).view(-1, 2) + rank
 
-    started = [[w.allgather("same name", rows(w.rank, size)) for size in sizes[1:]] for w in worlds]
-    large = worlds[1].alltoall("large", rows(1, sizes[0]), [sizes[0] - 2, 2, 0], [0, 2, 0])
-    for world, own in zip(worlds, started, strict=True):
+    started = [
+        [w.allgather("same name", rows(w.rank, size)) for size in sizes[1:]] for w in transports
+    ]
+    large = transports[1].alltoall("large", rows(1, sizes[0]), [sizes[0] - 2, 2, 0], [0, 2, 0])
+    for transport, own in zip(transports, started, strict=True):
         for size, collective in zip(sizes[1:], own, strict=True):
             expected = torch.cat([rows(rank, size) for rank in range(3)])
-            assert torch.equal(result(world, collective), expected)
-    assert torch.equal(result(worlds[1], large), rows(1, sizes[0])[-2:])
-    taken = worlds[0].alltoall("large", rows(0, 0), [0] * 3, [0, sizes[0] - 2, 0])
-    assert torch.equal(result(worlds[0], taken), rows(1, sizes[0])[:-2])
+            assert torch.equal(result(transport, collective), expected)
+    assert torch.equal(result(transports[1], large), rows(1, sizes[0])[-2:])
+    taken = transports[0].alltoall("large", rows(0, 0), [0] * 3, [0, sizes[0] - 2, 0])
+    assert torch.equal(result(transports[0], taken), rows(1, sizes[0])[:-2])
 
 
 def test_what_a_rank_sent_before_its_world_ended_arrives_and_then_its_end_is_named():
     (first, first_mesh), (second, second_mesh) = connected(2)
-    DirectWorld(second, second_mesh, 0).allgather("last", torch.ones(3_000_000))
+    TcpTransport(second, second_mesh, 0).allgather("last", torch.ones(3_000_000))
     second.is_running = lambda: False
-    world = DirectWorld(first, first_mesh, 0)
-    assert result(world, world.allgather("last", torch.ones(1))).sum() == 3_000_001
+    transport = TcpTransport(first, first_mesh, 0)
+    assert result(transport, transport.allgather("last", torch.ones(1))).sum() == 3_000_001
     with pytest.raises(ExchangeError, match="rank 1 has exited, died or been cut off"):
-        result(world, world.allgather("last", torch.ones(1)))
+        result(transport, transport.allgather("last", torch.ones(1)))
 
 
 def test_a_silent_rank_is_given_up_once_the_transport_has_lost_it():
     (first, first_mesh), _silent = connected(2)
     first.has_lost_a_rank = lambda: True
-    world = DirectWorld(first, first_mesh, 0)
+    transport = TcpTransport(first, first_mesh, 0)
     with mock.patch.object(mesh, "LOSS_GRACE_S", 0), pytest.raises(ExchangeError, match="cut off"):
-        result(world, world.allgather("unanswered", torch.ones(1)))
+        result(transport, transport.allgather("unanswered", torch.ones(1)))
 
 
 def test_a_roll_call_turns_to_the_transport_only_for_a_rank_that_has_joined():
     ranks = connected(3)
-    (*present, absent) = [DirectWorld(base, own, 0) for base, own in ranks]
-    first_calls = [world.allreduce("roll", torch.tensor([1])) for world in (*present, absent)]
+    (*present, absent) = [TcpTransport(base, own, 0) for base, own in ranks]
+    first_calls = [
+        transport.allreduce("roll", torch.tensor([1])) for transport in (*present, absent)
+    ]
     ranks[2][0].next_channel = 1
     ranks[2][0].has_joined = lambda: True
-    second_calls = [world.allreduce("roll", torch.tensor([1])) for world in present]
+    second_calls = [transport.allreduce("roll", torch.tensor([1])) for transport in present]
     deadline = time.monotonic() + 30
-    while not all(world.is_paused(2) for world in present) and time.monotonic() < deadline:
+    while not all(transport.is_paused(2) for transport in present) and time.monotonic() < deadline:
         time.sleep(0.01)
     assert [result(ranks[0][0], call).item() for call in first_calls] == [3, 3, 3]
     ranks[2][0].allreduce("roll", torch.tensor([0]))  # as Horovod does for it
@@ -83,7 +89,7 @@ def test_a_roll_call_turns_to_the_transport_only_for_a_rank_that_has_joined():
         call.may_turn = True
         call.poll()
     assert [result(ranks[0][0], call).item() for call in second_calls] == [2, 2]
-    assert not DirectWorld(*ranks[0], 1).is_paused(2)
+    assert not TcpTransport(*ranks[0], 1).is_paused(2)
 
 
 def test_a_forked_rank_delivers_its_last_message_before_it_ends(tmp_path):
@@ -163,9 +169,9 @@ def test_a_rank_listens_only_on_the_interface_that_the_job_uses(
         own.listened = place[0]
         return create(place, **options)
 
-    def work(world):
-        own.rank, own.listened = world.rank, None
-        return mesh.connect(Waiter(world, 30, 0), "ab"), own.listened
+    def work(transport):
+        own.rank, own.listened = transport.rank, None
+        return mesh.connect(Waiter(transport, 30, 0), "ab"), own.listened
 
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", named)
     monkeypatch.setattr(mesh.psutil, "net_if_addrs", interfaces)

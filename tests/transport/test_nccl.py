@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import hvd_sparse
-from hvd_sparse.transport.c10d import C10dWorld
+from hvd_sparse.transport.c10d import C10dTransport
 from hvd_sparse.transport.nccl import Nccl
 from hvd_sparse.transport.wait import Waiter
 
@@ -45,9 +45,9 @@ class Recorder:
 
 
 def alltoall(backend, splits, incoming, timeout_s=60):
-    world = C10dWorld(0, range(len(splits)), [], Nccl(backend, timeout_s))
-    collective = world.alltoall("a", torch.empty(sum(splits), device=GPU), splits, incoming)
-    return Waiter(world, 60, 0).result(collective, (), "test")
+    transport = C10dTransport(0, range(len(splits)), [], Nccl(backend, timeout_s))
+    collective = transport.alltoall("a", torch.empty(sum(splits), device=GPU), splits, incoming)
+    return Waiter(transport, 60, 0).result(collective, (), "test")
 
 
 def test_only_the_peers_with_data_take_part_in_one_coalesced_group():

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
 from hvd_sparse.bench.quality.runs import Result
-from hvd_sparse.engine.metrics import ring_bytes
+from hvd_sparse.reducer.metrics import ring_bytes
 
 _POINTS = 25
 

@@ -18,10 +18,10 @@ from hvd_sparse.bench.options import Variant
 from hvd_sparse.bench.quality.tasks import Task
 from hvd_sparse.bench.ranks import start_lone_group
 from hvd_sparse.codecs.recipes import Recipe, local_recipe, recipe_for
-from hvd_sparse.engine.metrics import ring_bytes
+from hvd_sparse.reducer.metrics import ring_bytes
+from hvd_sparse.sync.momentum import family_of
 from hvd_sparse.torch.distributed import Distributed
-from hvd_sparse.training.momentum import family_of
-from hvd_sparse.transport.local import make_local_worlds
+from hvd_sparse.transport.local import make_local_transports
 
 CONTROLS_PRESET = "balanced"
 TEXTBOOK_TOPK = "topk:0.01"
@@ -84,7 +84,7 @@ class _Compressed(Team):
                 local_steps=variant.local_steps,
                 warmup_steps=None if momentum == "auto" else 0,
             )
-            for model, world in zip(self._models, make_local_worlds("a" * ranks), strict=True)
+            for model, world in zip(self._models, make_local_transports("a" * ranks), strict=True)
         ]
 
     def step(self, batch: Tensor, learning_rate: float) -> tuple[float, float]:

@@ -1,4 +1,4 @@
-"""The headers of collective/wire.py, which a launch's last program checks and writes.
+"""The headers of allreduce/wire.py, which a launch's last program checks and writes.
 
 A row of `headers` holds a message's start, and its header's words but for the flags and the step.
 The rows of the source's messages come before those of the target's.

@@ -1,0 +1,337 @@
+"""The allreduce of `lowrank`: one warm-started power iteration a step (PowerSGD, Vogels et al.).
+
+    sketch   the ranks sum their matrices' products with a few probes, and so find a basis
+    project  they sum their coefficients in that basis, which give the result and the next probes
+
+Each sum is a `ChunkedBucket`. The second needs the first one's result and the gradient, so it
+starts on the caller's thread, in the first hook or wait that finds the first one done.
+"""
+
+import functools
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from hvd_sparse._native import Introduction, State
+from hvd_sparse.allreduce.chunked import (
+    Bucket,
+    Check,
+    ChunkedBucket,
+    Payloads,
+    Transit,
+    all_finite,
+)
+from hvd_sparse.allreduce.feedback import UNSENT_ROLES, Feedback, take_over
+from hvd_sparse.allreduce.matrix import Matrices, native_multiplies, orthogonalize_natively
+from hvd_sparse.allreduce.route import Nodes
+from hvd_sparse.allreduce.splits import Entry
+from hvd_sparse.allreduce.triton_coder import eliminate_on
+from hvd_sparse.codecs.basis import draw_noise, orthogonalize
+from hvd_sparse.codecs.lowrank import LowRank, as_matrix
+from hvd_sparse.devices import StreamOrder, device_of
+from hvd_sparse.transport.base import Transport
+from hvd_sparse.transport.wait import Waiter, advance_all, drive
+
+
+def _fit_their_types(outputs: Sequence[Tensor]) -> Check:
+    """Checks that finite float32 values stayed finite in the outputs that are narrower."""
+    narrow = [output for output in outputs if output.element_size() < 4 and output.numel()]
+    if not narrow:
+        return lambda: True
+    norms = torch._foreach_norm(narrow, math.inf, dtype=torch.float32)
+    peaks = device_of(narrow[0].device).read(torch.stack(norms))
+    return lambda: bool(peaks.value().isfinite().all())
+
+
+def _unbound(batches: Iterable[Tensor]) -> list[Tensor]:
+    return [matrix for batch in batches for matrix in batch.unbind()]
+
+
+@dataclass(frozen=True)
+class Decoded:
+    """A sum that has arrived, and is held as flat float32 tensors."""
+
+    names: list[str]
+    sums: Sequence[Tensor]
+    check: Check
+
+    def write(self, outputs: Sequence[Tensor]) -> Check:
+        for output, values in zip(outputs, self.sums, strict=True):
+            output.copy_(values.view(output.shape))
+        return functools.partial(all_finite, [self.check, _fit_their_types(outputs)])
+
+
+class Iteration:
+    """Runs the two sums of a power iteration, for all the matrices of a bucket."""
+
+    def __init__(
+        self,
+        transport: Transport,
+        name: str,
+        batches: Sequence[Matrices],
+        nodes: Nodes,
+        device: torch.device,
+        skips_owners: bool,
+    ) -> None:
+        """Inputs and outputs come in the order of the batches."""
+        self._transport = transport
+        self._batches = batches
+        sketches = [entry for batch in batches for entry in batch.entries(batch.basis_shape)]
+        factors = [entry for batch in batches for entry in batch.entries(batch.probes_shape)]
+        self.sketching = ChunkedBucket(
+            transport, name, sketches, nodes, device, skips_owners=skips_owners
+        )
+        self.projecting = ChunkedBucket(
+            transport, f"{name}.project", factors, nodes, device, skips_owners=skips_owners
+        )
+        self._device = device_of(device)
+        self._streams = StreamOrder(self._device)
+        self._step = 0
+        self._is_projecting = False
+        self._check_sketch: Check
+        self._error: Exception | None = None
+
+    def start(self, inputs: Sequence[Tensor], step: int, introduction: Introduction | None) -> None:
+        self._step = step
+        self._streams.take(self._tensors())
+        if fresh := [batch for batch in self._batches if batch.lack_probes]:
+            zeros = [batch.new(batch.probes_shape).zero_() for batch in fresh]
+            for batch, probes in zip(fresh, self._orthogonalize(zeros), strict=True):
+                batch.set_probes(probes, only_lacking=True)
+        sketches = [batch.sketch(gradients) for batch, gradients in self._by_batch(inputs)]
+        self.sketching.start(_unbound(sketches), step, introduction)
+        self._transport.reserve(self.projecting.collective_names, self.projecting.device)
+        self._is_projecting = False
+        with self._streams.aside(self._tensors()):
+            pass  # so that the projection follows this work, and nothing that comes after it
+
+    def advance(self) -> bool:
+        if not self._is_projecting and self._error is None:
+            self.sketching.advance()
+            state = self.sketching.state
+            if state is not State.complete:
+                return state is not State.pending or not self._transport.is_running()
+            try:
+                with self._streams.aside():
+                    self._project()
+            except (RuntimeError, MemoryError) as error:
+                self._error = error  # for this exchange's waiter; the caller may be another's
+        return not self._is_projecting or self.projecting.advance()
+
+    @property
+    def is_over(self) -> bool:
+        if self._is_projecting:
+            return self.projecting.is_over
+        has_failed = self.sketching.state not in (State.pending, State.complete)
+        return has_failed or self._error is not None
+
+    def wait(self, waiter: Waiter) -> None:
+        self.sketching.wait(waiter)
+        advance_all()
+        if not self._is_projecting:
+            raise waiter.failure(self.sketching.names, "project", str(self._error))
+        self.projecting.wait(waiter)
+
+    def write(self, outputs: Sequence[Tensor], scale: float) -> Check:
+        """After inf or NaN, its check leaves zeros in the outputs and all else in the residuals."""
+        self._streams.take(self._tensors())
+        sums = [batch.new(batch.probes_shape) for batch in self._batches]
+        check_factors = self.projecting.write(_unbound(sums), scale)
+        share = 1 / (scale * self._transport.size)
+        spans = [
+            batch.deliver(result, unsent, share, own_outputs)
+            for (batch, own_outputs), result, unsent in zip(
+                self._by_batch(outputs), sums, self._take_unsent(), strict=True
+            )
+        ]
+        for batch, probes in zip(self._batches, self._orthogonalize(spans), strict=True):
+            batch.set_probes(probes)
+        check_sketch, check_outputs = self._check_sketch, _fit_their_types(outputs)
+
+        @functools.cache
+        def check() -> bool:
+            is_finite = all_finite([check_factors, check_outputs])
+            check_sketch()  # for its headers; inf and NaN show again in the coefficients
+            if not is_finite:
+                torch._foreach_zero_(list(outputs))
+                for batch in self._batches:
+                    batch.take_back()
+            return is_finite
+
+        return check
+
+    def _by_batch(self, tensors: Sequence[Tensor]) -> list[tuple[Matrices, list[Tensor]]]:
+        rest = iter(tensors)
+        return [(batch, [next(rest) for _ in batch.names]) for batch in self._batches]
+
+    def _tensors(self) -> list[Tensor]:
+        return [tensor for batch in self._batches for tensor in batch.tensors()]
+
+    def _project(self) -> None:
+        sketches = [batch.new(batch.basis_shape) for batch in self._batches]
+        self._check_sketch = self.sketching.write(_unbound(sketches), 1.0)
+        self.sketching.clear()  # a worse basis loses nothing, so this needs no feedback
+        for batch, sketch in zip(self._batches, sketches, strict=True):
+            batch.note_reach(sketch)
+        pairs = zip(self._batches, self._orthogonalize(sketches), strict=True)
+        self.projecting.start(_unbound(batch.project(basis) for batch, basis in pairs), self._step)
+        self._is_projecting = True
+
+    def _take_unsent(self) -> list[Tensor]:
+        """The basis will change, so what the factors' codec left must move to the residuals."""
+        unsent = [batch.new(batch.probes_shape).zero_() for batch in self._batches]
+        rows = dict(zip(self.projecting.names, _unbound(unsent), strict=True))
+        feedback = self.projecting.feedback()
+        for role in UNSENT_ROLES:  # whose pieces may overlap
+            own = [(name, p) for name, held in feedback.items() for p in held if p.role == role]
+            if own:
+                places = [rows[name].view(-1)[piece.span] for name, piece in own]
+                torch._foreach_add_(places, [piece.values for _, piece in own])
+        self.projecting.clear()
+        return unsent
+
+    def _orthogonalize(self, factors: Sequence[Tensor]) -> list[Tensor]:
+        """It may overwrite the factors."""
+        noise = draw_noise(self._step, max(factor[0].numel() for factor in factors))
+        if native_multiplies(self._device):
+            return orthogonalize_natively(factors, noise)
+        solver = functools.partial(eliminate_on, self._device)
+        return orthogonalize(factors, self._device.upload(noise), solver)
+
+
+class LowRankBucket(Bucket):
+    """A bucket for entries of which some are `LowRank`. The others travel on their own."""
+
+    def __init__(
+        self,
+        transport: Transport,
+        name: str,
+        entries: Sequence[Entry],
+        shapes: Sequence[Sequence[int]],
+        nodes: Nodes,
+        device: torch.device,
+        skips_owners: bool,
+    ) -> None:
+        super().__init__(transport, name, entries, device, LowRank)
+        alike: dict[tuple[LowRank, tuple[int, int]], list[int]] = defaultdict(list)
+        others: dict[int, Entry] = {}
+        for index, (entry, shape) in enumerate(zip(entries, shapes, strict=True)):
+            if not isinstance(spec := entry.spec, LowRank):
+                others[index] = entry
+            elif spec.rank_for(shape):
+                alike[spec, as_matrix(shape)].append(index)
+            else:
+                whole = replace(spec.factor_spec, decay=spec.decay if spec.bits else None)
+                others[index] = entry._replace(spec=whole)
+        self._batches = [
+            Matrices([self.names[index] for index in indices], spec, shape, device)
+            for (spec, shape), indices in alike.items()
+        ]
+
+        # The first part bears the plain name, by which it meets a peer that has another spec.
+        self._parts: list[tuple[Iteration | ChunkedBucket, list[int]]] = []
+        self._sums: list[ChunkedBucket] = []
+        self._rest: ChunkedBucket | None = None
+        if alike:
+            iteration = Iteration(transport, name, self._batches, nodes, device, skips_owners)
+            self._parts.append((iteration, [index for batch in alike.values() for index in batch]))
+            self._sums += [iteration.sketching, iteration.projecting]
+        if others:
+            label = f"{name}.others" if self._parts else name
+            self._rest = ChunkedBucket(
+                transport, label, list(others.values()), nodes, device, skips_owners=skips_owners
+            )
+            self._parts.append((self._rest, list(others)))
+            self._sums.append(self._rest)
+        self.network_bytes = sum(exchange.network_bytes for exchange in self._sums)
+        self.collectives = sum(exchange.collectives for exchange in self._sums)
+
+    def start(
+        self, tensors: Sequence[Tensor], step: int, introduction: Introduction | None = None
+    ) -> None:
+        inputs = self._look_ahead(list(tensors))
+        for part, indices in self._parts:
+            part.start([inputs[index] for index in indices], step, introduction)
+
+    def drive(self) -> None:
+        drive(self)
+
+    def advance(self) -> bool:
+        are_over = [part.advance() for part, _ in self._parts]
+        return all(are_over)
+
+    @property
+    def is_over(self) -> bool:
+        return all(part.is_over for part, _ in self._parts)
+
+    @property
+    def holds_dense_buffers(self) -> bool:
+        return self._rest is not None and self._rest.holds_dense_buffers
+
+    def wait(self, waiter: Waiter) -> None:
+        self.drive()
+        for part, _ in self._parts:
+            part.wait(waiter)
+        advance_all()  # which lets go of it, so that the next start is not driven yet
+
+    def write(self, outputs: Sequence[Tensor], scale: float) -> Check:
+        checks = [
+            part.write([outputs[index] for index in indices], scale)
+            for part, indices in self._parts
+        ]
+        return functools.partial(all_finite, checks)
+
+    def set_aside(self, scale: float) -> Decoded:
+        """Decodes at once, since the next `start` needs what that leaves in the residuals."""
+        sizes = (entry.values for entry in self.entries)
+        sums = [torch.empty(size, dtype=torch.float32, device=self.device) for size in sizes]
+        return Decoded(self.names, sums, self.write(sums, scale))
+
+    def transits(self) -> list[Transit]:
+        return [transit for exchange in self._sums for transit in exchange.transits()]
+
+    def introduced_facts(self) -> list[str]:
+        return self._sums[0].introduced_facts()
+
+    def feedback(self) -> Feedback:
+        pieces = self._rest.feedback() if self._rest is not None else {}
+        for batch in self._batches:
+            pieces.update(batch.feedback())
+        return self._with_momenta(pieces)
+
+    def adopt(self, feedback: Feedback) -> None:
+        if self._rest is not None:
+            self._rest.adopt(feedback)
+        for batch in self._batches:
+            batch.adopt(feedback)
+        for name, momenta in self._with_momenta({}).items():
+            take_over(momenta, feedback.get(name, ()))
+
+    def clear(self) -> None:
+        if self._rest is not None:
+            self._rest.clear()
+        for batch in self._batches:
+            batch.clear()
+        super().clear()
+
+
+AnyBucket = ChunkedBucket | LowRankBucket
+Result = Payloads | Decoded
+
+
+def make_bucket(
+    transport: Transport,
+    name: str,
+    entries: Sequence[Entry],
+    shapes: Sequence[Sequence[int]],
+    nodes: Nodes,
+    device: torch.device,
+    skips_owners: bool = False,
+) -> AnyBucket:
+    if any(isinstance(entry.spec, LowRank) for entry in entries):
+        return LowRankBucket(transport, name, entries, shapes, nodes, device, skips_owners)
+    return ChunkedBucket(transport, name, entries, nodes, device, skips_owners=skips_owners)

@@ -1,0 +1,105 @@
+"""The owner of a rank's feedback."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+
+import torch
+from torch import Tensor
+
+from hvd_sparse.allreduce.feedback import (
+    CARRIED_OVER,
+    UNSENT_ROLES,
+    Feedback,
+    Piece,
+    add_up,
+    merged,
+    with_roles,
+    without_basis,
+)
+from hvd_sparse.allreduce.lowrank import AnyBucket
+from hvd_sparse.allreduce.triton_coder import scaler_on
+from hvd_sparse.devices import device_of
+
+
+class Residuals:
+    """Holds what a rank has not yet sent, and its method's state.
+
+    They lie inside the exchanges that use them, and here while there are none. Nothing else
+    clears them, carries them over to other exchanges, or hands them out to be saved.
+    """
+
+    def __init__(self) -> None:
+        self.exchanges: list[AnyBucket] = []
+        self._stored: Feedback = {}
+        self._scalers: dict[object, dict[torch.device, Callable[[Tensor], None]]] = {}
+
+    def pieces(self) -> Feedback:
+        """Views, which an exchange in flight may be writing to."""
+        return merged(self._stored, *(exchange.feedback() for exchange in self.exchanges))
+
+    def replace(self, feedback: Feedback) -> None:
+        """Lets go of the exchanges, which may be in flight. The next ones take `feedback` over."""
+        self.exchanges = []
+        self._stored = feedback
+        self._scalers = {}
+
+    def move_into(self, build: Callable[[], list[AnyBucket]]) -> None:
+        """Carries everything over to new exchanges. If they cannot be built, nothing is lost.
+
+        The feedback of a tensor that none of them holds is dropped: it must not drain later.
+        """
+        self.replace(self.pieces())
+        exchanges = build()
+        for exchange in exchanges:
+            exchange.adopt(self._stored)
+        self.exchanges = exchanges
+        self._stored = {}
+
+    def add(self, values: Mapping[str, Tensor]) -> None:
+        """Takes back values that were delivered, but that nothing could use."""
+        feedback = {
+            name: [Piece(CARRIED_OVER, 0, tensor.to(torch.float32, copy=True).reshape(-1))]
+            for name, tensor in values.items()
+        }
+        if feedback:
+            self._scalers = {}
+        if not self.exchanges:
+            self._stored = merged(self._stored, feedback)
+        for exchange in self.exchanges:
+            if not feedback.keys().isdisjoint(exchange.names):
+                exchange.adopt(feedback)
+
+    def clear(self) -> None:
+        self._stored = {}
+        for exchange in self.exchanges:
+            exchange.clear()
+
+    def scale(self, factors: Mapping[str, float]) -> None:
+        """Multiplies, tensor by tensor, all that is made of gradients, which a basis is not."""
+        if changed := {name: factor for name, factor in factors.items() if factor != 1}:
+            for name, pieces in without_basis(self.pieces()).items():
+                for piece in pieces if name in changed else ():
+                    piece.values.mul_(changed[name])
+
+    def scale_on_device(self, factors: Tensor, names: tuple[str, ...] | None) -> None:
+        """Does the same with no wait for a GPU's factors: one for each name, or one for all."""
+        if (scalers := self._scalers.get(names)) is None:
+            held = without_basis(self.pieces())
+            places = (
+                dict.fromkeys(held, 0) if names is None else {n: i for i, n in enumerate(names)}
+            )
+            by_device = defaultdict(list)
+            for name in held.keys() & places:
+                for piece in held[name]:
+                    by_device[piece.values.device].append((piece.values, places[name]))
+            scalers = {where: scaler_on(device_of(where), own) for where, own in by_device.items()}
+            if self.exchanges and not with_roles(held, CARRIED_OVER):  # the others stay in place
+                self._scalers[names] = scalers
+        for where, scale in scalers.items():
+            scale(factors.view(-1).to(where))
+
+    def add_unsent_to(self, names: Iterable[str], target: Callable[[str], Tensor]) -> None:
+        unsent = with_roles(self.pieces(), *UNSENT_ROLES)
+        for name in unsent.keys() & names:
+            tensor = target(name)
+            tensor.add_(add_up(unsent[name], tensor.numel(), tensor.device).view(tensor.shape))

@@ -1,0 +1,368 @@
+"""`save_feedback` and `load_feedback`: all ranks succeed, or all raise and nothing changes."""
+
+import contextlib
+import functools
+import math
+import os
+import re
+import shutil
+import time
+import warnings
+import weakref
+from collections.abc import Callable, Collection, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from hvd_sparse.allreduce.feedback import SHARED_ROLES, Feedback, with_roles
+from hvd_sparse.errors import FeedbackError
+from hvd_sparse.reducer import feedback_files as files
+from hvd_sparse.reducer.feedback_files import Index, RankState
+from hvd_sparse.reducer.group_folders import Group, find_replaced, find_save
+from hvd_sparse.reducer.planner import RATES, Counter, Position
+from hvd_sparse.reducer.reducer import Reducer
+from hvd_sparse.reducer.team import Team
+from hvd_sparse.transport.wait import Waiter
+
+Shapes = dict[str, list[int]]
+_WRAPPERS = re.compile(r"(?:^|(?<=\.))(?:_orig_mod|module)\.")  # torch.compile's and DDP's
+
+
+class _Writer(NamedTuple):
+    """Who made a save in this process, and when."""
+
+    engine: weakref.ref[Reducer]
+    saved_at_ns: int
+
+
+_writers: dict[str | None, _Writer] = {}  # by the save's name, on rank 0
+
+
+class MidStepError(FeedbackError):
+    """A save came between `backward()` and `step()`, where no feedback is fit to resume from."""
+
+
+class Shard(NamedTuple):
+    """This rank's place among those that each hold a part of the model."""
+
+    axes: Sequence[Waiter]  # one for each dimension of the device mesh that has several ranks
+    mesh: list[int]  # its shape
+    number: int  # this rank's place in it, flattened
+    lone_number: int  # and in the first parameter's mesh, by which shards once saved alone
+
+
+class _Folder(NamedTuple):
+    """What the first rank finds where it is about to save."""
+
+    path: str
+    name: str  # of the new save
+    previous: str | None  # the save that loads now
+    holds: list[str]  # that save's files
+    replaced: str | None  # the subfolder in which a job of another size saved this model
+    saves: list[str]  # which the new one makes obsolete
+
+
+class Saved(NamedTuple):
+    """A rank's part of a save, under today's names."""
+
+    position: Position
+    order: list[str]
+    feedback: Feedback
+    own: dict[str, Any] | None = None  # with local steps, if as many ranks saved
+
+
+class Local(NamedTuple):
+    """What local steps add to a save."""
+
+    step: int
+    settings: dict[str, Any]
+    own: Callable[[], dict[str, Any]]  # dicts by name
+
+
+def save(
+    engine: Reducer,
+    shapes: Shapes,
+    directory: str | os.PathLike[str],
+    *,
+    optimizer_steps: dict[str, int] | None = None,
+    gradients: Sequence[Tensor] = (),
+    local: Local | None = None,
+    shard: Shard | None = None,
+) -> None:
+    """Saves the engine's feedback. Every rank must call it, those of all shards too.
+
+    1. All ranks check that they are between two steps, for which they look at `gradients`.
+    2. The first rank names the save, and removes what killed saves have left.
+    3. Each rank writes its own file.
+    4. The first rank renames the index into place. Until then, the previous save loads.
+    5. All ranks remove the previous save.
+    """
+    failure = "Cannot save the feedback ({}): {}. Any previous save is whole."
+    team, group = _meet(engine, shard, "save_feedback", failure)
+    _check_between_steps(team, engine, gradients)
+    transport, planner = team.axes[0].transport, engine.planner
+    given = Path(directory)
+    root = given / group.subfolder
+    own_root = files.shard_folder(root, shard.number) if shard else root
+    folder = _Folder(*team.ask_first("draft", lambda: _make_room(engine, given, group, shapes)))
+    index = Index(
+        save=folder.name,
+        ranks=transport.size,
+        step=local.step if local else planner.counted_steps(),
+        order=planner.order,
+        shapes=shapes,
+        settings=planner.position.settings | ({files.LOCAL_STEPS: local.settings} if local else {}),
+        job_size=group.job_size,
+        group=group.ranks if group.subfolder else [],
+        mesh=shard.mesh if shard else [],
+        shard=shard.number if shard else 0,
+    )
+
+    def write() -> None:
+        earlier = files.rank_path(
+            own_root, index._replace(save=folder.previous or ""), transport.rank
+        )
+        _check_same_checkpoint(root, str(earlier.relative_to(root)), folder)
+        state = RankState(engine.saved_state()[1], local and local.own(), optimizer_steps or {})
+        files.write_rank(own_root, index, transport.rank, state)
+
+    def commit() -> bool:
+        files.write_index(root, index)
+        _writers.pop(folder.previous, None)
+        _writers[index.save] = _Writer(weakref.ref(engine), time.monotonic_ns())
+        try:
+            for holder in {root, given}:
+                files.sync(holder)
+        except OSError:  # too late to raise: the new save is in place
+            return False
+        if shard:
+            files.remove_shard_indexes(root)
+        if folder.replaced is not None:
+            files.remove_shard_indexes(given / folder.replaced)
+            with contextlib.suppress(OSError):
+                (given / folder.replaced / files.INDEX_FILE).unlink()
+        return True
+
+    def tidy() -> None:
+        files.remove_saves(root, folder.saves)
+        if folder.replaced is not None:
+            files.remove_saves(given / folder.replaced, folder.saves)
+
+    try:
+        team.run("write", write)
+        is_durable = any(team.run("commit", lambda: team.is_first and commit()))
+    except FeedbackError:
+        shutil.rmtree(own_root / index.save, ignore_errors=True)
+        raise
+    if is_durable:
+        # On a shared disk, the first rank leaves the others nothing to do.
+        team.run("first tidy", lambda: tidy() if team.is_first else None)
+        # On every rank, since nodes may have their own disks; and before any rank saves again.
+        team.run("tidy", tidy)
+    else:
+        warnings.warn(
+            f"The feedback is saved, but syncing {root} to its disk failed, so a crash of the"
+            " machine may bring the previous save back. Check that disk.",
+            stacklevel=4,
+        )
+
+
+def load(
+    engine: Reducer, shapes: Shapes, directory: str | os.PathLike[str], shard: Shard | None = None
+) -> Saved:
+    """Reads this rank's part of a save, and changes nothing yet. Every rank must call it."""
+    team, group = _meet(engine, shard, "load_feedback", "Cannot load the feedback ({}): {}.")
+    transport = team.axes[0].transport
+    fits = functools.partial(_fits, shapes)
+    found = team.ask_first("find", lambda: find_save(Path(directory), group, fits))
+    root, index = _read_index(team, Path(directory, found), shard)
+    feedback: Feedback = {}
+    own: dict[str, Any] = {}
+    optimizer_steps: dict[str, int] = {}
+    names: dict[str, str] = {}  # today's, by the saved one
+
+    def read() -> bool:
+        names.update(_match_names(root, index.shapes, shapes))
+        # Each saved rank goes to one rank of today, so that nothing is lost or counted twice.
+        for saved_rank in range(transport.rank, index.ranks, transport.size):
+            state = files.read_rank(root, index, saved_rank)
+            own.update(state.own if state.own and index.ranks == transport.size else {})
+            optimizer_steps.update(state.optimizer_steps)
+            for name, pieces in state.feedback.items():
+                is_own = saved_rank == transport.rank
+                wanted = (piece for piece in pieces if is_own or piece.role not in SHARED_ROLES)
+                feedback.setdefault(name, []).extend(wanted)
+        if index.ranks != transport.size and files.LOCAL_STEPS not in index.settings:
+            _keep_the_average(engine, feedback, index.ranks, transport.size)
+        return bool(with_roles(feedback, *SHARED_ROLES))
+
+    def borrow_shared() -> None:
+        if transport.rank >= index.ranks:
+            state = files.read_rank(root, index, transport.rank % index.ranks)
+            feedback.update(with_roles(state.feedback, *SHARED_ROLES))
+            optimizer_steps.update(state.optimizer_steps)
+
+    def renamed(by_name: dict[str, Any]) -> dict[str, Any]:
+        return {names.get(name, name): value for name, value in by_name.items()}
+
+    if any(team.run("read", read)) and transport.size > index.ranks:
+        team.run("shared", borrow_shared)
+    _writers.pop(index.save, None)  # whoever carries a save on may replace it
+    if isinstance(rates := index.settings.get(RATES), dict):
+        index.settings[RATES] = renamed(rates)
+    position = Position(index.step, Counter.SAVED_FEEDBACK, settings=index.settings)
+    position.saved_ranks = index.ranks if index.order else 0
+    position.optimizer_steps = renamed(optimizer_steps)
+    order = list(renamed(dict.fromkeys(index.order)))
+    own = {part: renamed(by_name) for part, by_name in own.items()}
+    return Saved(position, order, renamed(feedback), own or None)
+
+
+def _meet(engine: Reducer, shard: Shard | None, method: str, failure: str) -> tuple[Team, Group]:
+    """Waits until no rank of the save has a reduction under way."""
+    team = Team([engine.waiter(), *(shard.axes if shard else ())], method, failure)
+
+    def arrive() -> int:
+        _come_to_rest(engine)
+        return team.job_rank
+
+    return team, Group(sorted(team.run("meet", arrive)), team.axes[0].transport.job_size)
+
+
+def _check_between_steps(team: Team, engine: Reducer, gradients: Sequence[Tensor]) -> None:
+    """Raises `MidStepError` if a step may yet apply the latest result.
+
+    The residuals then hold a part of gradients that a resumed job computes again, and no longer
+    what they held before. A result that was zeroed or has overflowed is another matter: it clears
+    the residuals, so the running job goes on from no feedback too.
+    """
+
+    def look() -> str:
+        if not engine.expects_commit:
+            return "at rest"
+        if not all(gradient.isfinite().all() for gradient in gradients):
+            return "overflowed"  # in one shard or model, for which a GradScaler skips them all
+        is_held = engine.residuals.pieces() or engine.delayed.feedback()
+        return "unused" if is_held and any(gradient.any() for gradient in gradients) else "at rest"
+
+    found = team.run("look", look)
+    if "unused" in found and "overflowed" not in found:
+        raise MidStepError(
+            "Cannot save the feedback between backward() and step(), when it holds a part of"
+            " gradients that no step has applied. Save after step(), or after zero_grad() if you"
+            " discard them. Any previous save is whole."
+        )
+
+
+def _read_index(team: Team, root: Path, shard: Shard | None) -> tuple[Path, Index]:
+    """Returns the folder of this rank's shard, or `root` if there are none, and its index."""
+
+    def read_first() -> Index | None:
+        if shard and files.first_index_folder(root) not in (root, None):
+            return None  # each shard saved alone
+        index = files.read_index(root)
+        if index.mesh != (mesh := shard.mesh if shard else []):
+            then, now = (f"sharded over {held}" if held else "whole" for held in (index.mesh, mesh))
+            raise FeedbackError(
+                f"{root} is of a model that was {then}, and this one is {now}. Shard it over a mesh"
+                " of the same shape, or start without saved feedback"
+            )
+        return index
+
+    first = team.ask_first("index", read_first)
+    if shard is None:
+        return root, Index(*first)
+    own_root = files.shard_folder(root, shard.number if first else shard.lone_number)
+    holder = own_root / Index(*first).save if first else own_root
+    index = Index(*team.ask_first("shard", lambda: files.read_index(holder), per_shard=True))
+    saves = team.run("compare", lambda: (index.save, index.shard, index.step, index.ranks))
+    # Shards that saved alone may be of two checkpoints, or may have overwritten each other.
+    distinct = {(name, number) for name, number, *_ in saves}
+    are_alike = all(theirs[2:] == saves[0][2:] for theirs in saves)
+    if len(distinct) != math.prod(shard.mesh) or not are_alike:
+        raise FeedbackError(
+            f"Cannot load the feedback: the shards in {root} are not those of one whole save. Use"
+            " another save, or start without saved feedback."
+        )
+    return own_root, index._replace(shard=shard.number)
+
+
+def _keep_the_average(engine: Reducer, feedback: Feedback, saved_ranks: int, ranks: int) -> None:
+    """Scales sums over the saved ranks, which an average will now divide by another number."""
+    config = engine.planner.config
+    factor = config.scale_for(saved_ranks) / config.scale_for(ranks)
+    for pieces in feedback.values():
+        for piece in pieces:
+            if piece.role not in SHARED_ROLES:
+                piece.values.mul_(factor)
+
+
+def _come_to_rest(engine: Reducer) -> None:
+    if engine.round is not None:
+        raise FeedbackError(
+            "a backward pass has begun a reduction. Call step() first, or to discard it,"
+            " synchronize() and zero_grad()"
+        )
+    engine.settle()
+
+
+def _match_names(root: Path, saved: Shapes, shapes: Shapes) -> dict[str, str]:
+    """A saved name also matches one that differs only by the prefixes of wrappers."""
+    unclaimed: dict[str, list[str]] = {}
+    for name in shapes.keys() - saved.keys():
+        unclaimed.setdefault(_WRAPPERS.sub("", name), []).append(name)
+    names = {}
+    for name, shape in saved.items():
+        found: Collection[str] = (
+            [name] if name in shapes else unclaimed.pop(_WRAPPERS.sub("", name), [])
+        )
+        names[name] = next(iter(found)) if len(found) == 1 else name
+        if shapes.get(names[name]) != shape:
+            raise FeedbackError(
+                f"{root} has a parameter {name} of shape {shape}, and this optimizer has"
+                f" {shapes.get(names[name], 'none of that name')}. Wrap the same parameters under"
+                " the same names, or start without saved feedback"
+            )
+    return names
+
+
+def _fits(shapes: Shapes, index: Index) -> bool:
+    """Tells whether a save is of these parameters."""
+    with contextlib.suppress(FeedbackError):
+        return bool(_match_names(Path(), index.shapes, shapes))
+    return False
+
+
+def _make_room(engine: Reducer, given: Path, group: Group, shapes: Shapes) -> _Folder:
+    """Refuses another engine's folder, and removes what killed saves have left."""
+    root = given / group.subfolder
+    current = files.current_save(root)
+    # An engine that was made after that save succeeds its writer, and is no rival.
+    writer = _writers.get(current)
+    if writer and writer.saved_at_ns > engine.made_at_ns and writer.engine() not in (None, engine):
+        raise FeedbackError(
+            f"{given} holds the feedback of another optimizer of this script. Give each its own"
+            " folder"
+        )
+    saves = files.list_saves(root)
+    if saves and (current is not None or not (root / files.INDEX_FILE).exists()):
+        files.sync(root)  # or a crash could bring back an index whose files are gone
+        files.remove_saves(root, saves)
+    replaced = find_replaced(given, group, functools.partial(_fits, shapes))
+    if replaced is not None:
+        saves += files.list_saves(given / replaced)
+    held = files.ranks_held(root, current)
+    return _Folder(str(root.resolve()), files.new_save_name(), current, held, replaced, saves)
+
+
+def _check_same_checkpoint(root: Path, earlier_file: str, first: _Folder) -> None:
+    """A rank's folder may differ from rank 0's, on its node's own disk, but not its save."""
+    own = files.current_save(root)
+    if str(root.resolve()) == first.path or (own is not None and own == first.previous):
+        return
+    if own is not None or earlier_file in first.holds:
+        raise FeedbackError(
+            f"this rank names {root} and rank 0 names {first.path}, which do not hold the same"
+            " earlier save. Pass the same folder on every rank"
+        )

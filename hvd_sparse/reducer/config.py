@@ -1,0 +1,248 @@
+"""An engine's settings, and the method that follows from them for each tensor and step."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Integral
+
+import torch
+from torch import Tensor
+
+from hvd_sparse.allreduce.chunked import DTYPES
+from hvd_sparse.codecs import ChunkSpec, Spec, Uncompressed
+from hvd_sparse.codecs.auto import FIRST_LEVEL, Auto
+from hvd_sparse.codecs.lowrank import LowRank
+from hvd_sparse.codecs.quant import Quant
+from hvd_sparse.codecs.recipes import (
+    STALE_STEPS_AHEAD,
+    STALE_WARMUP_STEPS,
+    Family,
+    Recipe,
+    local_recipe,
+    recipe_for,
+)
+from hvd_sparse.codecs.sign import Sign
+from hvd_sparse.reducer.link import read_pin
+from hvd_sparse.reducer.rules import Rules, matches, warn_of_idle_glob
+
+SMALLEST_COMPRESSED = 4096
+SMALLEST_ADAPTER = 256  # takes its place where small tensors are most of the model
+SMALLEST_QUANTIZED = 16  # of small tensors; a shorter one would save next to nothing
+Groups = int | list[list[Tensor]] | None
+
+
+@dataclass(frozen=True)
+class Config:
+    """What a script has asked for. All but the timeout must be alike on all ranks."""
+
+    rules: Rules
+    exclude: tuple[str, ...] = ()
+    given_warmup_steps: int | None = None
+    momentum: str = "auto"
+    staleness: int = 0
+    local_steps: int = 1
+    timeout_s: float = math.inf
+    # Recipes depend on the rule that will apply the results.
+    family: Family | None = None
+    has_momentum: bool = False
+    # These are Horovod's arguments.
+    op: str = "Average"
+    predivide: float = 1.0
+    groups: Groups = None
+    sparse_as_dense: bool = False
+    # The ranks settle these when they agree on a plan.
+    level: int = 0  # of every `auto`
+    masked: frozenset[str] = frozenset()  # tensors whose single zeros must stay zero
+    compresses_small: bool = False  # because small tensors are most of the model
+
+    def __post_init__(self) -> None:
+        steps = self.given_warmup_steps
+        if steps is not None and (not isinstance(steps, Integral) or steps < 0):
+            raise ValueError(f"warmup_steps must be a whole number, 0 or more, not {steps!r}.")
+        if self.momentum not in ("auto", "keep"):
+            raise ValueError(
+                f'momentum must be "auto" or "keep", not {self.momentum!r}. A number belongs to the'
+                " optimizer's own constructor."
+            )
+        if not isinstance(self.staleness, Integral) or self.staleness not in (0, 1):
+            raise ValueError(f"staleness must be 0 or 1, not {self.staleness!r}.")
+        if self.staleness and self.rules.compressor is not None:
+            raise ValueError(
+                f"staleness=1 needs a spec, and {self.rules} is one of Horovod's compressors. Pass"
+                ' compression="none" or "fp16" instead.'
+            )
+        if not isinstance(self.local_steps, Integral) or self.local_steps < 1:
+            raise ValueError(
+                "local_steps is the number of steps between two exchanges, so it must be a whole"
+                f" number, 1 or more, not {self.local_steps!r}."
+            )
+        if self.local_steps > 1 and (obstacle := self._obstacle_to_local_steps()):
+            raise ValueError(f"local_steps does not work with {obstacle}.")
+        read_pin()  # so that a mistake shows before the first step
+        object.__setattr__(self, "staleness", int(self.staleness))
+        object.__setattr__(self, "local_steps", int(self.local_steps))
+
+    @functools.cached_property
+    def warmup_steps(self) -> int:
+        if self.given_warmup_steps is not None:
+            return int(self.given_warmup_steps)
+        if self.local_steps > 1:
+            return 0
+        recipes = (recipe_for(spec, self.family) for _, spec in self.rules.specs_by_glob)
+        for_staleness = STALE_WARMUP_STEPS if self.steps_ahead and self.has_momentum else 0
+        return max([for_staleness, *(recipe.warmup_steps for recipe in recipes)])
+
+    @functools.cached_property
+    def specs(self) -> list[Spec]:
+        """Those of the rules, at the present level."""
+        return [self._at_level(spec) for _, spec in self.rules.specs_by_glob]
+
+    @functools.cached_property
+    def autos(self) -> list[Auto]:
+        return [spec for _, spec in self.rules.specs_by_glob if isinstance(spec, Auto)]
+
+    @functools.cached_property
+    def _has_ramp(self) -> bool:
+        return any(type(spec).at_step is not Spec.at_step for spec in self.specs)
+
+    @property
+    def steps_ahead(self) -> int:
+        return STALE_STEPS_AHEAD if self.staleness and self.momentum == "auto" else 0
+
+    def scale_for(self, ranks: int) -> float:
+        """What turns a sum into the result."""
+        return 1 / ranks if self.op == "Average" else 1.0
+
+    def compresses(self, step: int) -> bool:
+        """Whether the recipe holds. One for staleness waits for the delay to begin."""
+        return step >= self.warmup_steps or (self._warmup_spec is not None and not self.staleness)
+
+    def delays(self, step: int) -> bool:
+        return bool(self.staleness) and step >= self.warmup_steps
+
+    def top_level(self, step: int) -> int:
+        """A level is out of reach until its recipe's warm-up would be over."""
+        levels = max((len(auto.levels) for auto in self.autos), default=1)
+        for level in range(1, levels if self.given_warmup_steps is None else 0):
+            recipes = (recipe_for(auto.at_level(level), self.family) for auto in self.autos)
+            if any(recipe.warmup_steps > step for recipe in recipes):
+                return level - 1
+        return levels - 1
+
+    def resumed_at(self, step: int, saved_level: object) -> "Config":
+        level = saved_level if type(saved_level) is int and saved_level >= 0 else FIRST_LEVEL
+        return dataclasses.replace(self, level=min(level, self.top_level(step)))
+
+    def specs_at(self, step: int) -> list[Spec]:
+        """Buckets last for as long as this stays the same."""
+        steps = step - self.warmup_steps
+        if steps < 0:
+            return []
+        return [spec.at_step(steps) for spec in self.specs] if self._has_ramp else self.specs
+
+    def at_step(self, spec: Spec, step: int) -> Spec:
+        """What a tensor's spec amounts to, given the warm-up, the recipe and any ramp."""
+        if step >= self.warmup_steps:
+            return self.with_decay(spec).at_step(step - self.warmup_steps)
+        if (mild := self._warmup_spec) is None:
+            return Uncompressed()
+        is_milder = not spec.needs_feedback and not carried_momentum(spec)
+        return spec if is_milder else mild
+
+    def recipe_for(self, spec: Spec) -> Recipe:
+        if self.momentum == "keep":
+            return Recipe()
+        if self.local_steps > 1:
+            return local_recipe(self.local_steps)
+        return recipe_for(spec, self.family)
+
+    def lags(self, name: str) -> bool:
+        """Whether its method is so strong that much of a value arrives only in later steps."""
+        spec = self.rules.spec_for(name)
+        return spec is not None and self._at_level(spec).needs_feedback
+
+    def with_decay(self, spec: Spec) -> Spec:
+        decay = self.recipe_for(spec).decay if spec.decay is None else None
+        return spec if decay is None else dataclasses.replace(spec, decay=decay)
+
+    def spec_for(self, name: str, template: Tensor) -> Spec | None:
+        """None for a tensor that no bucket can hold, which takes the transport's own allreduce."""
+        spec = self.rules.spec_for(name)
+        if spec is None or template.dtype not in DTYPES:
+            return None
+        is_excluded = any(matches(name, glob) for glob in self.exclude)
+        is_wide = template.dtype == torch.float64
+        if not (spec.lossless or is_excluded):
+            spec = self._at_level(spec)
+            smallest = SMALLEST_ADAPTER if self.compresses_small else SMALLEST_COMPRESSED
+            if is_compressible(template, smallest):
+                return Sign() if name in self.masked and isinstance(spec, LowRank) else spec
+            mild = recipe_for(spec, self.family).mild_spec
+            if self.compresses_small:
+                mild = Quant(4) if spec.needs_feedback or carried_momentum(spec) else spec
+            if mild and not is_wide and template.numel() >= SMALLEST_QUANTIZED:
+                return mild
+        # Buckets hold float32, and what is not compressed should lose nothing.
+        return None if is_wide else Uncompressed()
+
+    def may_fill_zeros(self, name: str, template: Tensor) -> bool:
+        """Whether this tensor's method, at any level, is `lowrank`."""
+        spec = self.rules.spec_for(name)
+        strongest = spec.ceiling if isinstance(spec, Auto) else spec
+        is_matrix = template.dtype in DTYPES and is_compressible(template, SMALLEST_ADAPTER)
+        return isinstance(strongest, LowRank) and is_matrix
+
+    def lossy_specs(self, templates: Mapping[str, Tensor]) -> dict[str, Spec]:
+        specs = {name: self.spec_for(name, template) for name, template in templates.items()}
+        return {name: spec for name, spec in specs.items() if spec and not spec.lossless}
+
+    @functools.cached_property
+    def _warmup_spec(self) -> Spec | None:
+        """A warm-up that the script has asked for is uncompressed."""
+        recipes = (recipe_for(spec, self.family) for _, spec in self.rules.specs_by_glob)
+        mild = next((recipe.mild_spec for recipe in recipes if recipe.mild_spec), None)
+        return mild if self.given_warmup_steps is None else None
+
+    def _obstacle_to_local_steps(self) -> str:
+        if self.staleness:
+            return "staleness=1, since a late change of the weights costs much quality. Choose one"
+        if self.op != "Average":
+            return (
+                f"op={self.op}, since no step sees all gradients. Use Average, and scale the rate"
+            )
+        if self.rules.compressor is not None:
+            return f'{self.rules}, one of Horovod\'s compressors. Pass a spec such as "balanced"'
+        for spec in (*self.specs, *(auto.ceiling for auto in self.autos)):
+            if carried_momentum(spec) or spec.rescale:
+                return f"{spec}, whose momentum or rescaling is for gradients. Use a preset"
+        return ""
+
+    def _at_level(self, spec: Spec) -> Spec:
+        return spec.at_level(self.level) if isinstance(spec, Auto) else spec
+
+
+def is_compressible(tensor: Tensor, smallest: int = SMALLEST_COMPRESSED) -> bool:
+    return tensor.dim() >= 2 and tensor.numel() >= smallest
+
+
+def are_mostly_small(templates: Collection[Tensor]) -> bool:
+    """Whether most values lie in tensors that are usually left whole, as with thin adapters."""
+    small = sum(tensor.numel() for tensor in templates if not is_compressible(tensor))
+    return small >= SMALLEST_COMPRESSED and 2 * small > sum(t.numel() for t in templates)
+
+
+def carried_momentum(spec: Spec) -> float:
+    """The momentum that the method applies itself, before it compresses."""
+    return spec.nesterov or (spec.masked_momentum if isinstance(spec, ChunkSpec) else 0.0)
+
+
+def check_exclude(exclude: str | Iterable[str] | None, names: Sequence[str]) -> tuple[str, ...]:
+    globs = (exclude,) if isinstance(exclude, str) else tuple(exclude or ())
+    if not all(isinstance(glob, str) for glob in globs):
+        raise ValueError('exclude takes globs of parameter names, such as ["head.*"].')
+    for glob in globs:
+        if not any(matches(name, glob) for name in names):
+            warn_of_idle_glob(f"exclude={glob!r}", names, stacklevel=3)
+    return globs

@@ -1,0 +1,221 @@
+"""Warns when error feedback is not working: when it is cleared too often, or runs away.
+
+A residual's ratio to the present gradient says little. A healthy 1% top-k residual may hold 50
+gradients, and a diverging one only 3, since the gradient then grows with it. So the guard compares
+with the size at which the gradient had settled, and waits to see the growth go on, which it does
+not after one spike or one change of the loss. A healthy gradient may grow too, as an adapter's does
+from zero. But that growth levels off, or leaves the residual a small part of the gradient.
+"""
+
+import dataclasses
+import functools
+import math
+import warnings
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import zip_longest
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hvd_sparse.allreduce.feedback import OWNER
+from hvd_sparse.allreduce.lowrank import AnyBucket
+from hvd_sparse.allreduce.route import Nodes
+from hvd_sparse.codecs import ChunkSpec, Spec, parse_spec
+from hvd_sparse.devices import Device, Reading, device_of
+from hvd_sparse.reducer.config import Config, carried_momentum
+
+INTERVAL_STEPS = 16
+SETTLING = 1.03  # the most that the settled size rises from one look to the next
+SURGE = 10  # times the settled size, in the gradient and the residuals together
+GROWTH = 2.5  # a runaway grows by this factor
+STRIKES = 3  # this many times
+PATIENCE = 4  # looks without a strike, after which the gradient has settled at a new size
+LEAST_SHARE = 0.5  # of the gradient; a smaller residual is not what drives it
+ASSUMED_DELAY_STEPS = 100.0  # of a method whose payloads we cannot size
+FEWEST_DISCARDS = 3
+SMALLEST_DISCARDED_SHARE = 0.4  # a GAN discards every other reduction
+Label = tuple[str, int] | None  # a residual's name and the ranks that it sums, or None for an input
+
+
+def _delay_steps(spec: Spec) -> float:
+    """About how long a value waits to be sent."""
+    if isinstance(spec, ChunkSpec):
+        return 1 / spec.byte_share
+    return ASSUMED_DELAY_STEPS
+
+
+def healthy_ratio(spec: Spec) -> float:
+    """The most that a residual should hold, in gradients."""
+    if spec.decay is not None and spec.decay < 1:
+        return 2 * min(_delay_steps(spec), 1 / (1 - spec.decay))
+    return 2 * _delay_steps(spec)
+
+
+def milder_than(spec: Spec) -> str:
+    if 0 < (density := vars(spec).get("density", 0)) <= 0.01:
+        denser: dict[str, Any] = {"density": float(f"{10 * density:.6g}")}
+        return str(dataclasses.replace(spec, **denser))
+    if spec.needs_feedback:
+        return "quant:4"
+    return "quant:8" if _delay_steps(spec) > _delay_steps(parse_spec("quant:8")) else "none"
+
+
+def _norms(tensors: list[Tensor]) -> tuple[Tensor, ...]:
+    wide = functools.reduce(torch.promote_types, (t.dtype for t in tensors), torch.float32)
+    return torch._foreach_norm([tensor.detach() for tensor in tensors], 2, dtype=wide)
+
+
+class Guard:
+    """Watches for a residual that runs away. It looks at this rank alone."""
+
+    def __init__(self) -> None:
+        self.has_measured = False
+        self._specs: Mapping[str, Spec] = {}
+        self._limits: dict[str, float] = {}
+        self._keeps_momentum = False
+        self._has_warned = False
+        self._ranks = self._neighbours = 1
+        self._inflation: dict[str, float] = {}  # by rescale=lr, which is meant
+        # Norms with their labels: on each device and stream, and then on their way to the host.
+        self._unread: dict[tuple[Device, Any], list[tuple[Label, Tensor]]] = defaultdict(list)
+        self._measured: list[tuple[Sequence[Label], Reading]] = []
+        self._settled = 0.0  # the gradient's usual size
+        self._record = 0.0  # the size at the last strike
+        self._strikes = 0
+        self._calm_looks = 0  # since the last strike
+        self._overflows = 0  # in a row
+        self._step = self._judged_step = -1
+        self._suspect = ""  # has the largest residual, where they outweigh the gradient
+
+    def follow(self, config: Config, lossy: Mapping[str, Spec], nodes: Nodes) -> None:
+        self._keeps_momentum = config.momentum == "keep"
+        self._specs = lossy
+        self._limits = {}
+        for name, spec in lossy.items():
+            gain = 1 / (1 - carried_momentum(spec)) if self._keeps_momentum else 1
+            self._limits[name] = gain * healthy_ratio(config.with_decay(spec))
+        self._ranks = sum(map(len, nodes))
+        self._neighbours = max(map(len, nodes))
+        self._unread.clear()
+        self._measured = []
+
+    def residual_was_scaled(self, name: str, factor: float) -> None:
+        self._inflation[name] = max(self._inflation.get(name, 1) * factor, 1)
+
+    def measure(self, exchange: AnyBucket, gradients: list[Tensor], step: int) -> None:
+        """Takes the norms before the exchange starts, without waiting for the device."""
+        if self._has_warned or not self._specs:
+            return
+        if step == self._judged_step:  # GradScaler has skipped it
+            return
+        self._step = step
+        self.has_measured = True
+        held = [
+            (name, piece)
+            for name, pieces in exchange.feedback().items()
+            for piece in pieces
+            if piece.is_unsent and name in self._specs
+        ]
+        labels = [(name, self._ranks if p.role == OWNER else self._neighbours) for name, p in held]
+        norms = _norms([*(piece.values for _, piece in held), *gradients])
+        device = device_of(exchange.device)
+        self._unread[device, device.stream()] += zip_longest(labels, norms)
+
+    def send_to_host(self) -> None:
+        """Call it when all buckets have started, so that their norms travel together."""
+        while self._unread:
+            (device, stream), pairs = self._unread.popitem()
+            labels, norms = zip(*pairs, strict=True)
+            device.follow(stream, norms)
+            self._measured.append((labels, device.read(torch.stack(norms))))
+
+    def judge(self) -> None:
+        """Reads the norms after the reduction, and warns if a residual is running away."""
+        self.has_measured = False
+        measured, self._measured = self._measured, []
+        if not measured:
+            return
+        gradient = 0.0  # of all parameters together: one's own may be zero, or start from zero
+        sizes = []
+        for labels, reading in measured:
+            for label, norm in zip(labels, reading.value().tolist(), strict=True):
+                if label is None:
+                    gradient = math.hypot(gradient, norm)
+                else:
+                    name, ranks = label
+                    sizes.append((name, norm / ranks / self._inflation.get(name, 1)))
+        self._judged_step = self._step
+        if math.isfinite(gradient):
+            self._overflows = 0
+            self._weigh(gradient, sizes)
+        else:
+            self._overflows += 1  # once, it may be the loss scale
+        if self._suspect in self._specs and self._strikes >= STRIKES:
+            self._warn("it has outgrown this model's usual gradients, and keeps growing")
+        elif self._suspect in self._specs and self._overflows > 1:
+            self._warn("it had outgrown the gradient, which is now inf or NaN step after step")
+
+    def _weigh(self, gradient: float, sizes: list[tuple[str, float]]) -> None:
+        excesses = ((size / self._limits[name], name) for name, size in sizes)
+        excess, name = max(excesses, default=(0.0, ""))
+        residual = math.hypot(*(size for _, size in sizes))
+        self._calm_looks += 1
+        if residual < LEAST_SHARE * gradient or (self._strikes and self._calm_looks > PATIENCE):
+            self._settled = max(self._settled, gradient)
+        if not self._settled or max(excess, min(gradient, residual) / SURGE) <= self._settled:
+            self._strikes = 0
+            self._record = 0.0
+        elif max(gradient, excess) > GROWTH * self._record:
+            self._strikes += 1
+            self._calm_looks = 0
+            self._record = max(gradient, excess)
+        self._settled = max(self._settled, min(gradient, SETTLING * self._settled)) or gradient
+        self._suspect = name if residual > self._settled else ""
+
+    def _warn(self, symptom: str) -> None:
+        self._has_warned = True
+        spec = self._specs[self._suspect]
+        recipe = ', momentum="auto"' if self._keeps_momentum and spec.needs_feedback else ""
+        warnings.warn(
+            f"The residual of {self._suspect} is running away under {spec}: {symptom}. Training is"
+            f' probably diverging. Try compression="{milder_than(spec)}"{recipe}, or a lower'
+            " learning rate.",
+            stacklevel=1,
+        )
+
+
+class DiscardWatch:
+    """Watches for a script that keeps discarding reductions, and with them the feedback."""
+
+    def __init__(self) -> None:
+        self._count = 0
+        self._has_warned = False
+
+    def is_habit(self, reductions: int) -> bool:
+        """Tells whether discards recur, if only as in a GAN with many critic steps in a turn."""
+        return self._count >= max(1, reductions / 20)
+
+    def add(self, reductions: int, specs: Iterable[Spec], staleness: int) -> None:
+        """Counts one more, among `reductions` in all."""
+        self._count += 1
+        fewest = max(FEWEST_DISCARDS, SMALLEST_DISCARDED_SHARE * reductions)
+        if self._has_warned or self._count < fewest:
+            return
+        if staleness:
+            harm = "discards the gradient of the step before it. Use staleness=0"
+        elif spec := next((spec for spec in specs if spec.needs_feedback), None):
+            harm = (
+                f"clears the error feedback that {spec} relies on. Use quant:4 or quant:8, which"
+                " need it least"
+            )
+        else:
+            return
+        self._has_warned = True
+        warnings.warn(
+            f"No step() used {self._count} of this optimizer's {reductions} reductions. Each such"
+            f" one {harm}, or freeze these parameters during backward passes that are not meant"
+            " for them.",
+            stacklevel=1,
+        )

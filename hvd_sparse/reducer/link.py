@@ -1,0 +1,173 @@
+"""How long and how wide the link between the nodes is. Only a long one changes anything."""
+
+import dataclasses
+import logging
+import math
+import re
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from hvd_sparse.environment import read_variable
+from hvd_sparse.transport import mesh
+from hvd_sparse.transport.direct import TcpTransport
+from hvd_sparse.transport.handshake import gather_json
+from hvd_sparse.transport.links import LONG_ROUND_TRIP_S, MOST_DIRECT_RANKS
+from hvd_sparse.transport.wait import Waiter
+
+LINK = "link"  # its key in saved feedback
+VARIABLE = "HVD_SPARSE_LINK"
+SERIAL_ROUND_TRIPS = 2  # about what a transport's own collective costs
+_TIMED_COLLECTIVES = 3
+_PROBE_BYTES = (2**17, 2**19, 2**21, 2**23)
+_LONGEST_PROBE_S = 0.5  # and TCP's slow start, which takes about this many phases:
+_SLOW_START_PHASES = 8
+_NUMBER = r"(\d+(?:\.\d+)?)\s*"
+_PIN = re.compile(rf"{_NUMBER}ms\s*[, ]\s*{_NUMBER}([kmg])bit(?:/?s)?", re.ASCII)
+_PHASE = "measuring the link"
+
+_logger = logging.getLogger("hvd_sparse")
+
+
+@dataclass(frozen=True)
+class Link:
+    """A long link. The route follows from it alone, so it is what a save or a user pins."""
+
+    round_trip_s: float
+    bytes_per_s: float  # of a node
+    is_serial: bool = False  # its collectives run one after another, as all but the mesh's do
+
+    @property
+    def phase_s(self) -> float:
+        """What a phase costs, however few its bytes."""
+        return self.round_trip_s * (SERIAL_ROUND_TRIPS if self.is_serial else 0.5)
+
+    def shared(self, part: float) -> "Link":
+        return _rounded(self.round_trip_s, part * self.bytes_per_s)
+
+    def __str__(self) -> str:
+        return f"{1e3 * self.round_trip_s:g}ms,{self.bytes_per_s / 125e3:g}mbit"
+
+
+class Survey(NamedTuple):
+    """What the ranks of a transport have found between them."""
+
+    link: Link | None
+    mesh: mesh.Mesh | None
+
+
+def read_pin() -> str:
+    """The variable, checked: nothing, "short", or a long link."""
+    text = read_variable(VARIABLE).lower()
+    if text in ("", "auto", "short"):
+        return text.replace("auto", "")
+    if not (found := _PIN.fullmatch(text)) or not (float(found[1]) and float(found[2])):
+        raise ValueError(
+            f"{VARIABLE}={text!r} is not valid. Unset it, or give short, or a round trip and a rate"
+            " such as 40ms,100mbit."
+        )
+    return f"{float(found[1])}ms,{float(found[2])}{found[3]}bit"
+
+
+def _pinned(pin: str) -> Link | None:
+    if not (found := _PIN.fullmatch(pin)):
+        return None
+    return Link(float(found[1]) / 1e3, float(found[2]) * 1000 ** (1 + "kmg".index(found[3])) / 8)
+
+
+def survey(waiter: Waiter, machines: Sequence[str], pin: str) -> Survey:
+    """Needs every rank, and waits. On a short link it opens no port."""
+    transport, link = waiter.transport, _pinned(pin)
+    if link is None and (pin or len(set(machines)) == 1):
+        return Survey(None, None)
+    if link is None and (collective_s := _time_a_collective(waiter)) < LONG_ROUND_TRIP_S:
+        return Survey(None, None)
+    connected = mesh.connect(waiter, machines) if 1 < transport.size <= MOST_DIRECT_RANKS else None
+    if link is None and connected is None:
+        link = _estimate(waiter, machines, collective_s)
+    elif link is None and connected is not None:
+        direct = dataclasses.replace(waiter, transport=TcpTransport(transport, connected, plan=0))
+        own = connected.round_trip_s()
+        round_trip_s = max(gather_json(waiter, "hvd_sparse.link.round_trip", own, _PHASE))
+        if round_trip_s < LONG_ROUND_TRIP_S:
+            connected.close()  # it was a busy processor
+            return Survey(None, None)
+        link = _rounded(round_trip_s, _measure_rate(direct, machines, round_trip_s / 2))
+    if link is not None and connected is None and transport.rank == 0 and transport.size > 1:
+        _logger.warning(
+            "hvd_sparse: the link is long (%s), but each step will wait for several round trips."
+            " To avoid that, set GLOO_SOCKET_IFNAME to an interface on which the ranks reach each"
+            " other's TCP ports over IPv4, and use at most %d ranks.",
+            link,
+            MOST_DIRECT_RANKS,
+        )
+    return Survey(link, connected)
+
+
+def to_saved(link: Link | None, ranks: int) -> dict[str, Any]:
+    return {"ranks": ranks, **(dataclasses.asdict(link) if link else {})}
+
+
+def from_saved(saved: Any, ranks: int, otherwise: Link | None) -> Link | None:
+    """With other ranks no resume is exact anyway, so then the route may follow the link again."""
+    if not isinstance(saved, dict) or saved.get("ranks") != ranks:
+        return otherwise
+    figures = saved.get("round_trip_s"), saved.get("bytes_per_s")
+    if not all(isinstance(figure, float) and 0 < figure < math.inf for figure in figures):
+        return None
+    return Link(saved["round_trip_s"], saved["bytes_per_s"], bool(saved.get("is_serial")))
+
+
+def _rounded(round_trip_s: float, bytes_per_s: float) -> Link:
+    """To two digits, so that a pin of the figures that rank 0 prints gives the same route."""
+    milliseconds, mbit_per_s = (
+        float(f"{x:.2g}") for x in (1e3 * round_trip_s, bytes_per_s / 125e3)
+    )
+    return Link(milliseconds / 1e3, mbit_per_s * 1e6 / 8)
+
+
+def _time_a_collective(waiter: Waiter) -> float:
+    """An upper bound on the round trip. Each try tells the peers of the one before."""
+    own = longest = math.inf
+    for _ in range(_TIMED_COLLECTIVES + 1):
+        begun = time.monotonic()
+        longest = max(gather_json(waiter, "hvd_sparse.link.time", own, _PHASE))
+        if longest < LONG_ROUND_TRIP_S:
+            break
+        own = min(own, time.monotonic() - begun)
+    return longest
+
+
+def _estimate(waiter: Waiter, machines: Sequence[str], collective_s: float) -> Link | None:
+    """Without a mesh. A collective among many ranks is slow on any link, so it errs to short."""
+    round_trip_s = collective_s / (SERIAL_ROUND_TRIPS * math.log2(2 * waiter.transport.size))
+    if round_trip_s < LONG_ROUND_TRIP_S:
+        return None
+    rate = _measure_rate(waiter, machines, collective_s)
+    return _rounded(collective_s / SERIAL_ROUND_TRIPS, rate)
+
+
+def _measure_rate(waiter: Waiter, machines: Sequence[str], latency_s: float) -> float:
+    """Sends more and more, since TCP takes several round trips to fill a long link."""
+    transport = waiter.transport
+    own = machines[transport.rank]
+    best = 0.0
+    for total in _PROBE_BYTES:
+        share = total // min(transport.size - machines.count(machine) for machine in machines)
+        splits = [share * (machine != own) for machine in machines]
+        begun = time.monotonic()
+        probe = torch.zeros(sum(splits), dtype=torch.uint8, device="cpu")
+        waiter.result(
+            transport.alltoall("hvd_sparse.link.probe", probe, splits, splits), (), _PHASE
+        )
+        seconds = max(time.monotonic() - begun - latency_s, 1e-3)
+        found = [seconds, sum(splits) * machines.count(own) / seconds]
+        everyones = gather_json(waiter, "hvd_sparse.link.rate", found, _PHASE)
+        best = max(best, min(rate for _, rate in everyones))
+        longest = max(seconds for seconds, _ in everyones)
+        if longest > _LONGEST_PROBE_S + _SLOW_START_PHASES * latency_s:
+            break
+    return best

@@ -1,0 +1,285 @@
+"""`CompressedAllreduce`: the op alone, for any tensor."""
+
+import math
+import weakref
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from hvd_sparse.allreduce.chunked import DTYPES, Check
+from hvd_sparse.allreduce.feedback import add_up, without_basis
+from hvd_sparse.allreduce.lowrank import AnyBucket, make_bucket
+from hvd_sparse.allreduce.residuals import Residuals
+from hvd_sparse.allreduce.route import Nodes, as_equals, group_into_nodes
+from hvd_sparse.allreduce.splits import Entry, check_limits
+from hvd_sparse.codecs import Spec, parse_spec
+from hvd_sparse.codecs.auto import Auto
+from hvd_sparse.devices import device_of
+from hvd_sparse.environment import Default, chosen_timeout
+from hvd_sparse.errors import StallError
+from hvd_sparse.transport import handshake, wait
+from hvd_sparse.transport.base import Transport
+from hvd_sparse.transport.lookup import timeout_of, transport_of
+
+_HOROVOD_OPS = {0: "Average", 1: "Sum"}
+
+
+def op_name(op: Any) -> str:
+    if isinstance(op, int) and op in _HOROVOD_OPS:
+        return _HOROVOD_OPS[op]
+    if isinstance(op, str) and op.capitalize() in _HOROVOD_OPS.values():
+        return op.capitalize()
+    if dist.is_available() and (op is dist.ReduceOp.AVG or op is dist.ReduceOp.SUM):
+        return "Sum" if op is dist.ReduceOp.SUM else "Average"
+    raise ValueError(
+        f'A compressed allreduce needs op=hvd.Average or op=hvd.Sum, or "average" or "sum", not'
+        f" {op!r}."
+    )
+
+
+class Handle:
+    """A reduction that `CompressedAllreduce.start` began."""
+
+    def __init__(self, op: "CompressedAllreduce", pending: "_Pending") -> None:
+        self._op = op
+        self._pending = pending
+        self._result: Tensor | Exception | None = None
+
+    def done(self) -> bool:
+        """Whether `wait` would return, or raise, at once."""
+        if self._result is not None:
+            return True
+        wait.advance_all()
+        return self._pending.exchange.is_over or not self._pending.waiter.transport.is_running()
+
+    def wait(self) -> Tensor:
+        """Sleeps until the reduction is over, and returns it in a new tensor.
+
+        After Ctrl-C or a `StallError`, another call goes on waiting.
+        """
+        with wait.shielded():
+            if self._result is None:
+                try:
+                    self._result = self._op._finish(self._pending)
+                except StallError:
+                    raise
+                except Exception as error:
+                    self._result = error
+        if isinstance(self._result, Exception):
+            raise self._result
+        return self._result
+
+
+@dataclass
+class _Pending:
+    """A reduction that nobody has waited for yet."""
+
+    exchange: AnyBucket
+    waiter: wait.Waiter
+    dtype: torch.dtype
+    handle: weakref.ref[Handle] | None = None
+    has_stalled: bool = False
+    written: tuple[Tensor, Check] | None = None
+
+
+class CompressedAllreduce:
+    """Reduces one tensor again and again, and feeds what compression left out into the next time.
+
+    Args:
+        compression: a spec, such as `"quant:4"` or `"topk:0.01"`.
+        name: matches it with its peers. Alike on all ranks, and unique among those in flight.
+        op: `"average"` or `"sum"`, or Horovod's or torch.distributed's constant for either.
+        process_set: a Horovod process set or a torch.distributed group. The default is all ranks.
+        timeout: seconds of waiting before `StallError`, or None. The default is
+            `HVD_SPARSE_TIMEOUT`, or else a torch.distributed group's own, or else 1800.
+    """
+
+    def __init__(
+        self,
+        compression: str | Spec = "quant:4",
+        name: str = "allreduce",
+        op: Any = "average",
+        process_set: Any = None,
+        timeout: float | Default | None = Default.DEFAULT,
+    ) -> None:
+        if not isinstance(name, str) or not name:
+            raise ValueError(f"name must be some text, not {name!r}.")
+        spec = self._spec = parse_spec(compression)
+        self._timeout_s = chosen_timeout(timeout)
+        if isinstance(spec, Auto):
+            raise ValueError(
+                f"{spec} follows the steps of a training job, which only DistributedOptimizer sees."
+                f" Name a method, such as {spec.ceiling}."
+            )
+        if spec.rescale:
+            raise ValueError(
+                f"{spec} follows a learning rate, which only DistributedOptimizer knows. Leave out"
+                " rescale=lr, and multiply the input by the rate."
+            )
+        self._name = name
+        self._label = f"hvd_sparse.op.{name!a}"
+        self._op = op_name(op)
+        self._process_set = process_set
+        self._residuals = Residuals()
+        self._form: tuple[torch.Size, torch.device] | None = None  # the first tensor's
+        # These start again with each transport.
+        self._transport: Transport | None = None
+        self._nodes: Nodes = []
+        self._step = 0  # the first one brings the ranks' introductions
+        self._pending: _Pending | None = None
+
+    def __call__(self, tensor: Tensor) -> Tensor:
+        return self.start(tensor).wait()
+
+    def start(self, tensor: Tensor) -> Handle:
+        """Reads the tensor, which is then free to change, and begins its reduction."""
+        timeout_s = self._timeout_s or timeout_of(self._process_set)
+        transport = transport_of(self._process_set, timeout_s)
+        if transport is None:
+            raise ValueError(f"This rank is not in {self._process_set}, so it cannot reduce.")
+        self._check(tensor)
+        check_limits(self._name, tensor.numel(), transport.size)  # before the tensor is copied
+        with wait.shielded():
+            if (holder := transport.pending_ops.get(self._name)) is not None:
+                holder._make_way()
+            if transport is not self._transport:
+                self._enter(transport)
+            # Whatever needs much memory comes first, so that a lack of it changes nothing.
+            tensor = tensor.detach().resolve_neg().contiguous()
+            exchange = self._exchange_for(transport, tensor)
+            self._form = tensor.shape, tensor.device
+            try:
+                exchange.start([tensor], self._step, self._introduction(transport, tensor))
+            except BaseException:
+                self._residuals.replace({})  # the exchange is of no further use
+                raise
+            exchange.drive()
+            waiter = wait.Waiter(transport, timeout_s, self._step)
+            self._pending = _Pending(exchange, waiter, tensor.dtype)
+            handle = Handle(self, self._pending)
+            self._pending.handle = weakref.ref(handle)
+            transport.pending_ops[self._name] = self
+        return handle
+
+    def unsent(self) -> Tensor:
+        """This rank's part of what is not yet delivered: float32, and shaped like the input."""
+        if self._transport is None or self._form is None:
+            raise RuntimeError(f"{self._name!r} has no shape yet. Reduce a tensor first.")
+        if self._transport.is_running():
+            self._make_way()
+        shape, device = self._form
+        # A reduction that a shutdown cut short has voided the residuals.
+        pieces = [] if self._pending else self._residuals.pieces().get(self._name, [])
+        return add_up(pieces, shape.numel(), device).view(shape)
+
+    def _check(self, tensor: Tensor) -> None:
+        if not isinstance(tensor, Tensor):
+            raise TypeError(f"{self._name!r} takes a tensor, not {type(tensor).__name__}.")
+        if tensor.dtype not in DTYPES or tensor.layout != torch.strided or tensor.is_meta:
+            raise TypeError(
+                f"{self._name!r} takes a dense float32, float16, bfloat16 or float64 tensor, not"
+                f" {tensor.dtype} ({tensor.layout}, on {tensor.device}). Use hvd.allreduce for it."
+            )
+        if self._form is not None and self._form != (tensor.shape, tensor.device):
+            raise ValueError(
+                f"{self._name!r} holds a residual of shape {tuple(self._form[0])} on"
+                f" {self._form[1]}, but got shape {tuple(tensor.shape)} on {tensor.device}. Use one"
+                " CompressedAllreduce for each tensor."
+            )
+
+    def _enter(self, transport: Transport) -> None:
+        """A basis goes, since a newcomer would have none."""
+        self._residuals.replace({} if self._pending else without_basis(self._residuals.pieces()))
+        self._transport = transport
+        self._nodes = as_equals(transport.size)
+        self._step = 0
+        self._pending = None
+
+    def _exchange_for(self, transport: Transport, like: Tensor) -> AnyBucket:
+        entries = [Entry(self._name, like.numel(), self._spec.at_step(self._step))]
+        if [exchange.entries for exchange in self._residuals.exchanges] != [entries]:
+            where = [like.shape], self._nodes, like.device
+            self._residuals.move_into(
+                lambda: [make_bucket(transport, self._label, entries, *where)]
+            )
+        return self._residuals.exchanges[0]
+
+    def _introduction(self, transport: Transport, tensor: Tensor) -> Any:
+        terms = {
+            "compression": str(self._spec),
+            "op": self._op,
+            "shape": str(tuple(tensor.shape)),
+            "dtype": str(tensor.dtype),
+            "step": str(self._step),
+        }
+        facts = f"{transport.process} {transport.host_for(has_gpu_tensors=tensor.is_cuda)}"
+        return handshake.introduction(terms, facts, is_new=self._step == 0)
+
+    def _finish(self, pending: _Pending) -> Tensor:
+        exchange, transport = pending.exchange, pending.waiter.transport
+        try:
+            exchange.wait(pending.waiter)
+            if pending.written is None:
+                assert self._form is not None
+                result = torch.empty(self._form[0], dtype=pending.dtype, device=self._form[1])
+                scale = 1 / transport.size if self._op == "Average" else 1.0
+                pending.written = result, exchange.write([result], scale)
+            pending.waiter.for_device(device_of(exchange.device), exchange.names)
+            result, check = pending.written
+            is_finite = check()
+        except StallError:
+            pending.has_stalled = True
+            raise
+        except Exception:  # a user's codec may raise any kind
+            transport.cancel(f"{self._label}.")
+            if self._release(pending):
+                self._residuals.replace({})
+            raise
+        pending.written = None
+        if self._release(pending):
+            if not is_finite:
+                self._residuals.clear()
+                if not self._spec.lossless:
+                    result.fill_(math.nan)
+            if self._step == 0:
+                self._meet(transport, exchange.introduced_facts())
+            self._step += 1
+        return result
+
+    def _release(self, pending: _Pending) -> bool:
+        """Frees the name, and tells whether that reduction was still this op's latest."""
+        del pending.waiter.transport.pending_ops[self._name]
+        if pending is not self._pending:
+            return False
+        self._pending = None
+        return True
+
+    def _meet(self, transport: Transport, facts: list[str]) -> None:
+        fields = [line.partition(" ") for line in facts]
+        transport.processes = [process for process, _, _ in fields]
+        nodes = group_into_nodes([host for _, _, host in fields] or [transport.host])
+        if len(nodes) < transport.size:
+            self._nodes = nodes
+            self._residuals.replace(self._residuals.pieces())
+
+    def _make_way(self) -> None:
+        """Ends a reduction whose handle was dropped, and refuses to disturb any other."""
+        # Whether it happens to be done differs among ranks, so that must not matter.
+        if (pending := self._pending) is None:
+            return
+        if pending.has_stalled:
+            raise StallError(
+                f"{self._name!r} has stalled at step {self._step}, and is still in flight. Call"
+                " wait() on its handle to go on waiting. Or else:"
+                f" {pending.waiter.transport.restart_advice}"
+            )
+        if pending.handle is not None and pending.handle() is not None:
+            raise RuntimeError(
+                f"{self._name!r} is still in flight. Call wait() on its handle first, and give"
+                " reductions that overlap different names."
+            )
+        with wait.shielded():
+            self._finish(pending)

@@ -1,0 +1,59 @@
+"""Completes the result of a bucket that met inf or NaN, which no lossy codec can carry.
+
+Such a bucket has left the affected values in its residuals. Summing those uncompressed gives the
+gradient that a dense allreduce would have given, in which a script can clamp or replace the bad
+values. That is wasted on a step that a `GradScaler` will skip, so there the result is only marked.
+"""
+
+import math
+from collections import deque
+from collections.abc import Callable, Iterable
+
+import torch
+from torch import Tensor
+
+from hvd_sparse.allreduce.feedback import add_up
+from hvd_sparse.allreduce.lowrank import AnyBucket
+from hvd_sparse.reducer.metrics import Meter, ring_bytes
+from hvd_sparse.transport.base import Collective
+from hvd_sparse.transport.wait import Waiter
+
+
+class Overflow:
+    """The buckets of one step whose results are not complete yet."""
+
+    def __init__(self, exchanges: Iterable[AnyBucket], *, will_be_skipped: bool) -> None:
+        self._exchanges = deque(exchanges)
+        self._will_be_skipped = will_be_skipped
+        self._sum: Collective | None = None
+
+    def complete(
+        self, waiter: Waiter, meter: Meter, result_of: Callable[[str], Tensor], scale: float
+    ) -> None:
+        """Needs every rank, and waits. After Ctrl-C or a timeout, another call goes on."""
+        while self._exchanges:
+            exchange = self._exchanges[0]
+            lossy = {name: size for name, size, spec in exchange.entries if not spec.lossless}
+            if self._will_be_skipped:
+                for name in lossy:
+                    result_of(name).fill_(math.nan)
+            elif lossy:
+                with meter.charging("wait", "allreduce"):
+                    unsent = self._sum_unsent(waiter, exchange, lossy, scale)
+                meter.add_traffic(ring_bytes(unsent.nbytes, waiter.transport.size), 1)
+                for name, values in zip(lossy, unsent.split(list(lossy.values())), strict=True):
+                    result = result_of(name)
+                    result.add_(values.view(result.shape))
+            self._exchanges.popleft().clear()
+            self._sum = None
+
+    def _sum_unsent(
+        self, waiter: Waiter, exchange: AnyBucket, sizes: dict[str, int], scale: float
+    ) -> Tensor:
+        """One bucket at a time, which bounds the memory."""
+        if self._sum is None:
+            held = exchange.feedback()
+            own = [add_up(held.get(name, ()), n, exchange.device) for name, n in sizes.items()]
+            label = f"{exchange.label}.unsent"
+            self._sum = waiter.transport.allreduce(label, torch.cat(own), 1.0, scale)
+        return waiter.result(self._sum, list(sizes), "allreduce")

@@ -1,0 +1,217 @@
+"""The way that each tensor takes, and how the ranks agree on it."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from hvd_sparse.allreduce.route import Nodes, group_into_nodes
+from hvd_sparse.devices import HOST, Device, device_of
+from hvd_sparse.reducer.config import Config
+from hvd_sparse.reducer.link import VARIABLE, Link, from_saved, read_pin, survey
+from hvd_sparse.reducer.masks import Pattern, is_masked
+from hvd_sparse.transport import diagnose, handshake
+from hvd_sparse.transport.base import Transport
+from hvd_sparse.transport.direct import TcpTransport
+from hvd_sparse.transport.wait import Waiter
+
+# Nothing hides the last bucket's exchange, so buckets shrink towards the backward pass's end.
+LAST_BUCKET_VALUES = 2**18
+BUCKET_VALUES = 2**21
+# In a small model, the last one is this part of it, unless that is not worth a collective.
+LAST_BUCKET_PARTS = 16
+SMALLEST_LAST_BUCKET_VALUES = 2**15
+# On a device, launches cost more than values do. A bucket is this part of the model, within limits,
+# which also bounds the memory of its dense sum.
+DEVICE_BUCKET_PARTS = 6
+DEVICE_BUCKET_VALUES = 2**25
+
+
+class Proposal(NamedTuple):
+    """What a rank brings to an agreement, besides what must be alike."""
+
+    order: list[str]  # in which the tensors become ready; rank 0's counts
+    step: int  # rank 0's counts
+    level: object  # of `auto`, as it was saved or last used; rank 0's counts
+    link: object  # that the route has followed so far; rank 0's counts
+    sparse: dict[str, int]  # the sparse dimensions of tensors that are sparse on any rank
+    shared_checksum: int
+    went_back: bool  # the script has loaded earlier weights; any rank's counts
+    masks: dict[str, bool]  # of matrices that were looked at before; rank 0's count
+    patterns: dict[str, Pattern | None]  # of the others; the first two ranks' count
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What the ranks have agreed on."""
+
+    channel: str  # starts the name of each collective
+    order: list[str]
+    step: int
+    level: object
+    sparse: dict[str, int]
+    nodes: Nodes
+    transport: Transport  # for the roll call and the buckets
+    link: Link | None  # that the route follows, if it is a long one
+    is_direct: bool  # whether the payloads take a mesh
+    latency_s: float  # of a phase on the link as it is, if it is a long one
+    device: Device  # a GPU, if any tensor is on one
+    is_on_nvlink: bool  # which joins every two ranks
+    buckets: list[list[str]]
+    uncompressed: list[list[str]]  # groups for the transport's own allreduce
+    shared_state_differs: bool  # as when a rank is new
+    went_back: bool
+    masks: dict[str, bool]  # whether each matrix that `lowrank` may get has one
+
+
+def agree_on_plan(
+    waiter: Waiter, config: Config, templates: Mapping[str, Tensor], proposal: Proposal
+) -> Plan:
+    """Needs every rank, and waits. That is why all engines can use the same names for it."""
+    transport = waiter.transport
+    handshake.agree(waiter, "the optimizer", _terms(config, templates))
+    order = list(dict.fromkeys([*proposal.order, *reversed(list(templates))]))
+    devices = map(device_of, {template.device for template in templates.values()})
+    device = next((device for device in devices if device.is_async), HOST)
+    offer = {
+        **proposal._replace(order=[] if transport.rank else order)._asdict(),
+        "masks": {} if transport.rank else proposal.masks,
+        "channel": transport.next_channel,
+        "host": transport.host_for(has_gpu_tensors=device.is_async),
+        "nvlink": device.nvlink_peers() if transport.has_nccl and transport.size > 1 else [],
+        "process": transport.process,
+        "machine": diagnose.own_host(),
+        "has_survey": transport.survey is not None,
+    }
+    offers = handshake.gather_json(waiter, "hvd_sparse.plan", offer, "agreement")
+    offered = {key: [theirs[key] for theirs in offers] for key in offer}
+
+    transport.processes = offered["process"]
+    transport.next_channel = max(offered["channel"]) + 1
+    order = offered["order"][0]
+    sparse = {name: dims for theirs in offered["sparse"] for name, dims in theirs.items()}
+    dense = {name: templates[name] for name in order if name in templates and name not in sparse}
+    buckets, uncompressed = _partition(config, dense)
+    if not all(offered["has_survey"]):
+        transport.survey = survey(waiter, offered["machine"], read_pin())
+    nodes = group_into_nodes(offered["host"])
+    direct = transport.survey.mesh and TcpTransport(
+        transport, transport.survey.mesh, transport.next_channel - 1
+    )
+    is_direct = bool(direct and direct.carries(device.where))
+    found = transport.survey.link
+    if found is not None and not read_pin():  # ranks that are nodes share their machine's link
+        found = found.shared(min(len(set(offered["machine"])) / len(nodes), 1))
+    found = found and dataclasses.replace(found, is_serial=not is_direct)
+    return Plan(
+        channel=f"hvd_sparse.{transport.next_channel - 1}",
+        order=order,
+        step=offered["step"][0],
+        level=offered["level"][0],
+        sparse=sparse,
+        nodes=nodes,
+        transport=direct or transport,
+        # The mesh changes no bit of a result. The route does, so it outlasts the link it was for.
+        link=found if read_pin() else from_saved(offered["link"][0], transport.size, found),
+        is_direct=is_direct,
+        latency_s=found.phase_s if found else 0.0,
+        device=device,
+        is_on_nvlink=_are_all_linked(offered["nvlink"]),
+        buckets=buckets,
+        uncompressed=uncompressed,
+        shared_state_differs=len(set(offered["shared_checksum"])) > 1,
+        went_back=any(offered["went_back"]),
+        masks=offered["masks"][0] | _find_masks(offered["patterns"][:2]),
+    )
+
+
+def _find_masks(patterns_by_rank: Sequence[Mapping[str, Any]]) -> dict[str, bool]:
+    def patterns_of(name: str) -> list[Pattern | None]:
+        offered = (theirs.get(name) for theirs in patterns_by_rank)
+        return [Pattern(*fields) if fields else None for fields in offered]
+
+    return {name: is_masked(patterns_of(name)) for name in patterns_by_rank[0]}
+
+
+def _are_all_linked(peers_by_rank: Sequence[Sequence[str]]) -> bool:
+    gpus = {peers[0] for peers in peers_by_rank if peers}
+    return len(gpus) == len(peers_by_rank) and all(map(gpus.issubset, peers_by_rank))
+
+
+def _terms(config: Config, templates: Mapping[str, Tensor]) -> handshake.Terms:
+    terms = {
+        "compression": str(config.rules),
+        "momentum": config.momentum,
+        VARIABLE: read_pin() or "unset",
+        "staleness": str(config.staleness),
+        "local_steps": str(config.local_steps),
+        "op": config.op,
+        "gradient_predivide_factor": str(float(config.predivide)),
+        "sparse_as_dense": str(bool(config.sparse_as_dense)),
+        "warmup_steps": str(config.warmup_steps),
+        "exclude": str(sorted(config.exclude)),
+        "groups": str(config.groups if isinstance(config.groups, int) else None),
+    }
+    listed = _listed_groups(config)
+    for name, tensor in templates.items():
+        group = f" in group {listed[id(tensor)]}" if id(tensor) in listed else ""
+        dtype = str(tensor.dtype).removeprefix("torch.")
+        terms[f"parameter {name}"] = f"{dtype} {tuple(tensor.shape)} on {tensor.device.type}{group}"
+    return terms
+
+
+def _listed_groups(config: Config) -> dict[int, int]:
+    """Each listed template's group, by its id."""
+    groups = config.groups if isinstance(config.groups, list) else []
+    return {id(member): index for index, group in enumerate(groups) for member in group}
+
+
+def _partition(
+    config: Config, templates: Mapping[str, Tensor]
+) -> tuple[list[list[str]], list[list[str]]]:
+    """Returns the buckets, and the groups for the transport's own allreduce."""
+    listed = _listed_groups(config)
+    devices: dict[object, int] = {}  # numbered, since each rank has its own
+    kinds: dict[tuple[int | None, bool, int], list[str]] = {}
+    for position, (name, template) in enumerate(templates.items()):
+        group = listed.get(id(template))
+        if isinstance(config.groups, int):
+            group = position * config.groups // len(templates)
+        has_spec = config.spec_for(name, template) is not None
+        device = devices.setdefault(template.device, len(devices))
+        kinds.setdefault((group, has_spec, device), []).append(name)
+
+    buckets: list[list[str]] = []
+    uncompressed: list[list[str]] = []
+    for (group, has_spec, _), names in kinds.items():
+        if group is not None:
+            (buckets if has_spec else uncompressed).append(names)
+        elif has_spec:
+            buckets += reversed(list(_fill_from_the_end(names, templates)))
+        else:
+            uncompressed += [[name] for name in names]
+    return buckets, uncompressed
+
+
+def _fill_from_the_end(
+    names: Sequence[str], templates: Mapping[str, Tensor]
+) -> Iterator[list[str]]:
+    total = sum(templates[name].numel() for name in names)
+    most = BUCKET_VALUES
+    capacity = min(max(total // LAST_BUCKET_PARTS, SMALLEST_LAST_BUCKET_VALUES), LAST_BUCKET_VALUES)
+    if device_of(templates[names[0]].device).is_async:
+        most = min(max(total // DEVICE_BUCKET_PARTS, BUCKET_VALUES), DEVICE_BUCKET_VALUES)
+        capacity = most // 4
+    bucket: list[str] = []
+    held = 0
+    for name in reversed(names):
+        if bucket and held + templates[name].numel() > capacity:
+            yield bucket[::-1]
+            bucket = []
+            held = 0
+            capacity = min(2 * capacity, most)
+        bucket.append(name)
+        held += templates[name].numel()
+    yield bucket[::-1]

@@ -1,0 +1,322 @@
+"""Keeps an engine's plan current, and readies the buckets that it calls for and their inputs."""
+
+import dataclasses
+import enum
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from hvd_sparse.allreduce.chunked import ChunkedBucket
+from hvd_sparse.allreduce.feedback import without_basis
+from hvd_sparse.allreduce.in_place import InPlace
+from hvd_sparse.allreduce.lowrank import AnyBucket, make_bucket
+from hvd_sparse.allreduce.residuals import Residuals
+from hvd_sparse.allreduce.route import Nodes
+from hvd_sparse.allreduce.splits import Entry
+from hvd_sparse.codecs import Spec, Uncompressed
+from hvd_sparse.reducer import buckets as fitting
+from hvd_sparse.reducer.autotune import Autotuner
+from hvd_sparse.reducer.config import Config, are_mostly_small, carried_momentum
+from hvd_sparse.reducer.guard import INTERVAL_STEPS, Guard
+from hvd_sparse.reducer.link import LINK, to_saved
+from hvd_sparse.reducer.masks import Pattern, pattern_of
+from hvd_sparse.reducer.metrics import Meter
+from hvd_sparse.reducer.plan import Plan, Proposal, agree_on_plan
+from hvd_sparse.reducer.rules import Rules
+from hvd_sparse.reducer.tensors import Tensors
+from hvd_sparse.transport.direct import TcpTransport
+from hvd_sparse.transport.wait import Waiter
+
+LEVEL = "auto_rung"  # its key in saved feedback
+MASKS = "masks"  # in saved feedback: whether each tensor of the order has one, or null
+# A rate that falls further at once has reached zero, as a cosine's does, but for rounding.
+LARGEST_RESCALE = 1e4
+RATES = "rescale_rates"  # in saved feedback: each tensor's learning rate at its last exchange
+
+
+class PlanState(enum.Enum):
+    """Whether the next step can use the plan as it is."""
+
+    NONE = enum.auto()  # these ranks have not agreed yet, so nothing may leave early
+    OUTDATED = enum.auto()  # the next roll call asks for a new agreement
+    CURRENT = enum.auto()
+
+
+class Counter(enum.Enum):
+    """Who knows best how many steps have been taken."""
+
+    CALLER = enum.auto()  # such as an optimizer that has just loaded its state
+    SAVED_FEEDBACK = enum.auto()
+    ENGINE = enum.auto()
+
+
+@dataclass
+class Position:
+    """How far training has come, which ends the warm-up, and what it has settled on."""
+
+    step: int = 0
+    counter: Counter = Counter.CALLER
+    dummy_steps: int = 0  # which the caller has counted too
+    # JSON values, alike on all ranks and saved with the feedback. A missing key is a default.
+    settings: dict[str, Any] = field(default_factory=dict)
+    saved_ranks: int = 0  # of the loaded feedback, if that had a route
+    # The optimizer's counts when the loaded feedback was saved, until they have been compared.
+    optimizer_steps: dict[str, int] = field(default_factory=dict)
+
+
+class Inputs:
+    """Weights the inputs of a method with its own momentum, and applies `rescale=lr`."""
+
+    def __init__(self) -> None:
+        self.guard = Guard()
+        self.rates: Mapping[str, float] = {}  # this step's
+        self._weights: dict[str, float] = {}
+        self._rescaled: set[str] = set()
+        self._last_rates: dict[str, float] = {}
+        self._first_step = 0
+
+    def follow(
+        self, config: Config, lossy: Mapping[str, Spec], nodes: Nodes, saved: dict[str, Any]
+    ) -> None:
+        # A method's momentum sums about 1 / (1 - M) gradients. Weighted, it is their mean, which
+        # suits clipping, weight decay, and whatever method takes the residual over.
+        carried = {name: carried_momentum(spec) for name, spec in lossy.items()}
+        is_auto = config.momentum == "auto"
+        self._weights = {name: 1 - factor for name, factor in carried.items() if factor and is_auto}
+        self._rescaled = {name for name, spec in lossy.items() if spec.rescale}
+        self._first_step = config.warmup_steps
+        rates = saved.pop(RATES, None) or {}
+        self._last_rates = {name: rate for name, rate in rates.items() if name in self._rescaled}
+        if self._rescaled:
+            saved[RATES] = self._last_rates
+        # Changes of the weights grow with the learning rate, which would look like a runaway.
+        self.guard.follow(config, lossy if config.local_steps == 1 else {}, nodes)
+
+    def prepare(self, exchange: AnyBucket, tensors: list[Tensor], step: int) -> list[Tensor]:
+        if step < self._first_step:
+            return tensors
+        if self._rescaled:
+            self._rescale(exchange)
+        if step % INTERVAL_STEPS == 0:
+            self.guard.measure(exchange, tensors, step)
+        return [
+            tensor.float() * self._weights[name] if name in self._weights else tensor
+            for name, tensor in zip(exchange.names, tensors, strict=True)
+        ]
+
+    def _rescale(self, exchange: AnyBucket) -> None:
+        """Keeps rate times residual, the move that the weights are still owed."""
+        factors = {}
+        for name in self._rescaled.intersection(exchange.names, self.rates):
+            rate = self.rates[name]
+            last = self._last_rates.get(name, rate)
+            self._last_rates[name] = rate
+            if last != rate and last < LARGEST_RESCALE * rate:
+                factors[name] = last / rate
+        feedback = exchange.feedback() if factors else {}
+        for name, factor in factors.items():
+            self.guard.residual_was_scaled(name, factor)
+            for piece in feedback.get(name, ()):
+                if piece.is_unsent:
+                    piece.values.mul_(factor)
+
+
+class Planner:
+    """Owns the plan. `count_steps` gives the caller's own count of its steps, if it has one."""
+
+    def __init__(
+        self,
+        config: Config,
+        residuals: Residuals,
+        meter: Meter,
+        count_steps: Callable[[], int | None],
+    ) -> None:
+        self.config = config
+        self.state = PlanState.NONE
+        self.plan: Plan | None = None
+        self.position = Position()
+        self.order: list[str] = []
+        self.lossy: dict[str, Spec] = {}  # after the warm-up; a new dict for each plan and level
+        self.inputs = Inputs()
+        self.autotuner: Autotuner | None = None
+        self.sparse: dict[str, int] = {}  # the sparse dimensions, of tensors known to have some
+        self.went_back = False  # since the last agreement, as far as this rank has seen
+        self.signature: dict[str, tuple[object, ...]] = {}  # of the tensors that it was for
+        self._residuals = residuals
+        self._meter = meter
+        self._count_steps = count_steps
+        self._built: list[AnyBucket] | None = None
+        self._built_specs: list[Spec] = []
+
+    def outdate(self) -> None:
+        if self.state is PlanState.CURRENT:
+            self.state = PlanState.OUTDATED
+
+    def forget(self) -> None:
+        self.state = PlanState.NONE
+        self.plan = None
+
+    def set_rules(self, rules: Rules) -> None:
+        self.config = dataclasses.replace(self.config, rules=rules)
+        self.position.settings.pop(LEVEL, None)
+        self.outdate()
+
+    def recount(self) -> None:
+        """The caller has loaded its state. Saved feedback knows better, whichever came first."""
+        if self.position.counter is Counter.ENGINE:
+            self.position.counter = Counter.CALLER
+        self.outdate()
+
+    def restore(self, position: Position, order: list[str]) -> None:
+        self.go_to(position)
+        self.order = order
+        self.went_back = False
+        self.signature = {}
+
+    def go_to(self, position: Position) -> None:
+        self.position = position
+        self.outdate()
+
+    def counted_steps(self) -> int:
+        position = self.position
+        counted = self._count_steps() if position.counter is Counter.CALLER else None
+        return position.step if counted is None else max(counted - position.dummy_steps, 0)
+
+    def next_config(self, templates: Mapping[str, Tensor]) -> Config:
+        """The settings that an agreement would put in force now."""
+        masked = frozenset(name for name, has_mask in self._masks().items() if has_mask)
+        return dataclasses.replace(
+            self.config.resumed_at(self.position.step, self.position.settings.get(LEVEL)),
+            masked=masked,
+            compresses_small=are_mostly_small(templates.values()),
+        )
+
+    def check(self, templates: Mapping[str, Tensor]) -> None:
+        transport = self.plan and self.plan.transport
+        has_joined = isinstance(transport, TcpTransport) and transport.is_paused(transport.rank)
+        if has_joined or self.signature != _signature_of(templates):
+            self.outdate()
+
+    def uncompressed_groups(self, templates: Mapping[str, Tensor]) -> list[list[str]]:
+        """Those that may leave before the roll call returns, since any new plan has them too."""
+        groups = self.plan.uncompressed if self.plan else []
+        if self.state is PlanState.CURRENT or not groups:
+            return groups
+        return [
+            [n for n in group if n in templates and self.config.spec_for(n, templates[n]) is None]
+            for group in groups
+        ]
+
+    def agree(self, waiter: Waiter, tensors: Tensors, checksum: int) -> Plan:
+        """Needs every rank, and waits. It cannot be resumed."""
+        templates, known_masks = tensors.templates, self._masks()
+        proposal = Proposal(
+            order=[
+                *self.order,
+                *tensors.order,
+            ],  # the old stays, so that residuals keep their owners
+            step=self.counted_steps(),
+            level=self.position.settings.get(LEVEL),
+            # A save says nothing of a short link.
+            link=self.position.settings.get(LINK, to_saved(None, self.position.saved_ranks)),
+            sparse=self.sparse,
+            shared_checksum=checksum,
+            went_back=self.went_back,
+            masks=known_masks,
+            patterns=self._patterns(tensors, known_masks) if waiter.transport.rank < 2 else {},
+        )
+        plan = self.plan = agree_on_plan(waiter, self.config, templates, proposal)
+        self.state = PlanState.CURRENT
+        self.went_back = False
+        self.order = plan.order
+        if plan.masks:
+            self.position.settings[MASKS] = [plan.masks.get(name) for name in plan.order]
+        self.sparse = dict(plan.sparse)
+        self.position.step = plan.step
+        self.position.counter = Counter.ENGINE
+        if plan.link is not None or LINK in self.position.settings:
+            self.position.settings[LINK] = to_saved(plan.link, waiter.transport.size)
+
+        # A tensor with a new shape, as after pruning, starts afresh.
+        old, self.signature = self.signature, _signature_of(templates)
+        feedback = {
+            name: pieces
+            for name, pieces in self._residuals.pieces().items()
+            if name in templates and (name not in old or old[name][0] == templates[name].shape)
+        }
+        self._residuals.replace(without_basis(feedback) if plan.shared_state_differs else feedback)
+        tunes = bool(self.config.autos) and not plan.is_on_nvlink
+        level = plan.level
+        if self.config.autos and not tunes:
+            level = self.position.settings[LEVEL] = 0
+        self._use(self.next_config(templates).resumed_at(plan.step, level), plan, templates)
+        self.autotuner = Autotuner(self.config, plan, templates) if tunes else None
+        return plan
+
+    def exchanges(self, waiter: Waiter, templates: Mapping[str, Tensor]) -> list[AnyBucket]:
+        """The buckets for this step, which are new if any spec is. None may be in flight."""
+        plan, step = self.plan, self.position.step
+        assert plan is not None
+        if self.autotuner and self.autotuner.level != self.config.level:
+            self._use(dataclasses.replace(self.config, level=self.autotuner.level), plan, templates)
+        config = self.config
+        specs = config.specs_at(step)
+        if self._built is self._residuals.exchanges and self._built_specs == specs:
+            return self._built
+
+        buckets = [[self._entry(name, templates[name]) for name in names] for names in plan.buckets]
+        if config.groups is None:
+            buckets = fitting.join(buckets, templates, plan.link)
+        transport, nodes = plan.transport, plan.nodes
+        is_in_place = not config.delays(step) and fitting.sum_in_place(
+            buckets, templates, transport
+        )
+        with_owners = len(buckets) - fitting.count_without_owners(buckets, len(nodes), plan.link)
+
+        def build(index: int, entries: list[Entry]) -> AnyBucket:
+            shapes = [templates[entry.name].shape for entry in entries]
+            label, device = f"{plan.channel}.{index}", templates[entries[0].name].device
+            if is_in_place:
+                terms = InPlace(config.op == "Average", [templates[e.name].dtype for e in entries])
+                return ChunkedBucket(transport, label, entries, nodes, device, in_place=terms)
+            return make_bucket(
+                transport, label, entries, shapes, nodes, device, index >= with_owners
+            )
+
+        self._built = None
+        self._residuals.move_into(lambda: [build(*bucket) for bucket in enumerate(buckets)])
+        self._built = self._residuals.exchanges
+        self._built_specs = specs
+        if not transport.is_node:
+            self._meter.describe(self._built, config, waiter.transport.size, plan.link)
+        return self._built
+
+    def _masks(self) -> dict[str, bool]:
+        """Whether each matrix has a mask, for those that the ranks have looked at."""
+        pairs = zip(self.order, self.position.settings.get(MASKS, ()), strict=False)
+        return {name: has_mask for name, has_mask in pairs if has_mask is not None}
+
+    def _patterns(self, tensors: Tensors, known: Collection[str]) -> dict[str, Pattern | None]:
+        """Each matrix is looked at only once, so that a resumed run keeps its methods."""
+        return {
+            name: pattern_of(weight, tensors.get(name))
+            for name, weight in tensors.templates.items()
+            if name not in known
+            and name not in self.sparse
+            and self.config.may_fill_zeros(name, weight)
+        }
+
+    def _entry(self, name: str, template: Tensor) -> Entry:
+        spec = self.config.spec_for(name, template) or Uncompressed()
+        return Entry(name, template.numel(), self.config.at_step(spec, self.position.step))
+
+    def _use(self, config: Config, plan: Plan, templates: Mapping[str, Tensor]) -> None:
+        self.config = config
+        self.lossy = config.lossy_specs({n: templates[n] for names in plan.buckets for n in names})
+        self.inputs.follow(config, self.lossy, plan.nodes, self.position.settings)
+
+
+def _signature_of(templates: Mapping[str, Tensor]) -> dict[str, tuple[object, ...]]:
+    return {name: (like.shape, like.dtype, like.device) for name, like in templates.items()}

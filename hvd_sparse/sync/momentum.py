@@ -1,0 +1,330 @@
+"""`momentum="auto"`: lowers an optimizer's momentum, for the length of a `step()`.
+
+Nothing of it outlasts the step. So a cap may begin or end at any step, and a `state_dict()` means
+the same to an optimizer with no cap.
+"""
+
+import contextlib
+import warnings
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, cast
+
+import torch
+from torch import Tensor, optim
+
+from hvd_sparse.codecs import Spec
+from hvd_sparse.codecs.recipes import Family, Recipe
+from hvd_sparse.reducer.config import Config, carried_momentum
+from hvd_sparse.sync.parameters import local_part, parameters_of
+
+Group = dict[str, Any]
+_ADAMS = (optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam)
+
+
+def family_of(optimizer: optim.Optimizer) -> Family | None:
+    if isinstance(optimizer, optim.SGD):
+        return "sgd"
+    # By name, since most scripts use one of the Muons that are older than torch's.
+    is_muon = any("muon" in kind.__name__.lower() for kind in optimizer.__class__.__mro__)
+    if is_muon and all({"momentum", "betas"} & group.keys() for group in optimizer.param_groups):
+        return "muon"
+    return "adam" if isinstance(optimizer, _ADAMS) else None
+
+
+def _has_betas(group: Group) -> bool:
+    """A Muon may step some groups by Adam's rule, and give every group both rules' settings."""
+    return "betas" in group and not group.get("use_muon")
+
+
+def _momentum_of(group: Group) -> float:
+    """Under the names that optimizers commonly give it."""
+    return float(
+        group["betas"][0] if _has_betas(group) else group.get("momentum") or group.get("beta1") or 0
+    )
+
+
+def has_momentum(optimizer: optim.Optimizer) -> bool:
+    """Whether it has one that a recipe could change."""
+    return family_of(optimizer) is not None and any(map(_momentum_of, optimizer.param_groups))
+
+
+class _OwnRateError(Exception):
+    """The optimizer's `step()` has set the learning rate that a cap had raised."""
+
+
+class _Restorer:
+    """A `Momentum`'s hook after a step, by which those of other models can find it."""
+
+    def __init__(self, momentum: "Momentum") -> None:
+        self.momentum = weakref.ref(momentum)
+        self._restore = torch.compiler.disable(Momentum.restore)
+
+    def __call__(self, *_: object) -> None:
+        if momentum := self.momentum():
+            self._restore(momentum)
+
+
+class Momentum:
+    """Applies a recipe to one optimizer, from `lower` until the first hook after its step.
+
+    Call `lower` after the script's own hooks and closure, so that those see the script's values.
+    Models that share an optimizer have one of these each, and `owned` gives its parameters.
+    """
+
+    def __init__(
+        self, optimizer: optim.Optimizer, owned: Callable[[], Mapping[str, Tensor]]
+    ) -> None:
+        self._optimizer = optimizer
+        self._owned = owned
+        self._family = family_of(optimizer)
+        self.outer_rate = 1.0  # of local steps, by which SGD's rate is divided
+        self._is_due = False  # whether the gradients in hand were compressed
+        self._is_lowered = False
+        self._sets_own_rate = False
+        self._recipes: dict[int, Recipe] = {}  # that have a cap, by the parameter's id
+        self._carried: set[int] = set()  # whose method has a momentum of its own
+        self._steps_ahead = 0
+        self._memories: dict[int, Tensor] = {}  # scratch for `_remembering`, by the parameter's id
+        self._has_warned = False
+        # All that share the optimizer undo their changes together, and so in the reverse order.
+        self._undo: contextlib.ExitStack = next(
+            (other._undo for other in self._sharers()), contextlib.ExitStack()
+        )
+        self._hook = None
+        if self._family is not None:
+            self._hook = optimizer.register_step_post_hook(_Restorer(self))
+            hooks = cast(OrderedDict[int, Any], optimizer._optimizer_step_post_hooks)
+            hooks.move_to_end(self._hook.id, last=False)
+
+    @property
+    def follows_recipe(self) -> bool:
+        return bool(self._recipes) and not self._sets_own_rate
+
+    def detach(self) -> None:
+        if self._hook is not None:
+            self._hook.remove()
+
+    def follow(self, config: Config, compressed: Iterable[tuple[Tensor, Spec]]) -> None:
+        """It also takes parameters that the optimizer does not have, which may get them later."""
+        self._recipes = {}
+        self._carried = set()
+        self._memories = {}
+        self._steps_ahead = config.steps_ahead
+        for parameter, spec in compressed if config.momentum == "auto" else ():
+            if (recipe := config.recipe_for(spec)).momentum_cap is not None:
+                self._recipes[id(parameter)] = recipe
+            if carried_momentum(spec):
+                self._carried.add(id(parameter))
+        if self._family is None:
+            held = set(map(id, parameters_of(self._optimizer)))
+            has_work = self._steps_ahead or not held.isdisjoint({*self._recipes, *self._carried})
+            self._recipes, self._carried, self._steps_ahead = {}, set(), 0
+            if has_work and any(map(_momentum_of, self._optimizer.param_groups)):
+                self._warn_of_unknown(config)
+
+    def set_due(self, is_due: bool) -> None:
+        self._is_due = is_due
+
+    def lower(self) -> None:
+        if self._is_lowered or self._sets_own_rate or not (self._is_due and self._has_work):
+            return
+        self._is_lowered = True
+        optimizer, enter = self._optimizer, self._undo.enter_context
+        capped = _capped_sgd if self._family == "sgd" else _capped_mean
+        for group in self._own_groups():
+            cap = self._cap_of(group)
+            if any(id(parameter) in self._carried for parameter in group["params"]):
+                # The group's other parameters get no momentum from the method, and need theirs.
+                enter(capped(optimizer, enter(_split_off(optimizer, group, self._carried)), 0.0))
+            if self._steps_ahead and 0 < (kept := _momentum_of(group)) < 1:
+                # A cap then only makes it look further ahead.
+                cap = min(kept ** (1 + self._steps_ahead), 1.0 if cap is None else cap)
+                enter(self._remembering(group, (1 - kept) / (1 - cap)))
+            if cap is not None:
+                enter(capped(optimizer, group, cap))
+            if self._family == "sgd" and self.outer_rate != 1:
+                enter(_at_rate(group, group["lr"] / self.outer_rate))
+
+    def restore(self) -> None:
+        if not self._is_lowered:
+            return
+        self._is_lowered = False
+        try:
+            self._undo.close()
+        except _OwnRateError:
+            for momentum in (self, *self._sharers()):
+                momentum._sets_own_rate = True
+            warnings.warn(
+                f"{self._optimizer.__class__.__name__}.step() sets its own learning rate, but to"
+                " lower SGD's momentum hvd_sparse must raise that rate. So this step's change of"
+                " the rate is undone, and from now on the momentum is left alone. Set the rate in"
+                ' a scheduler or a step pre-hook, or pass a lower momentum and momentum="keep".',
+                stacklevel=1,
+            )
+
+    def __str__(self) -> str:
+        caps = {cap for cap in map(self._cap_of, self._optimizer.param_groups) if cap is not None}
+        held = set(map(id, parameters_of(self._optimizer)))
+        limits = [f"at most {cap:g}" for cap in sorted(caps)]
+        limits += ["0 where the method has its own"] * bool(self._carried & held)
+        effects = []
+        if limits and self._family == "adam":
+            effects.append(f"beta1 is {', or '.join(limits)} during step()")
+        elif limits and self._family == "muon":
+            effects.append(f"momentum is {', or '.join(limits)} during step()")
+        elif limits:
+            pace = "at the same lr / (1 - momentum)"
+            effects.append(f"momentum is {', or '.join(limits)} during step(), {pace}")
+        if self._steps_ahead:
+            effects.append(f"any momentum looks at least {self._steps_ahead} steps ahead")
+        return ", and ".join(effects) or "the optimizer is left alone"
+
+    def _sharers(self) -> list["Momentum"]:
+        """Those of the other models that share this optimizer."""
+        hooks = getattr(self._optimizer, "_optimizer_step_post_hooks", {}).values()
+        found = (hook.momentum() for hook in hooks if isinstance(hook, _Restorer))
+        return [momentum for momentum in found if momentum not in (None, self)]
+
+    def _own_groups(self) -> Iterator[Group]:
+        """Where a group also has another model's parameters, this one's are split off."""
+        sharers = self._sharers()
+        own = set(map(id, self._owned().values())) if sharers else set()
+        others = {id(p) for other in sharers for p in other._owned().values()} - own
+        for group in list(self._optimizer.param_groups):
+            if not others or others.isdisjoint(map(id, group["params"])):
+                yield group
+            elif not own.isdisjoint(map(id, group["params"])):
+                yield self._undo.enter_context(_split_off(self._optimizer, group, own))
+
+    @property
+    def _has_work(self) -> bool:
+        return bool(self._recipes or self._carried or self._steps_ahead)
+
+    @contextlib.contextmanager
+    def _remembering(self, group: Group, share: float) -> Iterator[None]:
+        """Keeps only `share` of the change that a step makes to the momenta."""
+        key = "exp_avg" if _has_betas(group) else "momentum_buffer"
+        states = {id(p): self._optimizer.state[p] for p in group["params"] if p.grad is not None}
+        before = {}
+        for index, state in states.items():
+            if (momentum := state.get(key)) is not None and not momentum.is_sparse:
+                if index not in self._memories:
+                    with torch.inference_mode(False):
+                        self._memories[index] = torch.empty_like(momentum)
+                before[index] = self._memories[index]
+        # On FSDP's shards, since its own tensors have no such copy.
+        memories = [local_part(memory) for memory in before.values()]
+        if before:
+            torch._foreach_copy_(memories, [local_part(states[index][key]) for index in before])
+        yield
+        if before:
+            momenta = [local_part(states[index][key]) for index in before]
+            torch._foreach_lerp_(momenta, memories, 1 - share)
+        for index, state in states.items():
+            if index not in before and state.get(key) is not None and not state[key].is_sparse:
+                state[key].mul_(share)
+
+    def _cap_of(self, group: Group) -> float | None:
+        is_muons = self._family == "muon" and not _has_betas(group)
+        recipes = {self._recipes[id(p)] for p in group["params"] if id(p) in self._recipes}
+        caps = ((is_muons and recipe.muon_cap) or recipe.momentum_cap for recipe in recipes)
+        return min((cap for cap in caps if cap is not None), default=None)
+
+    def _warn_of_unknown(self, config: Config) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            subject = "staleness=1" if config.staleness else config.rules.label
+            name = self._optimizer.__class__.__name__
+            if config.local_steps > 1:
+                subject = f"local_steps={config.local_steps}"
+            warnings.warn(
+                f"{subject} trains best with little momentum, but hvd_sparse can lower"
+                f" it only in SGD, Muon and the Adam family, so {name}"
+                ' is left alone. Lower its momentum yourself, and pass momentum="keep".',
+                stacklevel=1,
+            )
+
+
+@contextlib.contextmanager
+def _overridden(group: Group, **values: Any) -> Iterator[None]:
+    own = {key: group[key] for key in values}
+    group.update(values)
+    try:
+        yield
+    finally:
+        group.update(own)
+
+
+@contextlib.contextmanager
+def _at_rate(group: Group, rate: Any) -> Iterator[None]:
+    value = float(rate)
+    with _overridden(group, lr=rate):
+        yield
+        if float(group["lr"]) != value:
+            raise _OwnRateError
+
+
+@contextlib.contextmanager
+def _split_off(optimizer: optim.Optimizer, group: Group, ids: set[int]) -> Iterator[Group]:
+    """Moves some of a group's parameters to a group of their own."""
+    moved = {**group, "params": [p for p in group["params"] if id(p) in ids]}
+    optimizer.param_groups.append(moved)
+    try:
+        with _overridden(group, params=[p for p in group["params"] if id(p) not in ids]):
+            yield moved
+    finally:
+        optimizer.param_groups.pop()
+
+
+@contextlib.contextmanager
+def _capped_mean(_: optim.Optimizer, group: Group, cap: float) -> Iterator[None]:
+    """Adam's first moment is a mean, and Muon normalizes its own, so no size depends on the cap."""
+
+    def capped(momentum: Tensor | float) -> Tensor | float:
+        return (
+            momentum.clamp(max=cap) if isinstance(momentum, Tensor) else min(momentum, float(cap))
+        )
+
+    values: dict[str, Any] = {}
+    if "betas" in group:
+        values["betas"] = (capped(group["betas"][0]), *group["betas"][1:])
+    if "momentum" in group:
+        values["momentum"] = capped(group["momentum"])
+    with _overridden(group, **values):
+        yield
+
+
+@contextlib.contextmanager
+def _capped_sgd(optimizer: optim.Optimizer, group: Group, cap: float) -> Iterator[None]:
+    """Its buffer is a sum, of about 1 / (1 - momentum) gradients. The rate makes up for fewer."""
+    momentum = float(group["momentum"])
+    if not cap < momentum < 1:
+        yield
+        return
+    # With no momentum at all, torch ignores the dampening, and the buffer too.
+    factor = (1 - (cap or group["dampening"])) / (1 - momentum)
+    _scale_buffers(optimizer, group, 1 / factor if cap else 0.0)
+    try:
+        with _overridden(group, momentum=cap), _at_rate(group, group["lr"] * factor):
+            yield
+    finally:
+        if cap:
+            _scale_buffers(optimizer, group, factor)
+        else:
+            _create_buffers(optimizer, group)
+
+
+def _scale_buffers(optimizer: optim.Optimizer, group: Group, factor: float) -> None:
+    states = (optimizer.state.get(p, {}) for p in group["params"] if p.grad is not None)
+    buffers = [held for state in states if (held := state.get("momentum_buffer")) is not None]
+    if buffers:
+        torch._foreach_mul_(buffers, factor)
+
+
+def _create_buffers(optimizer: optim.Optimizer, group: Group) -> None:
+    """Horovod's `broadcast_optimizer_state` expects the state that the user's momentum implies."""
+    for parameter in group["params"]:
+        if parameter.grad is not None and optimizer.state[parameter].get("momentum_buffer") is None:
+            optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter.grad)

@@ -1,0 +1,259 @@
+"""Parameters by name, their hooks, and their gradients as the engine sees them."""
+
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from numbers import Real
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
+
+from hvd_sparse.reducer.tensors import Tensors
+
+SAMPLED_VALUES = 256
+
+
+class Gradients(Tensors):
+    """The `.grad` of each parameter."""
+
+    def __init__(self, parameters: Mapping[str, Tensor]) -> None:
+        super().__init__(parameters, {})
+        # Those that autograd or the engine made. Any other may be a view of the script's buffer.
+        self.disposable: dict[str, weakref.ref[Tensor]] = {}
+
+    def get(self, name: str) -> Tensor | None:
+        return self.templates[name].grad
+
+    def put(self, name: str, tensor: Tensor) -> None:
+        self.templates[name].grad = tensor
+        self.disposable[name] = weakref.ref(tensor)
+
+
+class Parameters:
+    """A fixed set of named parameters, and the optimizers that update them.
+
+    An optimizer may hold only this rank's share of what its entry in `wrappers` holds.
+    """
+
+    def __init__(
+        self,
+        optimizers: Sequence[Optimizer],
+        named: Mapping[str, Tensor],
+        wrappers: Sequence[Optimizer] = (),
+    ) -> None:
+        self.optimizers = optimizers
+        self.wrappers = wrappers or optimizers
+        self._named = named
+        self._hooks: dict[int, RemovableHandle] = {}
+        self.unwatch = weakref.finalize(self, _remove_hooks, self._hooks)
+
+    def all(self) -> Mapping[str, Tensor]:
+        return self._named
+
+    def names(self) -> list[str]:
+        """All that a glob may be meant for."""
+        return list(self._named)
+
+    def active(self) -> dict[str, Tensor]:
+        """Those whose gradients are reduced."""
+        return {name: weight for name, weight in self.all().items() if weight.requires_grad}
+
+    def gradients(self) -> Gradients:
+        return Gradients(self.active())
+
+    def names_in(self, optimizer: Optimizer) -> list[str]:
+        held = set(map(id, parameters_of(optimizer)))
+        return [name for name, weight in self.all().items() if id(weight) in held]
+
+    def shapes(self) -> dict[str, list[int]]:
+        return {name: list(weight.shape) for name, weight in self.all().items()}
+
+    def learning_rates(self) -> dict[str, float]:
+        rates = {}
+        for group in self._groups():
+            if group.get("lr") is not None:
+                rates.update(dict.fromkeys(map(id, group["params"]), float(group["lr"])))
+        return {name: rates[id(p)] for name, p in self.all().items() if id(p) in rates}
+
+    def count_steps(self) -> int | None:
+        """By the optimizers' own count, where they keep one."""
+        states = [state for optimizer in self.optimizers for state in optimizer.state.values()]
+        counts = (held.get("step") for held in (*states, *self._groups()) if isinstance(held, dict))
+        numbers = (n.item() if isinstance(n, Tensor) and n.numel() == 1 else n for n in counts)
+        return max((int(float(n)) for n in numbers if isinstance(n, Real)), default=None)
+
+    def watch(self, on_gradient: Callable[[str], None]) -> None:
+        """Hooks every parameter that has no hook yet. It holds the bound method weakly."""
+        for name, parameter in self.all().items():
+            can_train = parameter.is_floating_point() or parameter.is_complex()
+            if id(parameter) in self._hooks or not can_train or parameter.is_inference():
+                continue
+            was_trainable = parameter.requires_grad
+            parameter.requires_grad_(True)  # a frozen one needs its hook when it thaws
+            hook = _make_hook(weakref.WeakMethod(on_gradient), name)
+            self._hooks[id(parameter)] = parameter.register_post_accumulate_grad_hook(hook)
+            parameter.requires_grad_(was_trainable)
+
+    def _groups(self) -> list[dict[str, Any]]:
+        return [group for wrapper in self.wrappers for group in wrapper.param_groups]
+
+
+class OptimizerParameters(Parameters):
+    """Follows one optimizer's groups, so parameters may be added, frozen and thawed at any time."""
+
+    def __init__(self, optimizer: Optimizer, named_parameters: Iterable[Any] | None) -> None:
+        # Without a cycle, a dropped optimizer lets go of its hooks at once, and so on all ranks.
+        super().__init__([weakref.proxy(optimizer)], {})
+        self._names: dict[int, tuple[str, Tensor]] = {}  # the tensor keeps its id from reuse
+        self._places: set[str] = set()
+        self._once_trainable: set[str] = set()
+        if named_parameters is not None:
+            self._take_names(list(named_parameters))
+
+    def all(self) -> dict[str, Tensor]:
+        found = {}
+        for group_index, group in enumerate(self._groups()):
+            for index, parameter in enumerate(group["params"]):
+                if id(parameter) not in self._names:
+                    self._name_by_place(parameter, f"param_groups.{group_index}.{index}")
+                found[self._names[id(parameter)][0]] = parameter
+        return found
+
+    def names(self) -> list[str]:
+        return [*self.all(), *(name for name, _ in self._names.values())]
+
+    def active(self) -> dict[str, Tensor]:
+        """Also master weights that need no gradient, but are given one. Frozen ones are not."""
+        found = {}
+        for name, parameter in self.all().items():
+            if parameter.requires_grad:
+                self._once_trainable.add(name)
+            elif parameter.grad is None or name in self._once_trainable:
+                continue
+            found[name] = parameter
+        return found
+
+    def _name_by_place(self, parameter: Tensor, name: str) -> None:
+        while name in self._places:  # the place was once another's
+            name += "+"
+        self._places.add(name)
+        self._names[id(parameter)] = name, parameter
+
+    def _take_names(self, pairs: list[Any]) -> None:
+        # The wording is Horovod's where scripts may match it.
+        if not all(isinstance(pair, tuple) and len(pair) == 2 for pair in pairs):
+            raise ValueError(
+                "named_parameters should be a sequence of tuples (name, parameter)."
+                " Pass model.named_parameters()."
+            )
+        counts = Counter(str(name) for name, _ in pairs)
+        if repeated := [name for name, count in counts.items() if count > 1]:
+            raise ValueError(
+                "Parameter names in named_parameters must be unique."
+                f" Found duplicates: {', '.join(repeated)}. Give each model a prefix."
+            )
+        for name, parameter in pairs:
+            self._names.setdefault(id(parameter), (str(name), parameter))
+        if unnamed := [p for p in parameters_of(self.optimizers[0]) if id(p) not in self._names]:
+            raise ValueError(
+                "named_parameters was specified, but one or more model parameters were not named."
+                f" Their shapes: {', '.join(str(tuple(p.shape)) for p in unnamed[:6])}."
+                " Name every parameter that the optimizer has."
+            )
+
+
+class LastStepHook:
+    """Calls a method just before an optimizer's update, after all of the script's own hooks.
+
+    It holds the method weakly, and leaves a step with a closure to whoever has wrapped that.
+    """
+
+    def __init__(self, optimizer: Optimizer, method: Callable[[int], None], index: int) -> None:
+        reference = weakref.WeakMethod(method)
+
+        def hook(_: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+            if (found := reference()) and replace_closure(args[1:], kwargs, id) is None:
+                found(index)
+
+        # An optimizer that wraps another may never have set up its own hooks.
+        self._hooks: Any = getattr(optimizer, "_optimizer_step_pre_hooks", None)
+        self.handle = None
+        if self._hooks is not None:
+            self.handle = optimizer.register_step_pre_hook(torch.compiler.disable(hook))
+
+    @property
+    def is_alone(self) -> bool:
+        return len(self._hooks or ()) <= 1
+
+    def come_last(self) -> None:
+        """The script may have added a hook. Not for use while the optimizer runs its hooks."""
+        if self.handle is not None and next(reversed(self._hooks), None) != self.handle.id:
+            self._hooks.move_to_end(self.handle.id)
+
+    def remove(self) -> None:
+        if self.handle is not None:
+            self.handle.remove()
+            self.handle = None
+
+
+def replace_closure(
+    args: tuple[Any, ...], kwargs: dict[str, Any], wrap: Callable[[Any], Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
+    """The arguments of a `step()` with their closure wrapped, or None if there is none."""
+    if callable(kwargs.get("closure")):
+        return args, {**kwargs, "closure": wrap(kwargs["closure"])}
+    return ((wrap(args[0]), *args[1:]), kwargs) if args and callable(args[0]) else None
+
+
+def local_part(tensor: Any) -> Tensor:
+    """This rank's shard of a tensor that FSDP has sharded, and any other as it is."""
+    return getattr(tensor, "_local_tensor", tensor)  # type: ignore[no-any-return]
+
+
+def version_of(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def values_of(gradient: Tensor) -> Tensor:
+    return gradient._values() if gradient.is_sparse else gradient.detach()
+
+
+def sample_of(tensor: Tensor) -> Tensor:
+    """A few hundred evenly spaced values, as a view where that is possible."""
+    values = values_of(tensor)
+    while not values.is_contiguous() and values.dim() > 1:  # so that nothing large is copied
+        values = values[len(values) // 2]
+    return values.reshape(-1)[:: values.numel() // SAMPLED_VALUES | 1]
+
+
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def optimizers_within(optimizer: Any) -> list[Any]:
+    """An optimizer, and then those that it wraps, as Lookahead and Accelerate do."""
+    found = [optimizer]
+    for outer in found:
+        for value in vars(outer).values():
+            for inner in value if isinstance(value, list | tuple) else [value]:
+                if isinstance(inner, Optimizer) and not any(inner is seen for seen in found):
+                    found.append(inner)
+    return found
+
+
+def _remove_hooks(hooks: dict[int, RemovableHandle]) -> None:
+    for hook in hooks.values():
+        hook.remove()
+
+
+def _make_hook(
+    on_gradient: Callable[[], Callable[[str], None] | None], name: str
+) -> Callable[[Tensor], None]:
+    def hook(_: Tensor) -> None:
+        if (method := on_gradient()) is not None:
+            method(name)
+
+    return torch.compiler.disable(hook)  # type: ignore[no-any-return]

@@ -1,0 +1,58 @@
+"""Ties saved feedback to the optimizer state that it was saved beside."""
+
+import warnings
+from numbers import Real
+
+from torch import Tensor
+
+from hvd_sparse.reducer.planner import Position
+from hvd_sparse.reducer.reducer import Reducer
+from hvd_sparse.sync.parameters import Parameters, local_part, parameters_of
+
+
+def count_steps_by_name(parameters: Parameters) -> dict[str, int]:
+    """Returns each parameter's number of steps, where its optimizer keeps one."""
+    counts = {}
+    for optimizer in parameters.optimizers:
+        for group in optimizer.param_groups:
+            for weight in group["params"]:
+                state = optimizer.state.get(weight)
+                count = state.get("step", group.get("step")) if isinstance(state, dict) else None
+                if isinstance(count, Tensor) and count.numel() == 1:
+                    count = local_part(count).item()
+                if isinstance(count, Real):
+                    counts[id(weight)] = int(float(count))
+    return {name: counts[id(p)] for name, p in parameters.all().items() if id(p) in counts}
+
+
+def held_gradients(parameters: Parameters) -> list[Tensor]:
+    """Returns this rank's part of every `.grad` that a step of the optimizers would apply."""
+    weights = (weight for wrapper in parameters.wrappers for weight in parameters_of(wrapper))
+    gradients = (local_part(weight.grad) for weight in weights if weight.grad is not None)
+    return [held._values() if held.is_sparse else held for held in gradients]
+
+
+def drop_feedback_of_another_step(engine: Reducer, parameters: Parameters) -> None:
+    """Drops loaded feedback if the optimizer's counts show that it was saved at another step.
+
+    Call it before the feedback is first used, and not as it loads: a script may load, or
+    broadcast, the optimizer's state afterwards.
+    """
+    position = engine.planner.position
+    saved, position.optimizer_steps = position.optimizer_steps, {}
+    if not saved:
+        return
+    for name, count in count_steps_by_name(parameters).items():
+        # A fresh optimizer may count one step, which Horovod or torch took to create its state.
+        if count > 1 and saved.get(name, count) != count:
+            engine.residuals.replace({})
+            engine.delayed.replace({})
+            engine.planner.go_to(Position(dummy_steps=position.dummy_steps))
+            warnings.warn(
+                f"load_feedback() loaded feedback that was saved at the optimizer's step"
+                f" {saved[name]}, but the optimizer is at step {count}, so training goes on without"
+                " it. A job may have been killed between the two saves: use a new folder for each"
+                " checkpoint.",
+                stacklevel=1,
+            )
+            return
