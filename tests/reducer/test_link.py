@@ -190,7 +190,7 @@ def test_auto_switches_alike_on_all_ranks_over_a_mesh(pin):
 def test_ranks_on_hosts_measure_their_link_and_only_a_long_one_takes_the_mesh(tmp_path, rtt):
     launch.require_hosts()
     options = ["--hosts", 3, "--rate", "20mbit", *(["--rtt", rtt] if rtt else [])]
-    script = launch.TESTS / "engine" / "long_link_job.py"
+    script = launch.TESTS / "reducer" / "long_link_job.py"
     done = launch.run([launch.ON_HOSTS, *options, sys.executable, script, tmp_path / "found"])
     assert done.returncode == 0, done.stdout
     found = json.loads((tmp_path / "found").read_text())
