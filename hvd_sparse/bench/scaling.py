@@ -96,7 +96,7 @@ def _checked(job: Job, path: Path) -> Iterator[list[str]]:
     Compute and codec times come from the file, so this checks the allreduce and its overlap.
     """
     try:
-        run = json.loads(path.read_text(encoding="utf-8-sig"))
+        run = json.loads(path.read_bytes())
         compute_s = run["methods"][options.BASELINE]["seconds"]
         job = replace(job, parameters=run["parameters"], compute_s=compute_s, ranks=run["ranks"])
         for name, row in run["methods"].items():

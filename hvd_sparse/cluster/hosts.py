@@ -1,11 +1,10 @@
 """Where ranks run: a Slurm allocation, or a hostfile. Both give the ranks of each host."""
 
 import itertools
+import json
 import re
 from collections.abc import Mapping
 from pathlib import Path
-
-import webencodings
 
 Hosts = dict[str, int]
 
@@ -132,19 +131,13 @@ def read_hostfile(path: Path) -> Hosts:
 
 
 def _read_text(path: Path) -> str:
-    """Read UTF-8, or UTF-16 with the byte order mark that editors give it."""
     try:
-        text: str = webencodings.decode(path.read_bytes(), "utf-8", errors="strict")[0]
+        data = path.read_bytes()
+        return data.decode(json.detect_encoding(data))  # JSON too may be in UTF-8 or UTF-16.
     except OSError as error:
         raise ValueError(f"Cannot read the hostfile {path}: {error.strerror}.") from None
     except UnicodeDecodeError as error:
-        raise ValueError(f"{path} is not valid text ({error}). Save it as UTF-8.") from None
-    if "\0" in text:
-        raise ValueError(
-            f"{path} holds NUL characters, as UTF-16 without a byte order mark does. Save it as"
-            " UTF-8."
-        )
-    return text
+        raise ValueError(f"{path} is not UTF-8 or UTF-16 ({error}). Save it as UTF-8.") from None
 
 
 def _parse_line(line: str) -> tuple[list[str], int | None]:

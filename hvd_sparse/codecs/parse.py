@@ -61,7 +61,7 @@ def parse_spec(spec: str | Spec) -> Spec:
 
 def _parse(typed: str) -> Spec:
     if odd := next((character for character in typed if not character.isascii()), None):
-        raise ValueError(f"{odd!r} (U+{ord(odd):04X}) is not ASCII, so type the spec again by hand")
+        raise ValueError(f"{odd!r} (U+{ord(odd):04X}) is not ASCII, so replace or remove it")
     text = re.sub(r"""[\\"'`]""", "", typed).strip().lower()  # A shell may leave quotes behind.
     if not text:
         raise ValueError("it is empty")

@@ -49,11 +49,11 @@ def path(job: Job) -> Facts:
     if isinstance(job, TorchJob):
         return {"native": is_enabled("HVD_SPARSE_NATIVE"), "reason": None}
     import hvd_sparse.torch as hvd
-    from hvd_sparse.transport.horovod import world_of
+    from hvd_sparse.transport.horovod import transport_of
 
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        transport = world_of(hvd.global_process_set)
+        transport = transport_of(hvd.global_process_set)
     return {
         "native": transport is not None and transport.link is not None,
         "reason": str(caught[0].message) if caught else None,

@@ -10,7 +10,9 @@ import torch
 from launch import ON_HOSTS, require_hosts
 
 from hvd_sparse import cli
-from hvd_sparse.bench import intervals, options, turns, workload
+from hvd_sparse.bench import estimates, options, turns
+from hvd_sparse.toolkit.job import SetupError
+from hvd_sparse.toolkit.workloads import models
 
 BENCH = ["-m", "hvd_sparse", "bench"]
 SMALL = ["--layers", "1", "--width", "256", "--batch", "2", "--context", "16", "--steps", "3"]
@@ -93,10 +95,10 @@ def test_a_run_counts_delayed_work_whole(monkeypatch):
         state.now = state.arrival
 
     monkeypatch.setattr(turns, "time", SimpleNamespace(perf_counter=lambda: state.now))
-    monkeypatch.setattr(turns.job, "barrier", lambda: None)
-    monkeypatch.setattr(turns.traffic, "sent_bytes", lambda: state.sent)
+    monkeypatch.setattr(turns.counters, "sent_bytes", lambda: state.sent)
     trainer = SimpleNamespace(step=step, flush=flush)
-    assert turns.take_turn("safe+stale", trainer, [1, 2], [3, 4, 5, 6]) == (5, 100, 6)
+    job = SimpleNamespace(barrier=lambda: None)
+    assert turns.time_run(job, "safe+stale", trainer, [1, 2], [3, 4, 5, 6]) == (5, 100, 6)
 
 
 @pytest.mark.parametrize(("steps", "lengths"), [(3, [3]), (8, [4, 4]), (14, [5, 5, 4])])
@@ -104,10 +106,12 @@ def test_the_runs_hold_all_the_steps(steps, lengths):
     assert turns.run_lengths(steps, 4) == lengths
 
 
-def test_round_trips_need_a_link(monkeypatch):
-    monkeypatch.setattr(turns.job, "gather", lambda value: [value])
-    with pytest.raises(turns.job.SetupError, match="Launch on several hosts"):
-        turns.measure(SimpleNamespace(round_trips=True))
+def test_round_trips_need_a_link():
+    alone = SimpleNamespace(
+        start_torch_distributed=lambda: None, gather=lambda value: [value], gather_hosts=list
+    )
+    with pytest.raises(SetupError, match="Launch on several hosts"):
+        turns.measure(alone, SimpleNamespace(round_trips=True))
 
 
 @pytest.mark.extra
@@ -170,14 +174,14 @@ def test_bad_options_are_explained(arguments, message, capsys):
 def test_the_slowest_rank_is_compared_round_by_round():
     baseline = np.array([[1.0, 1.0, 4.0], [0.5, 2.0, 1.0]])
     seconds = np.array([[1.0, 8.0, 1.0], [3.0, 1.0, 4.0]])
-    summary = turns.summarize_times(seconds, baseline)
+    summary = estimates.summarize_times(seconds, baseline)
     assert (summary["seconds"], summary["ratio"]) == (4, 3)
     assert summary["ratio_interval"] is None
 
 
 @pytest.mark.parametrize(("count", "ends"), [(5, None), (6, (1, 6)), (10, (2, 9)), (100, (40, 61))])
 def test_the_interval_is_that_of_the_sign_tests_tables(count, ends):
-    assert intervals.median_interval(range(count, 0, -1)) == ends
+    assert estimates.median_interval(range(count, 0, -1)) == ends
 
 
 def run_until_enough(ratios, is_late=False):
@@ -186,10 +190,10 @@ def run_until_enough(ratios, is_late=False):
     for runs in range(1, len(ratios) + 1):
         base = baseline[:, :runs]
         rows = {
-            options.BASELINE: turns.summarize_times(base, base),
-            "safe": turns.summarize_times(base * ratios[:runs], base),
+            options.BASELINE: estimates.summarize_times(base, base),
+            "safe": estimates.summarize_times(base * ratios[:runs], base),
         }
-        if turns.is_enough(rows, is_late=is_late):
+        if estimates.is_enough(rows, is_late=is_late):
             return rows["safe"]
     pytest.fail("it never stopped")
 
@@ -207,7 +211,7 @@ def test_a_late_benchmark_stops_as_soon_as_it_has_an_interval():
 
 
 def test_the_model_cannot_see_the_byte_that_it_predicts():
-    block = workload.Transformer(layers=1, width=64, context=8).blocks
+    block = models.Transformer(layers=1, width=64, context=8).blocks
     hidden = torch.randn(1, 8, 64, requires_grad=True)
     block(hidden)[0, 3].square().sum().backward()
     assert hidden.grad[0].any(dim=1).tolist() == [True] * 4 + [False] * 4

@@ -48,8 +48,10 @@ def test_a_damaged_allocation(nodes, tasks, message):
         b"a:2\nb:1",
         b"a\nb\nA\n",
         b"a 2\rb 1\r",
-        b"\xef\xbb\xbf# caf\xe9\r\n\r\n  a\tSlots = 2 max_slots=8 # big\r\nb \r\n",
+        b"\xef\xbb\xbf# caf\xc3\xa9\r\n\r\n  a\tSlots = 2 max_slots=8 # big\r\nb \r\n",
         "a\u00a0slots=2\r\nb : 1\r\n".encode("utf-16"),
+        "\ufeffa:2\nb\n".encode("utf-16-be"),
+        "a:2\nb\n".encode("utf-16-le"),
         b"a max-slots=2\nb\n",
     ],
 )
@@ -71,11 +73,18 @@ def test_hostfiles_as_people_save_them(tmp_path, data):
         ("me@a:2", "ssh/config"),
         ("-v:1", "not a host's name"),
         ("a;b", "not a host's name"),
+        ("node\u20131", r"line 1: 'node\\u20131' is not a host's name, which has only ASCII"),
     ],
 )
 def test_bad_hostfiles_are_explained(tmp_path, text, message):
-    (tmp_path / "hosts").write_text(text)
+    (tmp_path / "hosts").write_text(text, encoding="utf-8")
     with pytest.raises(ValueError, match=message):
+        hosts.read_hostfile(tmp_path / "hosts")
+
+
+def test_a_hostfile_in_another_encoding_is_explained(tmp_path):
+    (tmp_path / "hosts").write_text("a # caf\u00e9\n", encoding="cp1252")
+    with pytest.raises(ValueError, match=r"not UTF-8 or UTF-16 .*byte 0xe9.* Save it as UTF-8"):
         hosts.read_hostfile(tmp_path / "hosts")
 
 

@@ -137,7 +137,7 @@ def crash(frame, event, argument):
     if frame.f_code.co_name == "seconds_to_send":
         {SEGFAULT}
 sys.addaudithook(lambda event, args: event == "socket.gethostname" and sys.settrace(
-    crash if "hvd_sparse.doctor.job" in sys.modules else None))
+    crash if "hvd_sparse.doctor.collectives" in sys.modules else None))
 """
     broken = shadow(tmp_path, {"sitecustomize.py": sabotage})
     visit = Visit(tmp_path, *launch.launcher_command("mpi", 2), *on_rank_1(broken))

@@ -15,12 +15,12 @@ from hvd_sparse import parse_spec
 from hvd_sparse.bench import methods
 from hvd_sparse.bench.options import Variant
 from hvd_sparse.codecs.recipes import Recipe, local_recipe, recipe_for
+from hvd_sparse.sync.momentum import family_of
 from hvd_sparse.toolkit.job import start_lone_group
 from hvd_sparse.toolkit.trainer import Trainer, with_horovod
 from hvd_sparse.toolkit.workloads import models
 from hvd_sparse.toolkit.workloads.tasks import Task
-from hvd_sparse.training.momentum import family_of
-from hvd_sparse.transport.local import make_local_worlds
+from hvd_sparse.transport.local import make_local_transports
 
 CONTROLS_PRESET = "balanced"
 TEXTBOOK_TOPK = "topk:0.01"
@@ -65,7 +65,7 @@ class _Compressed(Team):
         self._is_local = variant.local_steps > 1
         self._bytes_sent = 0
         self._trainers = []
-        for world in make_local_worlds("a" * ranks):
+        for world in make_local_transports("a" * ranks):
             model = task.make_model(seed)
             optimizer = task.make_optimizer(model)
             trainer = with_horovod(
