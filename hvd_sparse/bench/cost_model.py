@@ -31,16 +31,16 @@ class Job:
     sums: int = 1  # of a bucket, one after another
 
     def dense_round_trips(self) -> float:
-        """Those of one allreduce, since Horovod fuses the tensors that have had to wait."""
+        """Return the round trips of one allreduce, since Horovod fuses tensors that wait."""
         return self._round_trips_of("allreduce")
 
     def compressed_round_trips(self) -> float:
-        """Those that follow each other in a step, whether the backward pass hides them or not."""
+        """Return a step's serial round trips, including those that the backward pass hides."""
         buckets = 1 if self._is_direct else self.buckets
         return self._roll_call_round_trips() + buckets * self._bucket_round_trips()
 
     def dense_step_s(self) -> float:
-        """With the bytes of a ring and the latency of a tree, which favours it."""
+        """Return a dense step's time. It is favoured: a ring's bytes, and a tree's latency."""
         latency = CYCLE_S + 2 * math.log2(self.ranks) * self.latency_s
         exposed = self._exposed(self._transfer_s(1.0), latency)
         return self.compute_s + exposed + self.dense_round_trips() * self.round_trip_s
@@ -63,7 +63,7 @@ class Job:
         return self.compute_s + self.codec_s + exposed
 
     def break_even_gbit_per_s(self) -> float:
-        """Above this speed, dense is faster. Zero if it always is, and infinite if it never is."""
+        """Return the speed above which dense is faster: 0 if it always is, and inf if never."""
         low = -3.0
         high = 6.0
         for _ in range(40):
@@ -81,7 +81,7 @@ class Job:
         return self.round_trip_s >= LONG_ROUND_TRIP_S and self.ranks <= MOST_DIRECT_RANKS
 
     def _phases(self) -> int:
-        """Direct connections take one where its further bytes cost less than a second phase."""
+        """Return a bucket's phases. Our TCP transport uses one if the extra bytes cost less."""
         further_s = self._transfer_s(self.byte_share) / self.buckets * (self.ranks / 2 - 1)
         is_cheaper = self._is_direct and further_s < self.round_trip_s / 2
         return 1 if self.ranks <= 2 or is_cheaper else 2

@@ -108,7 +108,7 @@ def _chunk_spec(text: str) -> Spec:
 def _measure(
     specs: list[Spec], values: int, rounds: int, device: torch.device, *, native: bool
 ) -> dict[tuple[str, str], list[float]]:
-    """Methods take turns. Each round has a new gradient, so residuals behave as in training."""
+    """Time the methods in turns. A new gradient in each round keeps the residuals realistic."""
     gradient, output = torch.zeros(2, values, device=device)
     methods = [_baseline(gradient), *(_codec(spec, gradient, output, native) for spec in specs)]
     seconds = defaultdict(list)
@@ -156,7 +156,7 @@ def _baseline(gradient: Tensor) -> Callable[[], Timings]:
 
 
 def _codec(spec: Spec, gradient: Tensor, output: Tensor, native: bool) -> Callable[[], Timings]:
-    """The product's own exchange, on one rank, where it has no collective."""
+    """Return a timer of the library's own bucket, on one rank, where nothing is sent."""
     (world,) = make_local_transports(["here"], native=native)
     entries = [Entry("gradient", len(gradient), spec)]
     exchange = ChunkedBucket(world, "bench", entries, as_equals(1), gradient.device)

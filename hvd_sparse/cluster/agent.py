@@ -56,7 +56,7 @@ def _say_goodbye(address: str, port: int, node_rank: int) -> None:
 
 
 def _serve_store(address: str, port: int) -> dist.TCPStore:  # type: ignore[name-defined]
-    """Left to itself, the store would listen on every interface, and it asks for no password."""
+    """Serve the store on one address. It has no password, and by default listens on all."""
     try:
         listener = socket.create_server((address, port), backlog=socket.SOMAXCONN)
     except OSError as error:
@@ -72,7 +72,10 @@ def _serve_store(address: str, port: int) -> dist.TCPStore:  # type: ignore[name
 
 
 def _pass_on_requests_to_stop() -> None:
-    """torchrun dies of SIGUSR1. After SIGTERM it kills its ranks within 30 s, and then fails."""
+    """Forward SIGTERM and SIGUSR1 to the ranks, and leave them as long as they need to save.
+
+    torchrun itself dies of SIGUSR1. After SIGTERM it kills its ranks within 30 s, and then fails.
+    """
     has_passed_one_on = False
 
     def pass_on(number: int, _: FrameType | None) -> None:

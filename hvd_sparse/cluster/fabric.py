@@ -24,7 +24,7 @@ class Port:
 
     @property
     def name(self) -> str:
-        """As UCX and NCCL spell it."""
+        """The port's name, as UCX and NCCL spell it."""
         return f"{self.device}:{self.number}"
 
     @property
@@ -33,7 +33,7 @@ class Port:
 
     @property
     def has_own_provider(self) -> bool:
-        """Whether it is no port for UCX."""
+        """Whether MPI reaches this port through libfabric or PSM2, and not through UCX."""
         return self.link_layer in _OWN_PROVIDERS.values()
 
     @property
@@ -88,7 +88,7 @@ def fastest_ports(ports: list[Port]) -> list[Port]:
 
 
 def read_attribute(path: Path) -> str:
-    """Empty if it is missing or the driver refuses, as some do for a port that is down."""
+    """Return a file's text, or "" if it is missing or unreadable, as for a port that is down."""
     try:
         return path.read_text(errors="replace").strip()
     except OSError:

@@ -64,7 +64,7 @@ def expand_counts(text: str) -> list[int]:
 
 
 def allocation(environ: Mapping[str, str]) -> Hosts | None:
-    """None outside a Slurm job."""
+    """Return the ranks of each node of the Slurm job, or None outside one."""
     nodes = _node_list(environ)
     if not nodes:
         return None
@@ -98,7 +98,7 @@ def allocated_cpus(environ: Mapping[str, str]) -> dict[str, int]:
 
 
 def is_in_step(environ: Mapping[str, str]) -> bool:
-    """As the shell of `srun --pty bash` is, and a batch script is not."""
+    """Tell whether this is a Slurm step. `srun --pty bash` is one, and a batch script is not."""
     return "SLURM_STEP_ID" in environ
 
 
@@ -156,7 +156,7 @@ def _parse_line(line: str) -> tuple[list[str], int | None]:
 
 
 def first_ranks(hosts: Hosts, ranks: int) -> Hosts:
-    """Fills the hosts in order."""
+    """Place `ranks` ranks by filling the hosts in order."""
     if ranks > (slots := sum(hosts.values())):
         raise ValueError(f"-np {ranks} asks for more than the {slots} slots of these hosts.")
     chosen: Hosts = {}

@@ -25,7 +25,7 @@ def interface_with(address: str) -> str | None:
 
 
 def address_towards(hosts: Iterable[str]) -> str | None:
-    """The source address of the route to another of `hosts`, or else this one's among them."""
+    """Return our address on the route to another of `hosts`, or else our own among them."""
     own_address = None
     for host in hosts:
         with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:

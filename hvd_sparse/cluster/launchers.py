@@ -51,7 +51,7 @@ class Launch:
         return sum(self.hosts.values())
 
     def command(self, words: Sequence[str], settings: Mapping[str, Settings]) -> list[str]:
-        """Starts `words` on every rank, with its node's settings."""
+        """Return the command that starts `words` on every rank, with its node's settings."""
         if self.launcher == "torchrun":
             agent = [sys.executable, "-m", "hvd_sparse.cluster.agent"]
             return self.once_a_host([*agent, self._slots(), self.store_endpoint, *words], settings)
@@ -71,7 +71,7 @@ class Launch:
         return self._in_job(_under_env(_assignments(own), [*self._horovodrun(), *on_rank]))
 
     def once_a_host(self, words: Sequence[str], settings: Mapping[str, Settings]) -> list[str]:
-        """Starts `words` on every host, with its settings, and without MPI."""
+        """Return the command that starts `words` once on every host, without MPI."""
         if list(self.hosts) == ["localhost"]:
             return _on_rank([], settings, words)
         names = ",".join(self.hosts)
@@ -115,7 +115,7 @@ class Launch:
         return words
 
     def _hydra(self, words: Sequence[str], settings: Mapping[str, Settings]) -> list[str]:
-        """MPICH's mpirun. It binds no rank, but under Slurm they inherit their proxy's CPUs."""
+        """Return MPICH's mpirun command. Under Slurm, its ranks inherit their proxy's CPUs."""
         mpirun = ["mpirun", "-np", str(self.ranks), "-hosts", self._slots()]
         if not self.is_allocated:
             if list(self.hosts) != ["localhost"]:  # or this host's own variables would go too

@@ -27,7 +27,7 @@ def mpirun_family() -> Family | None:
 
 
 def horovod_libraries() -> str:
-    """As ldd lists them. They tell more than PATH, since a Cray has no mpirun."""
+    """Return ldd's listing of Horovod. It names the MPI even on a Cray, which has no mpirun."""
     spec = importlib.util.find_spec("horovod")
     if spec is None or spec.origin is None:
         return ""
@@ -36,7 +36,7 @@ def horovod_libraries() -> str:
 
 
 def family(libraries: str) -> Family | None:
-    """That of `libraries`, or else of mpirun."""
+    """Return the MPI that `libraries` belong to, or else the one that mpirun belongs to."""
     return _first_match(_LIBRARIES, libraries) or mpirun_family()
 
 

@@ -33,7 +33,10 @@ class Network(NamedTuple):
 
 
 def choose(fabric: str, nodes: Sequence[Node], chosen: Mapping[str, str]) -> Network:
-    """All nodes get the same kind of network, or MPI would not start. `chosen` is the user's."""
+    """Choose one kind of network for all nodes, since MPI does not start on a mixture.
+
+    `chosen` holds the user's own settings, which are never overridden.
+    """
     obstacle = None if fabric == "tcp" else _obstacle(nodes, chosen)
     ports = _mpi_ports(nodes[0], chosen)
     if fabric == "ib" and (reason := obstacle or _loophole(ports[0], chosen)):
@@ -72,7 +75,10 @@ def describe_ports(ports: Sequence[Port], node: Node) -> str:
 
 
 def nccl_alone(nodes: Sequence[Node]) -> list[Settings]:
-    """NCCL may use ports that MPI cannot. Each rank chooses for itself, so nodes must be alike."""
+    """Return each node's settings for a job in which NCCL may use RDMA, although MPI cannot.
+
+    Each NCCL rank chooses its network by itself, so RDMA is turned off unless all nodes are alike.
+    """
     ports_by_node = [fastest_ports(node.ports) for node in nodes]
     if len({ports[0].link_layer if ports else None for ports in ports_by_node}) > 1:
         return [{"NCCL_IB_DISABLE": "1"}] * len(nodes)
@@ -88,7 +94,7 @@ def nccl_on_rdma(node: Node, *, is_required: bool) -> Settings:
 
 
 def providers_on_tcp(node: Node) -> Settings:
-    """NCCL's plugins and libfabric heed none of the switches for InfiniBand."""
+    """Put NCCL's plugins and libfabric on TCP. They ignore the switches for InfiniBand."""
     has_provider = any(port.has_own_provider for port in node.ports)
     return {"NCCL_NET": "Socket", "FI_PROVIDER": "tcp"} if has_provider else {}
 
@@ -136,7 +142,10 @@ def daemon_interface_filter(node: Node, chosen: Mapping[str, str]) -> Settings:
 
 
 def _interface_filter(layer: str, node: Node, chosen: Mapping[str, str]) -> Settings:
-    """For messages (`btl`) or for mpirun's daemons (`oob`). Open MPI refuses a second filter."""
+    """Keep Open MPI's messages (`btl`) or daemons (`oob`) off the private networks.
+
+    Open MPI refuses a second filter, so this sets none if the user or the site has one.
+    """
     exclude = f"{layer}_tcp_if_exclude"
     include = f"{layer}_tcp_if_include"
     sources = preferences.open_mpi_parameters() or {}
@@ -146,7 +155,7 @@ def _interface_filter(layer: str, node: Node, chosen: Mapping[str, str]) -> Sett
 
 
 def port_obstacle(nodes: Sequence[Node], chosen: Mapping[str, str]) -> str | None:
-    """Why the nodes' ports do not make one RDMA network."""
+    """Return why the nodes' ports do not make one RDMA network, or None if they do."""
     for node in nodes:
         if not _mpi_ports(node, chosen):
             return _explain_ports(node, chosen)
@@ -157,7 +166,7 @@ def port_obstacle(nodes: Sequence[Node], chosen: Mapping[str, str]) -> str | Non
 
 
 def _obstacle(nodes: Sequence[Node], chosen: Mapping[str, str]) -> str | None:
-    """Why MPI cannot use RDMA."""
+    """Return why MPI cannot use RDMA, or None if it can."""
     if obstacle := port_obstacle(nodes, chosen):
         return obstacle
     for name in ("HOROVOD_CONTROLLER", "HOROVOD_CPU_OPERATIONS"):
@@ -176,14 +185,14 @@ def _obstacle(nodes: Sequence[Node], chosen: Mapping[str, str]) -> str | None:
 
 
 def _loophole(port: Port, chosen: Mapping[str, str]) -> str | None:
-    """A setting with which some traffic may still go by TCP."""
+    """Describe any setting with which some traffic may still go by TCP."""
     if not port.has_own_provider and chosen.get(f"{MCA}pml", "ucx") != "ucx":
         return f"{MCA}pml={chosen[f'{MCA}pml']} is set, which allows more than UCX"
     return nccl_obstacle(chosen)
 
 
 def nccl_obstacle(chosen: Mapping[str, str]) -> str | None:
-    """A setting that keeps NCCL off RDMA."""
+    """Describe any setting that keeps NCCL off RDMA."""
     if chosen.get("NCCL_IB_DISABLE", "0") != "0":
         return f"NCCL_IB_DISABLE={chosen['NCCL_IB_DISABLE']} is set"
     if chosen.get("NCCL_NET", "").lower() == "socket":
@@ -207,7 +216,7 @@ def _explain_ports(node: Node, chosen: Mapping[str, str]) -> str:
 
 
 def _allows(selection: str, names: set[str]) -> bool:
-    """Reads a list with commas, which a leading ^ negates."""
+    """Tell whether a list with commas, which a leading ^ negates, allows one of `names`."""
     is_named = bool(names & set(selection.removeprefix("^").split(",")))
     return is_named != selection.startswith("^")
 

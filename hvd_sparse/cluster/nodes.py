@@ -76,7 +76,7 @@ def _node_in_job(hosts: Sequence[str]) -> Node:
 
 
 def survey(command: Sequence[str]) -> list[Node]:
-    """`command` starts this module on every node. Raises `OSError` if that fails."""
+    """Run `command`, which starts this module on every node. Raise OSError if it fails."""
     with subprocess.Popen(
         command,
         stdin=subprocess.DEVNULL,

@@ -14,7 +14,7 @@ PRTE_MCA = "PRTE_MCA_"  # PRRTE starts the daemons of Open MPI 5
 
 
 def chosen_settings(environ: Mapping[str, str]) -> dict[str, str]:
-    """The environment, over the files that a variable of ours would silently override."""
+    """Return the user's variables, with the settings in files that ours would override."""
     home = Path(environ.get("HOME", "/"))
     files = [
         ("", Path("/etc/ucx/ucx.conf")),
@@ -47,7 +47,7 @@ def prte_parameters() -> dict[str, str]:
 
 
 def output_of(command: list[str], environ: Mapping[str, str] | None = None) -> str:
-    """Both streams. Empty if the program is missing or hangs."""
+    """Return a command's stdout and stderr, or "" if the program is missing or hangs."""
     try:
         done = subprocess.run(
             command, env=environ, stdin=subprocess.DEVNULL, capture_output=True, timeout=120

@@ -18,7 +18,7 @@ class NoPluginError(ValueError):
 
 
 def plugin_options(environ: Mapping[str, str]) -> list[str]:
-    """The user's plugin, or the site's if this MPI speaks it, or else one that it does speak."""
+    """Return srun's --mpi option. The user's plugin comes first, and then the site's default."""
     configuration = preferences.output_of(["scontrol", "show", "config"])
     found = re.search(r"^MpiDefault\s*=\s*(\w+)", configuration, re.M)
     default = found[1] if found else "none"
@@ -46,7 +46,7 @@ def plugin_options(environ: Mapping[str, str]) -> list[str]:
 def _spoken_plugins(
     family: mpi.Family | None, libraries: str, environ: Mapping[str, str]
 ) -> tuple[str, ...]:
-    """The best comes first. Slurm's pmi2 also serves PMI-1."""
+    """Return the plugins that can start this MPI, best first. Slurm's pmi2 also serves PMI-1."""
     if family == "Cray MPICH":
         return ("cray_shasta", "pmi2")
     if family in ("MPICH", "Intel MPI"):
@@ -58,7 +58,7 @@ def _spoken_plugins(
 
 
 def cpu_options(placed: Hosts, environ: Mapping[str, str]) -> list[str]:
-    """Left alone, Slurm counts one CPU for a task, and many sites bind the task to it."""
+    """Return srun's options for CPUs. Without them, many sites bind each task to one CPU."""
     if cpus := environ.get("SRUN_CPUS_PER_TASK") or environ.get("SLURM_CPUS_PER_TASK"):
         return [f"--cpus-per-task={cpus}"]  # some releases do not inherit it
     if "SLURM_CPU_BIND" in environ and not _has_inherited_binding(environ):
@@ -106,6 +106,6 @@ def changes_within_step(environ: Mapping[str, str]) -> list[str]:
 
 
 def _has_inherited_binding(environ: Mapping[str, str]) -> bool:
-    """Slurm tells a task its mask in SLURM_CPU_BIND, which srun would apply to all new tasks."""
+    """Tell whether SLURM_CPU_BIND is only this task's mask, which srun would give all tasks."""
     mask = environ.get("SLURM_CPU_BIND_LIST")
     return bool(mask) and environ.get("SLURM_CPU_BIND", "").endswith(f":{mask}")

@@ -39,7 +39,7 @@ def variables_to_pass_on(environ: Mapping[str, str]) -> list[str]:
 
 
 def run_on_hosts(hosts: Sequence[str], command: Sequence[str]) -> int:
-    """The first failure ends the command on all hosts, and gives the status."""
+    """Run `command` on all hosts. The first failure ends it everywhere, and gives the status."""
     connections: dict[str, Connection] = {}
 
     def pass_on(number: int, _: object) -> None:

@@ -6,13 +6,13 @@ from hvd_sparse.launcher import launched_tasks
 
 
 def has_horovod() -> bool:
-    """Whether it is installed, working or not. This loads nothing."""
+    """Tell whether Horovod is installed, working or not, without loading it."""
     spec = importlib.util.find_spec("horovod")
     return spec is not None and spec.origin is not None  # any directory of that name has a spec
 
 
 def is_torch_distributed_job() -> bool:
-    """Under torchrun, or alone and without Horovod. Other launchers start Horovod jobs."""
+    """Tell whether torchrun started this process, or it runs alone and without Horovod."""
     tasks = launched_tasks()
     if tasks and tasks.launcher == "torchrun":
         return True

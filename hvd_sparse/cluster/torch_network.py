@@ -46,7 +46,7 @@ def choose(fabric: str, nodes: Sequence[Node], chosen: Mapping[str, str]) -> Net
 
 
 def _obstacle(nodes: Sequence[Node], chosen: Mapping[str, str]) -> str | None:
-    """Why NCCL cannot use RDMA. UCX's settings do not bind it."""
+    """Return why NCCL cannot use RDMA, or None if it can. UCX's settings do not bind it."""
     return network.port_obstacle(nodes, chosen={}) or network.nccl_obstacle(chosen)
 
 

@@ -61,7 +61,7 @@ def path(job: Job) -> Facts:
 
 
 def network(job: Job) -> Facts:
-    """Sends to the ranks of other hosts, or on one host to the other ranks."""
+    """Time messages to the ranks of other hosts, or on one host to the other ranks."""
     hosts = job.gather(socket.gethostname())
     crosses_hosts = len(set(hosts)) > 1
     places = hosts if crosses_hosts else [str(rank) for rank in range(job.size)]
@@ -100,7 +100,7 @@ def network(job: Job) -> Facts:
 
 
 def allreduce(job: Job, device: str = "cpu") -> Facts:
-    """Every rank can compute all inputs, and so the true sum."""
+    """Compare a compressed sum with the true one, which each rank can compute by itself."""
     values = _input_of(job.rank).to(device)
     op = hvd_sparse.CompressedAllreduce(
         CHECKED_SPEC, f"doctor.{device}", "sum", job.group_for(values), timeout=None

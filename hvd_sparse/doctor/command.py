@@ -55,7 +55,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _should_print(examination: Examination) -> bool:
-    """Rank 0 speaks for all. Another does where it knows of a failure that rank 0 may not."""
+    """Tell whether this rank prints: rank 0 does, and any with a failure that 0 may not know."""
     progress, ending, has_crashed = examination
     own = progress.own
     if own.facts.get("launcher", {}).get("tasks") == 1:

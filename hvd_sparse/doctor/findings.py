@@ -34,7 +34,7 @@ _MOST_ERROR = 0.5
 
 
 def diagnose(reports: Sequence[Report]) -> list[Finding]:
-    """Faults first. The ranks that share a finding are listed together."""
+    """Return all findings, faults first. Ranks that share a finding are listed together."""
     merged: dict[tuple[Severity, str, str, str], list[int]] = {}
     for rule in _RULES:
         for severity, check, ranks, problem, remedy in rule(reports):

@@ -37,7 +37,7 @@ class Link(NamedTuple):
 
 
 def link_of(reports: Sequence[Report]) -> Link | None:
-    """None unless the ranks measured one between hosts."""
+    """Return the link between the hosts, or None if the ranks measured none."""
     measured = having(reports, "network")
     networks = [report.facts["network"] for report in measured]
     if not networks or not networks[0]["crosses_hosts"]:

@@ -18,7 +18,7 @@ _RANK_VARIABLES = {
 
 
 def own_rank() -> int:
-    """As the launcher numbers it, which holds even where Horovod cannot start."""
+    """Return the rank that the launcher gave this process, even where Horovod cannot start."""
     tasks = launched_tasks()
     return _number(_RANK_VARIABLES[tasks.launcher]) if tasks else 0
 

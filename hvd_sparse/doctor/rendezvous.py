@@ -15,7 +15,7 @@ _POLL_S = 0.05
 
 
 def connect(rank: int) -> Gather | None:
-    """None where this rank is alone, or has no way to the others."""
+    """Return a way to gather from all ranks, or None if this one is alone or has no way."""
     tasks = launched_tasks()
     if tasks is None or tasks.size == 1:
         return None

@@ -47,7 +47,7 @@ def having(reports: Iterable[Report], *probes: str) -> list[Report]:
 
 
 def spell_numbers(numbers: Sequence[int]) -> str:
-    """Such as 0-3,7."""
+    """Return text such as "0-3,7"."""
     runs: list[list[int]] = []
     for number in sorted(numbers):
         if runs and number == runs[-1][-1] + 1:
@@ -58,7 +58,7 @@ def spell_numbers(numbers: Sequence[int]) -> str:
 
 
 def spell_ranks(ranks: Sequence[int], reports: Sequence[Report]) -> str:
-    """Such as "ranks 2-3 on gpu02"."""
+    """Return text such as "ranks 2-3 on gpu02"."""
     chosen = set(ranks)
     hosts = list(dict.fromkeys(report.host for report in reports if report.rank in chosen))
     where = ", ".join(hosts) if len(hosts) <= 3 else f"{len(hosts)} hosts"

@@ -33,7 +33,7 @@ def ports_of(facts: Facts) -> list[Port]:
 
 
 def tcp_interfaces(network: Facts) -> list[str]:
-    """Those that carried the payload, rather than small control messages."""
+    """Return the interfaces that carried the payload, and not only small control messages."""
     moved = network["tcp_bytes"]
     if sum(moved.values()) < network["sent_bytes"] / 2:
         return []

@@ -58,7 +58,7 @@ def settings() -> Facts:
 
 
 def horovod_files() -> Facts:
-    """Loads nothing, so it also describes a Horovod that crashes as it loads."""
+    """Describe Horovod's files without loading them, since loading may crash."""
     facts: Facts = {"version": None, "cxx11_abi": None}
     with contextlib.suppress(importlib.metadata.PackageNotFoundError):
         facts["version"] = importlib.metadata.version("horovod")
@@ -91,7 +91,7 @@ def distributed() -> Facts:
 
 
 def mpi() -> Facts:
-    """Does not start MPI."""
+    """Describe the MPI library without starting it."""
     import mpi4py
 
     mpi4py.rc(initialize=False, finalize=False)
@@ -125,6 +125,6 @@ def uses_cxx11_abi(library: Path, function: bytes = b"") -> bool:
 
 
 def spell_nccl(code: int) -> str | None:
-    """From NCCL_VERSION_CODE, whose minor part gained a digit in 2.9."""
+    """Return the version in NCCL_VERSION_CODE, whose minor part gained a digit in 2.9."""
     major, rest = divmod(code, 10_000 if code >= 10_000 else 1000)
     return f"{major}.{rest // 100}.{rest % 100}" if code else None

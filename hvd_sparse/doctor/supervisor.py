@@ -76,7 +76,7 @@ def _run_child(progress: Progress, timeout_s: float) -> Examination:
 
 
 def _follow(child: Connection, progress: Progress, timeout_s: float) -> tuple[Progress, bool]:
-    """The last news, and whether the child has hung up rather than fallen silent."""
+    """Return the child's last progress, and whether it hung up rather than fell silent."""
 
     def leave(number: int, _: object) -> None:
         # An abort in MPI makes the launcher end every process, with no time for a table.

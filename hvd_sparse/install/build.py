@@ -67,7 +67,7 @@ def build_wheel(sdist: Path, toolchain: Toolchain, jobs: int, directory: Path, l
 
 
 def _plain_directory() -> str:
-    """Horovod's CMake files put their own path into link flags and regular expressions as it is."""
+    """Return a temporary folder with a plain path, which Horovod's CMake files use unquoted."""
     for candidate in (tempfile.gettempdir(), "/tmp", "/var/tmp", cache_directory()):
         path = os.path.realpath(candidate)
         usable = os.access(path, os.W_OK) and not os.statvfs(path).f_flag & os.ST_NOEXEC
@@ -170,7 +170,7 @@ def _cmake_script(cmake: list[str], toolchain: Toolchain, jobs: int, work: Path)
 
 
 def _compiler_script(toolchain: Toolchain, work: Path) -> Path:
-    """Its flags come last, so they override Horovod's C++14, in the bundled Gloo too."""
+    """Wrap the compiler. Our flags come last, so they override Horovod's and Gloo's C++14."""
     flags = [
         f"-std=c++{toolchain.cxx_standard}",
         *("-g0", "-w"),

@@ -77,7 +77,7 @@ def _install(args: argparse.Namespace) -> None:
 
 
 def _install_mpi4py(log: Path) -> None:
-    """Horovod runs without it, so a failure here must not stop the build."""
+    """Try to install mpi4py. Horovod runs without it, so a failure does not stop the build."""
     try:
         run_step("Installing mpi4py", pip("install", "mpi4py"), log)
     except InstallError:
@@ -92,7 +92,7 @@ def _install_wheel(wheel: Path, log: Path) -> None:
 
 
 def _is_installed(toolchain: Toolchain) -> bool:
-    """pip records the path of the wheel that it installed, and that path holds the key."""
+    """Tell whether this toolchain's wheel is installed and loads. pip records its path."""
     try:
         origin = importlib.metadata.distribution("horovod").read_text("direct_url.json") or ""
     except importlib.metadata.PackageNotFoundError:

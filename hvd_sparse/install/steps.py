@@ -49,7 +49,7 @@ def run_step(
 def _process_group(
     words: Sequence[str], env: Mapping[str, str] | None
 ) -> Iterator[subprocess.Popen[str]]:
-    """An interruption ends the whole group, so that no compiler outlives the command."""
+    """Start a command in its own group, which an interruption ends with all its compilers."""
     with subprocess.Popen(
         words,
         env=env,

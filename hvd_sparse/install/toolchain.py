@@ -62,7 +62,7 @@ class Toolchain:
 
 
 def detect(*, with_mpi: bool = True, with_cuda: bool = True, with_nccl: bool = True) -> Toolchain:
-    """Says what the build will lack, and raises where it cannot succeed."""
+    """Find the toolchain. Say what the build will lack, and raise if it cannot succeed."""
     compiler = _find_compiler()
     _require_python_headers()
     try:
@@ -124,7 +124,7 @@ def _require_python_headers() -> None:
 
 
 def _cxx_standard(torch_directory: Path) -> int:
-    """The oldest that torch's headers accept, since Horovod's own code is written for C++14."""
+    """Return the oldest standard that torch's headers accept, since Horovod's code is C++14."""
     header = torch_directory / "include" / "ATen" / "ATen.h"
     if not header.exists():
         raise InstallError(f"This torch has no C++ headers ({header}). Install it with pip.")
@@ -174,7 +174,7 @@ def _find_nvcc(torch_cuda: str) -> Tool | None:
 
 
 def find_cuda_headers(nvcc: str) -> Path | None:
-    """NVIDIA's installers link `include` to the one under `targets`, and conda does not."""
+    """Return the folder of CUDA's headers. conda has them only under `targets`."""
     home = Path(nvcc).parent.parent
     places = home / "include", *sorted(home.glob("targets/*/include"))
     return next((place for place in places if (place / "cuda_runtime.h").exists()), None)
@@ -201,7 +201,7 @@ def _choose_nccl(settings: dict[str, str]) -> Tool | None:
 
 
 def _find_shipped_nccl() -> Tool | None:
-    """torch loads it first, so a process then holds one NCCL."""
+    """Return the NCCL that came with torch. With it, a process loads only one NCCL."""
     nvidia = importlib.util.find_spec("nvidia")
     for place in (nvidia and nvidia.submodule_search_locations) or ():
         library = Path(place, "nccl", "lib", "libnccl.so.2")

@@ -21,7 +21,7 @@ _WIDEST_BAR = 110
 
 
 def bars(steps: Sequence[Step], labels: Sequence[int], axis: str) -> str:
-    """Where there are too many, a bar is the mean of several, and bears the first one's label."""
+    """Draw steps as stacked bars. With too many, a bar is a mean, under its first step's label."""
     steps_a_bar = -(-len(steps) // _MOST_BARS)
     means = [mean_step(steps[i : i + steps_a_bar]) for i in range(0, len(steps), steps_a_bar)]
     top = max(step.total for step in means)

@@ -71,7 +71,7 @@ class RankTrace:
 
 
 def printable(text: object) -> str:
-    """A name from a trace must not steer a terminal, or reorder the text around it."""
+    """Escape control characters, so that a trace cannot steer a terminal or reorder text."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
 
 
@@ -113,7 +113,7 @@ def read_folder(folder: Path) -> tuple[list[list[RankTrace]], list[str]]:
 
 
 def _by_job(traces: list[RankTrace]) -> list[list[RankTrace]]:
-    """Groups with no rank in common count as one job, as those of a sharded model are."""
+    """Sort traces into jobs. Groups with no rank in common, as in a sharded model, are one."""
     groups: dict[object, dict[int, RankTrace]] = defaultdict(dict)
     for trace in sorted(traces, key=lambda trace: trace.began):
         is_apart = not trace.group or trace.rank in groups.get(trace.group, ())

@@ -31,7 +31,7 @@ def mean_step(steps: Sequence[Step]) -> Step:
 
 
 def later_steps(trace: RankTrace) -> list[Step]:
-    """The first step agrees, allocates and may compile, so it counts only where it is alone."""
+    """Return all steps but the first, which also sets up, unless there is no other."""
     return trace.steps[1:] or trace.steps
 
 
@@ -95,7 +95,7 @@ class Summary:
         return Table("Ranks, in ms", ("rank", "step", "own work", "wait"), rows)
 
     def layers(self, most: int | None = None) -> Table:
-        """The heaviest first. A bucket's time is shared among its layers by their sizes."""
+        """Return the layers, heaviest first. They share a bucket's time by their sizes."""
         means: dict[str, Seconds] = defaultdict(lambda: dict.fromkeys(LAYER_STAGES, 0.0))
         for trace in self.traces:
             for layer, seconds in trace.layers.items():

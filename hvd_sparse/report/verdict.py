@@ -12,7 +12,7 @@ _SPARSE_METHODS = ("topk", "blocktopk", "randomk", "dgc")
 
 
 def verdict(summary: Summary) -> dict[str, str]:
-    """It judges the method that the trace ends with, and a warm-up only if there is no more."""
+    """Return findings by topic, about the method that the trace ends with."""
     lead = summary.traces[0]
     waits = Waits(summary.traces, like=lead.steps[-1])
     findings = {
@@ -29,12 +29,12 @@ def _codec(step: Step) -> float:
 
 
 def _methods(step: Step) -> list[str]:
-    """Without their options, such as a recipe's decay."""
+    """Return the step's methods without their options, such as a recipe's decay."""
     return [method.partition(",")[0] for method in step.method.split(" + ")]
 
 
 def _dense_exchange(step: Step, link: LongLink | None) -> float:
-    """Without the link's rate it is an upper bound, since latency does not grow with the bytes."""
+    """Estimate a dense exchange's time. Without the link's bandwidth, it is an upper bound."""
     if link:
         return step.exchange + (step.dense_bytes - step.bytes_sent) / link.bytes_per_s
     return step.exchange * step.dense_bytes / step.bytes_sent
@@ -112,7 +112,7 @@ def _against_slow_ranks(lead: RankTrace, waits: Waits) -> str:
 
 
 def _next_preset(step: Step) -> str | None:
-    """After the strongest of its methods, since small tensors may travel by a milder one."""
+    """Return the preset after the step's strongest method. Small tensors may use a milder one."""
     methods = _methods(step)
     if not _NEXT_PRESET.keys() >= set(methods):
         return None

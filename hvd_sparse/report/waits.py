@@ -61,7 +61,7 @@ class Waits:
         self.for_ranks_s = max(step.stages["wait"] for step in self.by_rank) - self.for_link_s
 
     def has_steady_straggler(self) -> bool:
-        """Against the fastest rank, since the ranks of a slow node take turns at being last."""
+        """Tell whether a rank lags the fastest steadily. A slow node's ranks take turns as last."""
         work_s = [own_work(step) for step in self.by_rank]
         slow = work_s.index(max(work_s))
         fast = work_s.index(min(work_s))
@@ -75,11 +75,11 @@ class Waits:
         return self._beside_another_method() or self._by_bounds()
 
     def _of_the_last_rank(self, seconds_of: Callable[[Step], float]) -> float:
-        """It has waited for nobody. Which rank that is may change from step to step."""
+        """Return the figure of each step's last rank, which has waited for nobody."""
         return fmean(min(map(seconds_of, row)) for row in self._rows)
 
     def _link_bytes(self) -> float:
-        """A host's ranks share its link."""
+        """Return a step's bytes on a host's link, which the host's ranks share."""
         sent_by_host: dict[str, float] = defaultdict(float)
         for trace, step in zip(self._traces, self.by_rank, strict=True):
             sent_by_host[trace.host] += step.bytes_sent
@@ -103,7 +103,7 @@ class Waits:
         )
 
     def _beside_another_method(self) -> Diagnosis | None:
-        """Steps that sent far more, as in the warm-up, show what a byte costs."""
+        """Find the cause from steps that sent far more, as in a warm-up. They price a byte."""
         lead = self._traces[0]
         sent = self.usual.bytes_sent
         kinds = {_kind_of(step): step for step in later_steps(lead) if step.bytes_sent}
@@ -123,7 +123,7 @@ class Waits:
         )
 
     def _by_bounds(self) -> Diagnosis:
-        """With no measure of the link, only a clear case can be told."""
+        """Find the cause with no measure of the link, which works only in a clear case."""
         sent = self._link_bytes()
         half_s = self.for_link_s / 2
         size = f"A host sends {sent / 1e6:.3g} MB a step"
@@ -137,7 +137,7 @@ class Waits:
 
 
 def _whole_periods(steps: list[Step]) -> list[Step]:
-    """A period's last step bears its whole exchange, so a part of one would skew the means."""
+    """Keep only whole sync intervals, since an interval's last step bears its whole exchange."""
     ends = [index + 1 for index, step in enumerate(steps) if step.bytes_sent]
     return steps[ends[0] : ends[-1]] if len(ends) > 1 else steps
 

@@ -50,7 +50,7 @@ class Result:
 
     @property
     def steady_ratio(self) -> float:
-        """Over the run's second half, and so without the warm-up."""
+        """The compression ratio of the run's second half, which leaves the warm-up out."""
         return 1 / statistics.fmean(self.byte_shares[len(self.byte_shares) // 2 :])
 
 
@@ -85,7 +85,7 @@ def cached_or_trained(run: Run, task: Task, folder: Path, on_step: Callable[[], 
 
 
 def _file_name(run: Run, task: Task) -> str:
-    """It changes with all that decides the result, such as what a preset stands for."""
+    """Return a name that changes with all that decides the result, such as a preset's spec."""
     method = run.method
     variant = Variant.of(run.method)
     if method not in QUALITY_BASELINES:

@@ -146,7 +146,7 @@ class _PowerSgd(_Dense):
 
 
 def recipe_of(method: str, task: Task) -> Recipe:
-    """The one that `method` trains with."""
+    """Return the recipe that `method` trains with."""
     if method in ("dense", "textbook-topk", "powersgd"):
         return Recipe()
     family = family_of(task.make_optimizer(task.make_model(0)))

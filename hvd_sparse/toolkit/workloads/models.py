@@ -93,13 +93,13 @@ class OneMatrix(nn.Module):
 
 
 def count_parameters(model: nn.Module) -> int:
-    """Those that are trained."""
+    """Return the number of values that are trained."""
     return sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
 
 
 @functools.cache
 def load_text() -> tuple[Tensor, Tensor]:
-    """The standard library's source, as training and validation bytes that share no file."""
+    """Return the standard library's source, as training and validation bytes of different files."""
     directory = Path(sysconfig.get_path("stdlib"))
     training = bytearray()
     validation = bytearray()
@@ -117,7 +117,7 @@ def load_text() -> tuple[Tensor, Tensor]:
 
 
 def batches(text: Tensor, size: int, context: int, seed: int) -> Iterator[Tensor]:
-    """Endless batches of random passages."""
+    """Yield batches of random passages, without end."""
     generator = torch.Generator().manual_seed(seed)
     passages = text.unfold(0, context + 1, 1)
     while True:

@@ -101,7 +101,7 @@ class Gpt2Task(Task):
 
 
 def _tokenize(tokenizer: Any, text: Tensor) -> Tensor:
-    """Indents are left out, or nearly half of the tokens would be single spaces."""
+    """Return the tokens of `text` without its indents, which would be nearly half of them."""
     lines = text.numpy().tobytes().decode(errors="replace").splitlines()
     encoded = tokenizer([f"{line.strip()}\n" for line in lines if line.strip()]).input_ids
     return torch.tensor([token for line in encoded for token in line])

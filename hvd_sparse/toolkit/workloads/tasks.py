@@ -192,7 +192,7 @@ def make_task(name: str, images: Path = IMAGES) -> Task:
 
 
 def _read_examples(folder: Path, part: str) -> Tensor:
-    """A row for each image: its label, then its pixels."""
+    """Return a row for each image, which holds its label and then its pixels."""
 
     def read(name: str, header_bytes: int) -> Tensor:
         try:
