@@ -4,7 +4,7 @@ import sys
 import types
 
 import pytest
-from launch import run
+from launch import python, run
 
 from hvd_sparse import cli
 from hvd_sparse.version import VERSION
@@ -49,7 +49,7 @@ def test_works_without_horovod(arguments, expected):
 
 
 def test_a_horovod_demo_without_horovod_names_the_remedy():
-    result = run([sys.executable, "-c", WITHOUT_HOROVOD, "demo", "--launcher", "mpi"])
+    result = run([*python(), "-c", WITHOUT_HOROVOD, "demo", "--launcher", "mpi"])
     assert result.returncode == 1
     assert "hvd-sparse install-horovod" in result.stdout
     assert "Traceback" not in result.stdout

@@ -3,42 +3,58 @@
 import json
 import math
 import re
+import shlex
 import sys
 
 import launch
 import pytest
+from forked_tools import hvd_sparse_command
 
 from hvd_sparse import cli
 from hvd_sparse.bench import options
 
 SMALL = "--layers 1 --width 256 --batch 2 --context 16 --steps 3"
 ON_HOSTS = [launch.ON_HOSTS, "--launcher", "torchrun", "--rate", "none"]
+HIDDEN = ("horovod", "mpi4py")
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("without horovod")
-    hide = "import sys; sys.modules['horovod'] = sys.modules['mpi4py'] = None"
+    hide = f"import sys; sys.modules.update(dict.fromkeys({HIDDEN}))"
     (folder / "sitecustomize.py").write_text(hide)
     return folder
 
 
+@pytest.fixture(scope="module")
+def tool(folder):
+    return hvd_sparse_command(folder, HIDDEN)
+
+
+@pytest.fixture(scope="module")
+def doctor(folder):
+    """The doctor imports torch as one of its checks, so it needs a new Python."""
+    return ["env", f"PYTHONPATH={folder}", "hvd-sparse", "doctor"]
+
+
 def run(folder, *command, status=0):
-    done = launch.run(command, env={"PYTHONPATH": str(folder)}, cwd=folder)
+    done = launch.run(command, cwd=folder)
     assert done.returncode == status, done.stdout
     return done.stdout
 
 
 @pytest.fixture(scope="module")
-def output_on_two_hosts(folder):
+def output_on_two_hosts(folder, tool, doctor):
     """One launch for both, which shows too that a job can follow the doctor."""
     launch.require_hosts()
     methods = "ddp ddp-fp16 ddp:quant:4 topk:0.01+sparse ddp:safe+stale"
     script = f"""
-        hvd-sparse doctor --json doctor.json &&
-        hvd-sparse bench step {SMALL} --methods {methods} --json step.json
+        {shlex.join(doctor)} --json doctor.json &&
+        {shlex.join(tool)} bench step {SMALL} --methods {methods} --json step.json
     """
-    return run(folder, *ON_HOSTS, "sh", "-c", script)
+    hide = ["env", f"PYTHONPATH={folder}"]
+    restore = ["env", f"PYTHONPATH={launch.TESTS}"]
+    return run(folder, *hide, *ON_HOSTS, *restore, "sh", "-c", script)
 
 
 def test_the_doctor_checks_a_torch_distributed_job(folder, output_on_two_hosts):
@@ -51,6 +67,7 @@ def test_the_doctor_checks_a_torch_distributed_job(folder, output_on_two_hosts):
         assert 0.01 < rank["facts"]["allreduce"]["error"] < 0.2
         network = rank["facts"]["network"]
         assert network["tcp_bytes"]["eth0"] == pytest.approx(2 * network["sent_bytes"], rel=0.2)
+        assert 0 < network["round_trip_s"] < 0.004
 
 
 def test_ddp_methods_exchange_gradients_between_hosts(folder, output_on_two_hosts):
@@ -71,26 +88,25 @@ def test_ddp_methods_exchange_gradients_between_hosts(folder, output_on_two_host
 
 
 @pytest.mark.extra
-def test_the_doctor_reports_both_ranks_where_gloo_cannot_connect(folder):
-    launch.require_hosts()
-    doctor = ["hvd-sparse", "doctor", "--json", "broken.json"]
-    run(folder, *ON_HOSTS, "env", "GLOO_SOCKET_IFNAME=absent", *doctor, status=1)
+def test_the_doctor_reports_both_ranks_where_gloo_cannot_connect(folder, doctor):
+    ranks = [*launch.launcher_command("torchrun", 2), "env", "GLOO_SOCKET_IFNAME=absent"]
+    run(folder, *ranks, *doctor, "--json", "broken.json", status=1)
     findings = json.loads((folder / "broken.json").read_text())["findings"]
     (fault,) = [finding for finding in findings if finding["severity"] == "fault"]
-    assert (fault["check"], fault["ranks"]) == ("transport", [0, 1])
+    assert (fault["check"], fault["ranks"]) == ("world", [0, 1])
     assert "GLOO_SOCKET_IFNAME" in fault["remedy"]
 
 
 @pytest.mark.extra
-def test_the_doctor_alone_finds_no_fault(folder):
-    (rank,) = json.loads(run(folder, "hvd-sparse", "doctor", "--json"))["ranks"]
+def test_the_doctor_alone_finds_no_fault(folder, doctor):
+    (rank,) = json.loads(run(folder, *doctor, "--json"))["ranks"]
     assert rank["failures"] == {}
     assert rank["facts"]["allreduce"]["lost"] < 1e-6
 
 
 @pytest.mark.extra
-def test_the_demo_trains_with_ddp(folder):
-    output = run(folder, "hvd-sparse", "demo", "--steps", "20")
+def test_the_demo_trains_with_ddp(folder, tool):
+    output = run(folder, *tool, "demo", "--steps", "20")
     assert "over torchrun" in output
     loss, reduction = re.search(r"quant:4 +(\d\.\d+) +[\d,]+ +([\d.]+)x", output).groups()
     assert float(loss) < 0.7 * math.log(256)
@@ -98,9 +114,9 @@ def test_the_demo_trains_with_ddp(folder):
 
 
 @pytest.mark.extra
-def test_the_race_is_against_ddp(folder):
+def test_the_race_is_against_ddp(folder, tool):
     race = "bench race --steps 2 --stretches 1 --json race.json --methods none ddp:safe+stale"
-    run(folder, "hvd-sparse", "run", "-np", "2", "--", "hvd-sparse", *race.split())
+    run(folder, *tool, "run", "-np", "2", "--", *tool, *race.split())
     runs = json.loads((folder / "race.json").read_text())["methods"]
     assert list(runs) == ["ddp", "ddp:none", "ddp:safe+stale"]
     assert runs["ddp:none"]["arrival"][::2] == pytest.approx(runs["ddp"]["arrival"][::2])

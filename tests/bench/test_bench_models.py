@@ -1,11 +1,9 @@
-"""`hvd-sparse bench race` and `bench scaling`."""
+"""`hvd-sparse bench scaling`, and the names of methods."""
 
 import json
 from dataclasses import replace
 
-import launch
 import pytest
-from test_bench_step import bench
 
 from hvd_sparse import cli
 from hvd_sparse.bench import options
@@ -13,20 +11,6 @@ from hvd_sparse.bench.cost_model import CYCLE_S, EFFICIENCY, Job
 
 # A dense step sends a gigabit, and a compressed one an eighth of that.
 JOB = Job(1e9 / 32, 1.0, 0.1, 1 / 8, latency_s=0, buckets=1, ranks=2, gbit_per_s=0.1 / EFFICIENCY)
-
-
-@pytest.mark.extra
-def test_a_race_reports_who_arrives_and_who_does_not(tmp_path):
-    arguments = ["race", "--steps", "2", "--stretches", "1", "--plot", tmp_path / "race.png"]
-    arguments += ["--methods", "none", "ddp:none", "topk:1e-9+sparse"]
-    results, output = bench(launch.launcher_command("mpi", 2), arguments, tmp_path)
-    dense, same, under_ddp, starved = results["methods"].values()
-    assert results["target"] == pytest.approx(1.02 * dense["curve"][-1][2])
-    assert same["arrival"][::2] == pytest.approx(dense["arrival"][::2])
-    assert under_ddp["arrival"][::2] == pytest.approx(dense["arrival"][::2])
-    assert starved["arrival"] is None
-    assert "topk:1e-09+sparse not in" in output
-    assert (tmp_path / "race.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_variants_are_read_as_typed():

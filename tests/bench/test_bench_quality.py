@@ -55,9 +55,11 @@ def test_extreme_learns_on_a_hundredth_of_the_bytes(cnn, monkeypatch):
 
 
 @pytest.mark.extra
-def test_distilgpt2_is_the_hubs_model_with_fewer_tokens_to_choose_from():
+def test_distilgpt2_is_the_hubs_model_with_fewer_tokens_to_choose_from(monkeypatch):
     from transformers import AutoModelForCausalLM
 
+    excerpts = [text[:20_000] for text in models.load_text()]  # All of it takes long to tokenize.
+    monkeypatch.setattr(models, "load_text", lambda: excerpts)
     task = tasks.make_task("distilgpt2")
     passages = next(models.batches(task._training, task.batch_size, task.context, seed=1))
     with torch.no_grad():

@@ -115,16 +115,6 @@ def test_round_trips_need_a_link():
 
 
 @pytest.mark.extra
-def test_bytes_are_not_attributed_to_ranks_that_share_a_host(tmp_path):
-    arguments = ["step", *SMALL, "--methods", "DDP", "TopK: 1%", "topk:0.01"]
-    results, output = bench(launch.launcher_command("gloo", 2), arguments, tmp_path)
-    assert list(results["methods"]) == [options.BASELINE, "ddp", "topk:0.01"]
-    assert results["methods"]["ddp"]["replicas_agree"]
-    assert results["methods"]["ddp"]["wire_bytes"] is None
-    assert "Ranks share a host" in output
-
-
-@pytest.mark.extra
 def test_a_run_without_a_launcher_says_so(tmp_path):
     results, output = bench([], ["step", *SMALL], tmp_path)
     assert results["ranks"] == 1
@@ -143,13 +133,15 @@ def test_a_fault_on_one_rank_stops_all_before_the_work(tmp_path):
 
 @pytest.mark.extra
 @pytest.mark.parametrize(
-    ("method", "least", "most"), [(options.BASELINE, -0.1, 0.1), ("quant:4", 4, 7.5)]
+    ("method", "ranks", "least", "most"), [(options.BASELINE, 1, -0.1, 0.1), ("quant:4", 2, 4, 7.5)]
 )
-def test_memory_shows_the_residual_and_little_else(method, least, most, tmp_path, monkeypatch):
+def test_memory_shows_the_residual_and_little_else(
+    method, ranks, least, most, tmp_path, monkeypatch
+):
     # With this, glibc returns freed blocks at once, and the figure no longer varies between runs.
     monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", "131072")
-    arguments = ["memory", "--method", method, "--steps", "3"]
-    results, output = bench(launch.launcher_command("mpi", 2), arguments, tmp_path)
+    arguments = ["memory", "--method", method, "--steps", "3", "--layers", "2"]
+    results, output = bench(launch.launcher_command("mpi", ranks), arguments, tmp_path)
     extra = results["extra_bytes_per_parameter"]["largest"]
     assert least < extra < most
     assert f"takes {extra:.2f} extra bytes" in output

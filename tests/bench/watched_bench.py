@@ -12,10 +12,11 @@ import psutil
 
 from hvd_sparse import cli
 from hvd_sparse.bench import methods
+from hvd_sparse.toolkit.trainer import Trainer
 
 RANK = psutil.Process()
 plain_distribute = methods.distribute
-plain_step = methods.Trainer.step
+plain_step = Trainer.step
 names = {}
 
 
@@ -51,5 +52,5 @@ def step(trainer, *arguments):
 
 
 methods.distribute = distribute
-methods.Trainer.step = step
+Trainer.step = step
 sys.exit(cli.main(sys.argv[2:]))

@@ -1,10 +1,11 @@
 """A resumable DDP script: ddp_training_rank.py FOLDER.
 
-Its first start trains until it is asked to stop. The second takes three more steps, and then
+Its first two starts train until they are asked to stop. The third takes three more steps, and then
 repeats the whole run without interruption, to compare.
 """
 
 import json
+import os
 import sys
 import time
 import zlib
@@ -41,27 +42,31 @@ class Training:
         return zlib.crc32(weights.detach().numpy().tobytes())
 
 
-def train_until_asked(training, folder):
+def train_until_asked(training, folder, start):
+    first_step = training.step
     while True:
         training.advance()
         if hvd_sparse.ddp.should_stop():
             break
-        if training.step > 1:
-            (folder / "training.0").touch()
+        if training.step > first_step + 1:
+            (folder / f"training.{start}").touch()
             time.sleep(0.2)
     training.exchange.save_feedback(folder / "feedback")
     if dist.get_rank() == 0:
         state = [training.step, training.model.state_dict(), training.optimizer.state_dict()]
         torch.save(state, folder / "state.pt")
-    (folder / f"stop.0.{dist.get_rank()}").write_text(str(training.step))
+    (folder / f"stop.{start}.{dist.get_rank()}").write_text(str(training.step))
 
 
-def resume(training, folder):
-    resumed_at, weights, state = torch.load(folder / "state.pt")
-    training.step = resumed_at
+def load(training, folder):
+    training.step, weights, state = torch.load(folder / "state.pt")
     training.model.load_state_dict(weights)
     training.optimizer.load_state_dict(state)
     training.exchange.load_feedback(folder / "feedback")
+
+
+def finish(training, folder):
+    resumed_at = training.step
     report = {
         "resumed_at": resumed_at,
         "digest": training.digest_after(resumed_at + 3),
@@ -73,5 +78,11 @@ def resume(training, folder):
 if __name__ == "__main__":
     folder = Path(sys.argv[1])
     dist.init_process_group("gloo")
-    (resume if (folder / "state.pt").exists() else train_until_asked)(Training(), folder)
+    training = Training()
+    if start := int(os.environ.get("SLURM_RESTART_COUNT", 0)):
+        load(training, folder)
+    if start < 2:
+        train_until_asked(training, folder, start)
+    else:
+        finish(training, folder)
     dist.destroy_process_group()

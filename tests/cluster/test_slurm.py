@@ -1,8 +1,8 @@
 """Submits the shipped scripts to a real Slurm."""
 
 import json
+import shlex
 import shutil
-import sys
 
 import launch
 import pytest
@@ -14,6 +14,16 @@ MPI_RANK, TRAINING_RANK = HERE / "mpi_rank.py", HERE / "training_rank.py"
 TORCHRUN_RANK = HERE / "torchrun_rank.py"
 ARGUMENTS = ["", "a b", "it's", '"x"', "$HOME", "$(echo x)", "*", "a\nb", "\\", "--mca", "x", "--"]
 UCX_OVER_TCP = "export OMPI_MCA_pml=ucx UCX_TLS=tcp,self\n"
+# It notes what torchrun's agent would give this node's ranks, and so saves the import of torch.
+IN_PLACE_OF_THE_AGENT = """
+import json, os, sys
+if sys.orig_argv[1:3] == ["-m", "hvd_sparse.cluster.agent"]:
+    ranks = dict(entry.split(":") for entry in sys.orig_argv[3].split(","))
+    gpus = [os.environ.get("CUDA_VISIBLE_DEVICES")] * int(ranks[os.environ["SLURMD_NODENAME"]])
+    with open(os.environ["SLURM_NODEID"] + ".json", "w") as file:
+        json.dump(gpus, file)
+    os._exit(0)
+"""
 
 
 @pytest.fixture(scope="module")
@@ -37,6 +47,12 @@ def folder(tmp_path):
 def site(folder, text):
     (folder / "site.sh").write_text((SLURM / "site.sh").read_text() + text)
     return {"HVD_SPARSE_SITE": str(folder / "site.sh")}
+
+
+def forked_python():
+    """The words that start a rank from the fork server, which needs its own variables to serve."""
+    preload = f"LD_PRELOAD={launch.environment()['LD_PRELOAD']}"
+    return ["env", "-u", "CUDA_VISIBLE_DEVICES", preload, *launch.python()]
 
 
 @pytest.mark.parametrize("launcher", ["srun", "mpirun", "horovodrun"])
@@ -71,15 +87,8 @@ def test_a_failing_rank_fails_the_job(cluster, folder, launcher):
     assert {"srun": "exit code 7", "mpirun": "Exit code:    7"}[launcher] in job.output()
 
 
-@pytest.mark.parametrize(
-    ("options", "layout"),
-    [
-        ([], [0, 0, 1, 1]),
-        pytest.param(["--ntasks=3", "--cpus-per-task=2"], [0, 0, 1], marks=pytest.mark.extra),
-    ],
-    ids=["a rank a GPU", "uneven"],
-)
-def test_the_torchrun_script(cluster, folder, options, layout):
+def test_the_torchrun_script(cluster, folder):
+    options, layout = ["--ntasks=3", "--cpus-per-task=2"], [0, 0, 1]
     command = [SLURM / "torchrun.sbatch", TORCHRUN_RANK, ".", "exit", *ARGUMENTS]
     ranks = cluster.submit(folder, *options, *command).reports()
     assert [rank["host"] for rank in ranks] == [cluster.nodes[index] for index in layout]
@@ -89,18 +98,20 @@ def test_the_torchrun_script(cluster, folder, options, layout):
         assert environ["GLOO_SOCKET_IFNAME"] == "eth0"
         assert environ["NCCL_SOCKET_IFNAME"] == ["^=lo,docker0", "^=lo,docker0,virbr0"][node]
         assert environ["CUDA_VISIBLE_DEVICES"] == "0,1"
-        if options:
-            assert environ["SLURM_CPUS_PER_TASK"] == "2"
+        assert environ["SLURM_CPUS_PER_TASK"] == "2"
 
 
 def gpus_of_the_ranks(cluster, folder, *options):
-    job = cluster.submit(folder, *options, SLURM / "torchrun.sbatch", TORCHRUN_RANK, ".", "exit")
-    return [rank["environ"].get("CUDA_VISIBLE_DEVICES") for rank in job.reports()]
+    (folder / "sitecustomize.py").write_text(IN_PLACE_OF_THE_AGENT)
+    env = {"PYTHONPATH": str(folder)}
+    job = cluster.submit(folder, *options, SLURM / "torchrun.sbatch", "true", env=env)
+    return [gpus for node in job.reports() for gpus in node]
 
 
 @pytest.mark.parametrize(
     ("options", "gpus"),
     [
+        ("", ["0,1"] * 4),
         ("--gpus-per-node=1", ["0", "0"]),
         ("--gpus-per-task=1 --ntasks=3", ["0,1"] * 3),
         pytest.param("--gpus-per-node=2", ["0,1"] * 4, marks=pytest.mark.extra),
@@ -218,7 +229,7 @@ def test_a_hostfile_outside_slurm(cluster, folder):
 
 def test_lone_processes_fail_the_job(cluster, folder):
     script = "import hvd_sparse.torch as hvd; hvd.init()"
-    wrapped = f"srun {sys.executable} -c '{script}'"
+    wrapped = shlex.join(["srun", *forked_python(), "-c", script])
     env = {"HOROVOD_CONTROLLER": "gloo", "HOROVOD_CPU_OPERATIONS": "gloo"}
     job = cluster.submit(folder, "--nodes=2", "--wrap", wrapped, env=env)
     job.expect("FAILED")
@@ -228,19 +239,19 @@ def test_lone_processes_fail_the_job(cluster, folder):
 
 @pytest.mark.extra
 def test_an_unwrapped_model_is_refused_under_srun_alone(cluster, folder):
-    python = f"{sys.executable} {HERE / 'unwrapped_rank.py'}"
+    python = shlex.join([*forked_python(), str(HERE / "unwrapped_rank.py")])
     job = cluster.submit(folder, "--ntasks=2", "--wrap", f"{python} && srun {python}")
     job.expect("FAILED")
     assert job.output().count("trained alone") == 1
     assert "has 2 ranks (SLURM_STEP_NUM_TASKS)" in job.output()
 
 
-def resume(job):
+def resume(job, restarts=1):
     """Slurm would hold it for two minutes, and fails it if it restarts within the same second."""
 
     def is_requeued():
         facts = job.facts()
-        return (facts["JobState"], facts["Restarts"]) == ("PENDING", "1")
+        return (facts["JobState"], facts["Restarts"]) == ("PENDING", str(restarts))
 
     job.cluster.wait_until(lambda: is_requeued() or job.has_ended())
     assert is_requeued(), job.output()
@@ -253,7 +264,8 @@ def preempt(job):
 
 @pytest.mark.extra
 def test_a_preempted_job_resumes_bit_for_bit(cluster, folder):
-    job = cluster.submit(folder, SLURM / "preemptible.sbatch", TRAINING_RANK, ".", "3", "1")
+    command = [*forked_python(), TRAINING_RANK, ".", "3", "1"]
+    job = cluster.submit(folder, SLURM / "preemptible.sbatch", *command)
     job.wait_for("training.0")
     preempt(job)
     resume(job)
@@ -266,19 +278,20 @@ def test_a_preempted_job_resumes_bit_for_bit(cluster, folder):
 
 
 @pytest.mark.extra
-@pytest.mark.parametrize("event", ["preemption", "USR1"])
-def test_ddp_ranks_stop_at_one_step_under_torchrun(cluster, folder, event):
-    command = [SLURM / "preemptible.sbatch", HERE / "ddp_training_rank.py", "."]
+def test_ddp_ranks_stop_at_one_step_under_torchrun(cluster, folder):
+    command = [SLURM / "preemptible.sbatch", *forked_python(), HERE / "ddp_training_rank.py", "."]
     job = cluster.submit(folder, *command, env=site(folder, "LAUNCHER=torchrun\n"))
     job.wait_for("training.0")
-    if event == "preemption":
-        preempt(job)
-    else:  # to the ranks' step alone, so the batch script creates no stop file
-        cluster.run("scancel", "--signal=USR1", job.number)
+    # This goes to the ranks' step alone, so the batch script creates no stop file.
+    cluster.run("scancel", "--signal=USR1", job.number)
     resume(job)
+    job.wait_for("training.1")
+    preempt(job)
+    resume(job, restarts=2)
     ranks = job.reports()
-    stops = [int((folder / f"stop.0.{rank}").read_text()) for rank in range(2)]
-    assert stops == [ranks[0]["resumed_at"]] * 2
+    stops = [int(path.read_text()) for path in sorted(folder.glob("stop.?.?"))]
+    assert stops == [stops[0]] * 2 + [ranks[0]["resumed_at"]] * 2
+    assert stops[0] < stops[-1]
     assert [rank["digest"] for rank in ranks] == [ranks[0]["steady_digest"]] * 2
     assert "Traceback" not in job.output()
 

@@ -58,14 +58,14 @@ class Visit:
         return matches[0]
 
 
-def test_a_healthy_job_on_two_hosts(tmp_path):
+def test_a_healthy_job_on_a_long_and_narrow_link(tmp_path):
     require_hosts()
-    visit = Visit(tmp_path, ON_HOSTS, "--rate", "100mbit")
+    visit = Visit(tmp_path, ON_HOSTS, "--rate", "100mbit", "--rtt", "10ms")
     assert not visit.faults, visit.text
     assert len({rank["host"] for rank in visit.document["ranks"]}) == 2
     assert re.search(r"transport +0-1 +MPI \(ob1\) over TCP on eth0", visit.text)
     assert "not run" not in visit.text
-    assert "staleness" not in visit.found("link", "The link is narrow")["remedy"]
+    assert "staleness=1" in visit.found("link", "The link is long and narrow")["remedy"]
     for facts in visit.facts:
         assert facts["path"]["native"]
         assert facts["world"]["thread_level"] == "multiple"
@@ -74,17 +74,7 @@ def test_a_healthy_job_on_two_hosts(tmp_path):
         network = facts["network"]
         assert 0 < 8 * network["bytes_per_s"] < 120e6  # the limit lets a burst through
         assert network["tcp_bytes"]["eth0"] == pytest.approx(2 * network["sent_bytes"], rel=0.2)
-
-
-@pytest.mark.extra
-def test_a_long_link_between_two_hosts(tmp_path):
-    require_hosts()
-    visit = Visit(tmp_path, ON_HOSTS, "--rate", "1gbit", "--rtt", "10ms")
-    assert not visit.faults, visit.text
-    assert "staleness=1" in visit.found("link", "The link is long")["remedy"]
-    for facts in visit.facts:
-        # An allreduce's time would be over twice the link's.
-        assert 0.01 <= facts["network"]["round_trip_s"] < 0.02
+        assert 0.01 <= network["round_trip_s"] < 0.02  # An allreduce would take over twice as long.
 
 
 @pytest.mark.extra

@@ -1,7 +1,7 @@
 """`hvd-sparse install-horovod`, with the real pip, in a virtual environment of its own.
 
 Compiling Horovod takes minutes, and `make setup` has done it. So a tiny project stands in for its
-source here, except in the test that reads real compile lines.
+source here, and a tiny package for torch, except in the test that reads real compile lines.
 """
 
 import hashlib
@@ -34,6 +34,14 @@ if sys.argv[1] == "bdist_wheel":
     time.sleep(float(os.environ.get("BUILD_SECONDS", 0)))
 setup(name="horovod", version="0.28.1", packages=["horovod"])
 """
+STAND_IN_TORCH = """
+import types
+__version__ = "2.13.0"
+version = types.SimpleNamespace(hip=None, cuda=None, git_version="")
+def compiled_with_cxx11_abi(): return True
+"""
+# pip reads every installed package's metadata as it starts, so a short list makes it fast.
+NEEDED_PACKAGES = ("pip", "setuptools", "_distutils_hack", "rich", "mpi4py")
 INSTALL = """
 import sys
 from hvd_sparse import cli
@@ -45,15 +53,16 @@ sys.exit(cli.main(["install-horovod", *sys.argv[2:]]))
 
 
 class Machine:
-    """Has the test environment's packages except Horovod, an empty cache and no network."""
+    """Has no Horovod, an empty cache and no network. It borrows the test environment's packages."""
 
-    def __init__(self, root):
+    def __init__(self, root, has_real_torch=False):
+        require("cmake")
         self.root = root
         self.python = root / "venv" / "bin" / "python"
         self.cache = root / "cache" / "hvd_sparse"
         self.temporary = root / "tmp"
         self.temporary.mkdir(parents=True)
-        self._create_venv()
+        self._create_venv(has_real_torch)
         self.sdist = self._create_sdist()
         self.env = {
             "XDG_CACHE_HOME": str(self.cache.parent),
@@ -63,14 +72,19 @@ class Machine:
             "SETUP_RUNS": str(root / "runs"),
         }
 
-    def _create_venv(self):
+    def _create_venv(self, has_real_torch):
         venv.create(self.root / "venv", symlinks=True)
         borrowed = self.root / "borrowed"
         borrowed.mkdir()
         (borrowed / "hvd_sparse").symlink_to(Path(hvd_sparse.__file__).parent)
         for entry in Path(sysconfig.get_path("purelib")).iterdir():
-            if not entry.name.startswith(("horovod", "hvd_sparse")):
+            is_needed = has_real_torch or entry.name.startswith(NEEDED_PACKAGES)
+            if is_needed and not entry.name.startswith(("horovod", "hvd_sparse")):
                 (borrowed / entry.name).symlink_to(entry)
+        if not has_real_torch:
+            (borrowed / "torch/include/ATen").mkdir(parents=True)
+            (borrowed / "torch/include/ATen/ATen.h").touch()
+            (borrowed / "torch/__init__.py").write_text(STAND_IN_TORCH)
         (packages,) = self.root.glob("venv/lib/*/site-packages")
         (packages / "borrowed.pth").write_text(str(borrowed))
 
@@ -100,7 +114,6 @@ class Machine:
 
 @pytest.fixture
 def machine(tmp_path):
-    require("cmake")
     return Machine(tmp_path / "a c++ machine")
 
 
@@ -162,8 +175,9 @@ def test_a_damaged_cached_source_is_fetched_again(tmp_path, monkeypatch):
 
 
 @pytest.mark.extra
-def test_real_compile_lines_are_portable_and_a_compile_error_is_explained(machine):
+def test_real_compile_lines_are_portable_and_a_compile_error_is_explained(tmp_path):
     """The compiler passes CMake's probes, then records and refuses Horovod's first file."""
+    machine = Machine(tmp_path / "a c++ machine", has_real_torch=True)
     programs = machine.root / "programs"
     programs.mkdir()
     compile_line = machine.root / "compile-line"

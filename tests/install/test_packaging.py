@@ -3,12 +3,16 @@
 import os
 import shutil
 import sys
+import venv
 from pathlib import Path
 
 import pytest
 from launch import require, run
 
+import build
+
 CHECKOUT = Path(__file__).parents[2]
+PIP = sys.executable, "-m", "pip"
 
 USE_THE_PACKAGE = """
 import sys
@@ -39,9 +43,23 @@ def succeed(*command, **options):
     return result.stdout
 
 
+@pytest.fixture(scope="module")
+def build_python(tmp_path_factory):
+    """A Python with only the build's declared requirements, as pip would make for each build.
+
+    The builds share it, since nanobind's headers at a new path would defeat ccache.
+    """
+    folder = tmp_path_factory.mktemp("build")
+    venv.create(folder, symlinks=True)
+    python = folder / "bin/python"
+    requirements = build.ProjectBuilder(CHECKOUT).build_system_requires
+    succeed(*PIP, "--python", python, "install", *requirements)
+    return python
+
+
 @pytest.fixture(autouse=True)
 def _compile_once(monkeypatch):
-    """All three build the same files, which Debian's ccache then compiles only once."""
+    """Both tests build the same files, which Debian's ccache then compiles only once."""
     monkeypatch.setenv("PATH", f"/usr/lib/ccache{os.pathsep}{os.environ['PATH']}")
     if "CCACHE_DIR" not in os.environ:
         monkeypatch.setenv("CCACHE_DIR", str(CHECKOUT / "build" / "ccache"))
@@ -60,10 +78,10 @@ def project(tmp_path):
     return copy
 
 
-def install_and_use(requirement, project):
+def install_and_use(requirement, project, build_python):
     target = project.parent / "site packages"
-    pip = sys.executable, "-m", "pip", "install", "--no-deps", "--target", target
-    succeed(*pip, requirement, cwd=project)
+    options = "--no-deps", "--no-build-isolation", "--no-cache-dir", "--target", target
+    succeed(*PIP, "--python", build_python, "install", *options, requirement, cwd=project)
     shutil.rmtree(project)
 
     elsewhere = {"env": {"PYTHONPATH": str(target)}, "cwd": project.parent}
@@ -77,19 +95,12 @@ def install_and_use(requirement, project):
 
 
 @pytest.mark.extra
-def test_directory(project):
-    install_and_use(".", project)
+def test_git_url(project, build_python):
+    """pip clones it, and then installs that directory as `pip install .` does."""
+    install_and_use(f"git+{project.as_uri()}", project, build_python)
 
 
 @pytest.mark.extra
-def test_git_url(project):
-    install_and_use(f"git+{project.as_uri()}", project)
-
-
-@pytest.mark.extra
-def test_sdist_and_the_wheel_built_from_it(project):
-    # With no option, `build` makes the sdist, unpacks it and builds there, as pip does with one.
-    succeed(sys.executable, "-m", "build", cwd=project)
-    assert len(list(project.glob("dist/*.tar.gz"))) == 1
-    (wheel,) = project.glob("dist/*.whl")
-    install_and_use(wheel, project)
+def test_sdist_and_the_wheel_built_from_it(project, build_python):
+    sdist = build.ProjectBuilder(project, str(build_python)).build("sdist", project / "dist")
+    install_and_use(sdist, project, build_python)
