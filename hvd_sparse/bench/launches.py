@@ -22,11 +22,11 @@ from hvd_sparse.bench import options
 from hvd_sparse.bench.console import plain_console
 from hvd_sparse.bench.simulated_gpu import META, SimulatedGpu, Watch
 from hvd_sparse.bench.simulated_peers import Cluster, Group, HorovodLike, c10d_transport
-from hvd_sparse.ddp.hook import DdpSync
+from hvd_sparse.ddp.hook import DdpFrontEnd
 from hvd_sparse.reducer.guard import INTERVAL_STEPS
 from hvd_sparse.reducer.rules import read_rules
+from hvd_sparse.sync.options import make_options
 from hvd_sparse.sync.parameters import Parameters
-from hvd_sparse.sync.session import make_config
 
 STOCK = "stock"
 WARM_UP = "warm-up"
@@ -178,8 +178,8 @@ def _with_ddp(
         spec, warmup_steps = _settings(method)
         parameters = Parameters([optimizer], dict(model.named_parameters()))
         rules = read_rules(spec, parameters.names())
-        config = make_config(parameters, rules, given_warmup_steps=warmup_steps)
-        DdpSync(wrapped, parameters, c10d_transport(cluster, gpu), config)
+        options = make_options(parameters, rules, given_warmup_steps=warmup_steps)
+        DdpFrontEnd(wrapped, parameters, c10d_transport(cluster, gpu), options)
     # Its own logger would warn that it cannot time this device.
     vars(wrapped)["logger"] = SimpleNamespace(set_runtime_stats_and_log=lambda: None)
     return wrapped, optimizer

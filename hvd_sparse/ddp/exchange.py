@@ -1,5 +1,6 @@
 """`compress`, and the object that it returns."""
 
+import inspect
 import sys
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
@@ -10,22 +11,25 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
+from hvd_sparse.checkpoint.saving import Folder
 from hvd_sparse.ddp import sharded
-from hvd_sparse.ddp.backward_sync import BackwardSync, WrapperlessSync
-from hvd_sparse.ddp.hook import DdpSync, check_wrapper
-from hvd_sparse.ddp.local_sync import LocalDdpSync, check_whole_replicas
+from hvd_sparse.ddp.front_end import FrontEnd, OneProcessFrontEnd
+from hvd_sparse.ddp.hook import DdpFrontEnd, check_wrapper
 from hvd_sparse.environment import Default, chosen_timeout
 from hvd_sparse.reducer.config import check_exclude
 from hvd_sparse.reducer.metrics import Stats
 from hvd_sparse.reducer.rules import matches, read_rules
+from hvd_sparse.sync.every_step import Flushed
+from hvd_sparse.sync.options import make_options
 from hvd_sparse.sync.parameters import Parameters, optimizers_within, parameters_of
-from hvd_sparse.sync.session import Folder, make_config
+from hvd_sparse.sync.session import Session
 from hvd_sparse.training import stopping
 from hvd_sparse.training.launch_check import check_sees_all_ranks
 from hvd_sparse.transport import c10d
+from hvd_sparse.transport.diagnose import list_names
 from hvd_sparse.transport.local import make_local_transports
 
-_syncs: weakref.WeakKeyDictionary[nn.Module, weakref.ref[BackwardSync]] = (
+_front_ends: weakref.WeakKeyDictionary[nn.Module, weakref.ref[FrontEnd]] = (
     weakref.WeakKeyDictionary()
 )
 
@@ -33,13 +37,14 @@ _syncs: weakref.WeakKeyDictionary[nn.Module, weakref.ref[BackwardSync]] = (
 class GradientExchange:
     """Controls the compression of one model. It goes on if the script drops this object."""
 
-    def __init__(self, sync: BackwardSync, optimizers: Sequence[Optimizer]) -> None:
-        self._sync = sync
+    def __init__(self, front_end: FrontEnd, optimizers: Sequence[Optimizer]) -> None:
+        self._front_end = front_end
+        self._session = front_end.session
         self._optimizers = optimizers
 
     def stats(self) -> Stats:
         """It reads all the residuals, so a script that is short of time calls it now and then."""
-        return self._sync.stats()
+        return self._session.stats()
 
     def flush(self, *, step: bool = True) -> bool:
         """Applies the gradient that `staleness=1` still holds, and tells whether there was one.
@@ -50,37 +55,34 @@ class GradientExchange:
         With `local_steps` it exchanges the weights' changes now, which makes the replicas
         identical. That leaves no gradient, so with `step=False` it returns False.
         """
-        sync = self._sync
-        if sync.local is not None:
-            return sync.local.flush() and step
-        if step and sync.loss_scale.scaler is not None and sync.has_delayed_gradient:
+        session = self._session
+        if step and session.has_scaler and session.reducer.has_deferred:
             raise RuntimeError(
                 "The gradient that flush() would apply is still scaled. Call flush(step=False) in"
                 " place of backward(), and if it returns True, scaler.step() and scaler.update()."
             )
-        if not sync.flush(gradients := sync.parameters.gradients()):
-            return False
-        if step:
+        flushed = self._front_end.flush(gradients := session.parameters.gradients())
+        if step and flushed is Flushed.GRADIENT:
             for optimizer in self._optimizers:
                 optimizer.step()
-            sync.clear_gradients(gradients)
-        return True
+            session.parameters.clear_gradients(gradients)
+        return flushed is Flushed.GRADIENT or (step and flushed is Flushed.PARAMETERS)
 
     def set_compression(self, compression: Any) -> None:
         """Takes what `compression=` takes. Every rank must call it alike, between two steps.
 
         What is still unsent carries over to the new method.
         """
-        names = self._sync.parameters.names()
-        self._sync.set_rules(read_rules(_with_plain_globs(compression, names), names))
+        names = self._session.parameters.names()
+        self._session.set_compression(read_rules(_with_plain_globs(compression, names), names))
 
     def save_feedback(self, directory: Folder) -> None:
         """Saves what `state_dict()` leaves out. Every rank must call it, between two steps."""
-        self._sync.save_feedback(directory)
+        self._session.save_feedback(directory)
 
     def load_feedback(self, directory: Folder) -> None:
         """Loads what `save_feedback` saved. Every rank must call it, between two steps."""
-        self._sync.load_feedback(directory)
+        self._front_end.load_feedback(directory)
 
 
 def compress(
@@ -129,7 +131,7 @@ def compress(
     module = model.get_submodule("module") if is_ddp else model
     parameters = _find_parameters(module, optimizers)
     names = parameters.names()
-    config = make_config(
+    options = make_options(
         parameters,
         read_rules(_with_plain_globs(compression, names), names),
         exclude=check_exclude(_with_plain_globs(_as_list(exclude), names), names),
@@ -140,23 +142,22 @@ def compress(
         timeout_s=chosen_timeout(timeout)
         or c10d.timeout_of(model.process_group if is_ddp else group),
     )
-    if config.local_steps > 1:
-        check_whole_replicas(model, optimizers)
+    if options.local_steps > 1:
+        _check_local_steps(model, optimizers)
 
-    earlier = _syncs[module]() if module in _syncs else None
-    if earlier is not None and earlier.local is not None:
-        earlier.check_successor(parameters, config)
-        earlier.local.flush()
+    earlier = _front_ends[module]() if module in _front_ends else None
+    if earlier is not None and earlier.session.sync.lets_replicas_differ:
+        earlier.session.sync.check_successor(parameters, options)
+        earlier.flush(earlier.session.parameters.gradients())
 
-    sync: BackwardSync
-    weights = parameters.all().values()
+    front_end: FrontEnd
+    weights, timeout_s = parameters.all().values(), options.config.timeout_s
     if isinstance(model, DistributedDataParallel):
-        transport = c10d.connect(check_wrapper(model, group), config.timeout_s, weights)
-        kind = LocalDdpSync if config.local_steps > 1 else DdpSync
-        sync = kind(model, parameters, transport, config)
+        transport = c10d.connect(check_wrapper(model, group), timeout_s, weights)
+        front_end = DdpFrontEnd(model, parameters, transport, options)
     elif sharded.is_sharded(model):
-        transport = c10d.connect(sharded.check_shards(model, group), config.timeout_s, weights)
-        sync = sharded.ShardedSync(model, parameters, transport, config)
+        transport = c10d.connect(sharded.check_shards(model, group), timeout_s, weights)
+        front_end = sharded.ShardedFrontEnd(model, parameters, transport, options)
     elif dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
         _refuse_replicate(model)
         raise TypeError(
@@ -169,12 +170,14 @@ def compress(
             " accelerator.prepare() returned. Without a GPU, use Accelerator(cpu=True)."
         )
         check_sees_all_ranks("compress()", 1, remedy)
-        sync = WrapperlessSync(parameters, make_local_transports(["here"])[0], config)
+        (alone,) = make_local_transports(["here"])
+        front_end = OneProcessFrontEnd(Session(parameters, alone, options))
     if earlier is not None:
-        sync.take_over(earlier)
-        c10d.close(earlier.compressing.transport)
-    _syncs[module] = weakref.ref(sync)
-    return GradientExchange(sync, optimizers)
+        front_end.session.take_over(earlier.session)
+        earlier.detach()
+        c10d.close(earlier.session.sync.compressing.transport)
+    _front_ends[module] = weakref.ref(front_end)
+    return GradientExchange(front_end, optimizers)
 
 
 def should_stop() -> bool:
@@ -186,6 +189,31 @@ def should_stop() -> bool:
     if dist.is_available() and dist.is_initialized():
         return stopping.should_stop(lambda: c10d.shared_transport(None, timeout_s), timeout_s)
     return stopping.should_stop(lambda: make_local_transports(["here"])[0], timeout_s)
+
+
+def _check_local_steps(model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
+    inner = [inner for outer in optimizers for inner in optimizers_within(outer)]
+    if any(map(_shares_its_work, inner)):
+        raise ValueError(
+            "local_steps needs an optimizer that steps with no collective between the nodes, and"
+            " ZeRO and some Muons share their work among all ranks. Leave local_steps out, or use a"
+            " plain optimizer, such as torch.optim.Muon."
+        )
+    if isinstance(model, DistributedDataParallel):
+        trained = {name for name, weight in model.module.named_parameters() if weight.requires_grad}
+        if ignored := sorted(trained.intersection(model.parameters_to_ignore)):
+            raise ValueError(
+                f"local_steps would average {list_names(ignored)}, which DDP was told to ignore."
+                " Move them out of the wrapped module, or leave local_steps out."
+            )
+
+
+def _shares_its_work(optimizer: Optimizer) -> bool:
+    """The first Muons update each matrix on one rank, and gather the results in `step()`."""
+    kind = type(optimizer)
+    code = getattr(inspect.unwrap(kind.step), "__code__", None)
+    gathers = code is not None and any(name.startswith("all_gather") for name in code.co_names)
+    return gathers or kind.__name__ == "ZeroRedundancyOptimizer"
 
 
 def _refuse_replicate(model: nn.Module) -> None:
@@ -204,7 +232,11 @@ def _check_optimizers(optimizer: Any) -> list[Optimizer]:
             "compress() takes the model's optimizer second, or a list of them, not"
             f" {optimizer!r:.60}. Name a method as compression=."
         )
-    if any("_sync" in vars(inner) for given in optimizers for inner in optimizers_within(given)):
+    if any(
+        "_gradient_hooks" in vars(inner)
+        for given in optimizers
+        for inner in optimizers_within(given)
+    ):
         raise ValueError(
             "This optimizer is already an hvd.DistributedOptimizer, so its gradients would be"
             " reduced twice. Pass the plain optimizer, and leave Horovod's wrapper out."

@@ -8,10 +8,9 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
+from hvd_sparse.checkpoint.saving import Folder, MidStepError
 from hvd_sparse.ddp.exchange import GradientExchange, compress
-from hvd_sparse.reducer.checkpoint import MidStepError
 from hvd_sparse.reducer.metrics import Stats
-from hvd_sparse.sync.session import Folder
 
 
 class FrameworkCompression:
@@ -41,11 +40,11 @@ class FrameworkCompression:
         """Takes the hooks off the parameters, which the next wrapper may get too."""
         self._groups = []
         if self.exchange is not None:
-            self.exchange._sync.detach()
+            self.exchange._front_end.detach()
 
     def _byte_counts(self) -> dict[str, int]:
         """Unlike `stats()`, it reads no residual, so it may run at every step."""
-        stats = self.exchange._sync.engine.meter.stats({}) if self.exchange else Stats()
+        stats = self.exchange._session.reducer.meter.stats({}) if self.exchange else Stats()
         return {
             "hvd_sparse/bytes_sent": stats.bytes_sent,
             "hvd_sparse/bytes_saved": stats.dense_bytes - stats.bytes_sent,

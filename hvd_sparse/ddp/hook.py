@@ -1,6 +1,6 @@
 """Takes the place of DDP's allreduce, as its communication hook.
 
-The engine has buckets of its own, which outlast DDP's. It reads a gradient as soon as that is
+The reducer has buckets of its own, which outlast DDP's. It reads a gradient as soon as that is
 final, and writes all results into DDP's buckets when the last one comes.
 """
 
@@ -17,10 +17,12 @@ from torch import Tensor
 from torch._C._distributed_c10d import GradBucket
 from torch.nn.parallel import DistributedDataParallel
 
-from hvd_sparse.ddp.backward_sync import BackwardSync, after_backward
-from hvd_sparse.reducer.config import Config
+from hvd_sparse.ddp.front_end import FrontEnd, after_backward
+from hvd_sparse.ddp.wrapper import WrappedModel
 from hvd_sparse.reducer.tensors import Tensors
-from hvd_sparse.sync.parameters import Gradients, Parameters
+from hvd_sparse.sync.options import Options
+from hvd_sparse.sync.parameters import Parameters
+from hvd_sparse.sync.session import Session
 from hvd_sparse.sync.snapshots import Snapshot
 from hvd_sparse.transport import c10d
 from hvd_sparse.transport.base import Transport
@@ -30,7 +32,7 @@ from hvd_sparse.transport.base import Transport
 class _HookState:
     """DDP takes one hook for good, so a later `compress` changes what this points to."""
 
-    sync: "DdpSync"
+    front_end: "DdpFrontEnd"
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy or a pickle of the wrapper has no hook, so this need not travel."""
@@ -43,7 +45,7 @@ _states: weakref.WeakKeyDictionary[DistributedDataParallel, _HookState] = (
 
 
 def compression_hook(state: _HookState, bucket: GradBucket) -> torch.futures.Future[Tensor]:
-    return state.sync.on_bucket(bucket)
+    return state.front_end.on_bucket(bucket)
 
 
 def check_wrapper(model: DistributedDataParallel, group: Any) -> Any:
@@ -72,38 +74,37 @@ class _BucketViews(Tensors):
         return self.values[name] if name in self.values else self.templates[name].grad
 
 
-class DdpSync(BackwardSync):
-    """Reduces the gradients of a `DistributedDataParallel` model."""
+class DdpFrontEnd(FrontEnd):
+    """Reports the backward passes of a `DistributedDataParallel` model."""
 
     def __init__(
         self,
         model: DistributedDataParallel,
         parameters: Parameters,
         transport: Transport,
-        config: Config,
+        options: Options,
     ) -> None:
         _register(model, self)
-        super().__init__(parameters, transport, config)
+        self._wrapped = WrappedModel(model)
+        super().__init__(Session(parameters, transport, options, self._wrapped))
         self._model = weakref.proxy(model)  # which holds this object where no collector can see it
         self._names = {id(weight): name for name, weight in parameters.all().items()}
         self._views = _BucketViews({}, {})  # its templates are all that DDP has ever handed over
         self._arrived: dict[str, object] = {}  # since the last reduction
         self._promised: list[tuple[torch.futures.Future[Tensor], Tensor | str]] = []
         self._is_present = True
-        self._overlaps = not (config.staleness or self.engine.is_alone)
-        # Gradients may leave ahead of DDP's bucket, but not where ranks use different parameters:
-        # they would launch at different points of the pass, which NCCL does not allow.
-        varies_by_rank = model.find_unused_parameters and transport.has_nccl
-        self._runs_ahead = self._overlaps and not varies_by_rank
+        # Gradients may be launched ahead of DDP's bucket, but not where ranks use different
+        # parameters: they would launch at different points of the pass, which NCCL does not allow.
+        self._runs_ahead = not (model.find_unused_parameters and transport.has_nccl)
         # Tells the parameters that are frozen only for the turn of another optimizer.
         self.awaits_its_turn: Callable[[Tensor], bool] = lambda _: False
         parameters.watch(self._on_gradient)
-        review = torch.compiler.disable(lambda _: self.review_last_result())
-        self.handles += [weight.register_hook(review) for weight in parameters.active().values()]
+        review = torch.compiler.disable(lambda _: self._review_last_result())
+        self._handles += [weight.register_hook(review) for weight in parameters.active().values()]
 
     def on_bucket(self, bucket: GradBucket) -> torch.futures.Future[Tensor]:
-        with self.lock:
-            self.engine.meter.charge("backward")
+        with self.session.lock:
+            self.session.reducer.meter.charge("backward")
             if bucket.index() == 0:
                 self._begin_backward()
             buffer, views = bucket.buffer(), self._views
@@ -117,26 +118,15 @@ class DdpSync(BackwardSync):
             self._promised.append((future, names[0] if buffer.is_sparse else buffer))
             if bucket.is_last():
                 self._finish_backward()
-            elif self._overlaps and self._is_present:
+            elif self._is_present:
                 for name in names:
-                    self.engine.offer(name)
-            self.engine.meter.charge("overhead")
+                    self.session.grad_ready(name)
+            self.session.reducer.meter.charge("overhead")
             return future
 
-    def flush(self, gradients: Gradients) -> bool:
-        if not super().flush(gradients):
-            return False
-        held = {name: gradients.get(name) for name in self.unused & gradients.templates.keys()}
-        self.engine.give_back({name: value for name, value in held.items() if value is not None})
-        for name in held:
-            gradients.templates[name].grad = None
-        if held:
-            self.note_results()
-        return True
-
     def _on_gradient(self, name: str) -> None:
-        with self.lock:
-            meter = self.engine.meter
+        with self.session.lock:
+            meter = self.session.reducer.meter
             meter.charge(*(("backward", name) if self._arrived else ("forward",)))
             self._arrived[name] = None
             # Once DDP has called, this pass is known to reduce. A static graph may add to a
@@ -145,9 +135,9 @@ class DdpSync(BackwardSync):
                 weight = self._views.templates.get(name)
                 is_final = weight is not None and len(weight._post_accumulate_grad_hooks or ()) == 1
                 # DDP has yet to copy it.
-                if is_final and (current := self.engine.round) and current.only_reads(name):
-                    self.engine.offer(name)
-            self.engine.poll()
+                if is_final and self.session.reducer.only_reads(name):
+                    self.session.grad_ready(name)
+            self.session.reducer.poll()
             meter.charge("overhead")
 
     def _begin_backward(self) -> None:
@@ -155,69 +145,63 @@ class DdpSync(BackwardSync):
         # For a rank that has run out of data, Join calls the hook outside any backward pass.
         is_in_backward = torch._C._current_graph_task_id() != -1
         self._is_present = is_in_backward or not self._model._join_config.enable
-        self.review_last_result()
+        self._review_last_result()
         self._views = _BucketViews(self._views.templates, {})
         self._views.order = self._arrived
-        self.begin(self._views, is_present=self._is_present)
-        if self._is_present and not self.engine.is_alone:
-            self.engine.open()
+        self.session.backward_begins(self._views, is_present=self._is_present)
+        if self._is_present:
+            self.session.reducer.announce()
 
     def _finish_backward(self) -> None:
         views, model = self._views, self._model
         arrived, self._arrived = self._arrived, {}
         promised, self._promised = self._promised, []
         is_by_present = not getattr(model, "_divide_by_initial_world_size", True)
-        self.reduce(is_present=self._is_present, divides_by_present=is_by_present)
+        self._reduce(is_present=self._is_present, divides_by_present=is_by_present)
         for future, result in promised:
             future.set_result(views.values[result] if isinstance(result, str) else result)
         if not self._is_present:
-            self.skip_update()
+            self._skip_step()
             return
         finds_unused = model.find_unused_parameters and not model.static_graph
         idle = views.templates.keys() - arrived.keys() if finds_unused else set()
-        if not idle:
-            self.unused = set()
         before = {name: _snapshot(views.templates[name]) for name in idle}
 
         def after_copies() -> None:
-            if idle or self.engine.empty:
+            if idle:
                 self._return_unused(before)
-            self.note_results()
+            self._results_written()
 
         # DDP queues the copies to `.grad` after this hook, and so between these two callbacks.
         after_backward(lambda: after_backward(after_copies))
 
     @torch.no_grad()
     def _return_unused(self, idle: Mapping[str, Snapshot | None]) -> None:
-        """DDP drops the result of a parameter that no rank used, so its feedback takes it back."""
-        engine, views = self.engine, self._views
-        unused, unused_before = set(), self.unused
-        returned = {}
-        is_late = (
-            engine.planner.config.delays(engine.planner.position.step) and engine.is_compressed
-        )
+        """DDP drops the result of a parameter that no rank used, so the session takes it back."""
+        views, unused, results = self._views, set(), {}
         for name, before in idle.items():
             weight, result = views.templates[name], views.values[name]
             gradient = weight.grad
             if gradient is not None and (before is None or before.differs_from(gradient)):
-                continue
+                continue  # another rank used it
             if result.is_sparse or (gradient is not None and gradient.is_set_to(result)):
                 continue
             unused.add(name)
-            if not (weight.requires_grad or self.awaits_its_turn(weight)):
-                continue  # a frozen parameter's feedback must not move it later
-            if is_late and name not in unused_before and name not in engine.empty:
-                weight.grad = result.clone() if gradient is None else gradient.copy_(result)
-            elif engine.is_finite:
-                returned[name] = result if gradient is None else result.float() - gradient.float()
-        self.unused = unused
-        engine.give_back(returned)
-        self.spare_idle_optimizers(views.templates.keys() - unused)
+            # A frozen parameter's residual must not move it later.
+            if weight.requires_grad or self.awaits_its_turn(weight):
+                results[name] = result if gradient is None else result.float() - gradient.float()
+        for name in self._withhold(unused, results):
+            weight, result = views.templates[name], views.values[name]
+            weight.grad = result.clone() if weight.grad is None else weight.grad.copy_(result)
+
+    def _use_result(self, index: int) -> None:
+        super()._use_result(index)
+        self._is_uncounted |= self._wrapped.skips_hook
 
 
-def _register(model: DistributedDataParallel, sync: DdpSync) -> None:
+def _register(model: DistributedDataParallel, front_end: DdpFrontEnd) -> None:
     if model not in _states:
-        state = _HookState(sync)
+        state = _HookState(front_end)
         try:
             model.register_comm_hook(state, compression_hook)
         except RuntimeError as error:
@@ -226,7 +210,7 @@ def _register(model: DistributedDataParallel, sync: DdpSync) -> None:
                 f" other, such as fp16_compress_hook or PowerSGD's. DDP says: {error}"
             ) from None
         _states[model] = state
-    _states[model].sync = sync
+    _states[model].front_end = front_end
 
 
 def _snapshot(weight: Tensor) -> Snapshot | None:

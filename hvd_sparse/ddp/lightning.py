@@ -9,7 +9,7 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from hvd_sparse.ddp.framework import FrameworkCompression
-from hvd_sparse.ddp.hook import DdpSync
+from hvd_sparse.ddp.hook import DdpFrontEnd
 from hvd_sparse.ddp.lightning_files import FeedbackFolders, Loader, find_feedback
 from hvd_sparse.ddp.lightning_requeue import DeferredRequeue
 from hvd_sparse.environment import Default
@@ -72,14 +72,16 @@ class CompressionCallback(FrameworkCompression, Callback):
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         _check_trainer(trainer, self._options["staleness"])
         exchange = self._start(trainer.strategy.model, trainer.optimizers)
-        if isinstance(sync := exchange._sync, DdpSync):  # toggle_optimizer() keeps this record
-            sync.awaits_its_turn = lambda weight: pl_module._param_requires_grad_state.get(weight)
+        if isinstance(
+            hook := exchange._front_end, DdpFrontEnd
+        ):  # toggle_optimizer() keeps this record
+            hook.awaits_its_turn = lambda weight: pl_module._param_requires_grad_state.get(weight)
         load, self._load = self._load, None
         if load is not None:
             load(exchange)
         if self._checkpoints_feedback:
             FeedbackFolders.of(trainer.strategy).exchange = exchange
-            timeout_s = exchange._sync.engine.planner.config.timeout_s
+            timeout_s = exchange._session.reducer.config.timeout_s
             self._requeue = DeferredRequeue.if_needed(trainer.strategy, timeout_s)
 
     def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:

@@ -20,10 +20,10 @@ from typing import Any
 from fsspec.core import url_to_fs
 from torch import Tensor
 
+from hvd_sparse.checkpoint.feedback_files import INDEX_FILE
 from hvd_sparse.ddp.exchange import GradientExchange
 from hvd_sparse.ddp.framework import save_unless_mid_step
 from hvd_sparse.errors import FeedbackError
-from hvd_sparse.reducer.feedback_files import INDEX_FILE
 
 FEEDBACK_FOLDER = "hvd_sparse_feedback"
 FOLDER_KEY = "hvd_sparse_feedback_folder"  # in a checkpoint: a path within FEEDBACK_FOLDER

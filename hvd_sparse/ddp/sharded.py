@@ -16,15 +16,17 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
+from hvd_sparse.checkpoint.saving import Shard
 from hvd_sparse.ddp import fsdp_internals
-from hvd_sparse.ddp.backward_sync import BackwardSync, after_backward
 from hvd_sparse.ddp.first_weights import broadcast_weights
+from hvd_sparse.ddp.front_end import FrontEnd, after_backward
 from hvd_sparse.ddp.fsdp_internals import Call, Unit, is_in_backward
 from hvd_sparse.devices import device_of
 from hvd_sparse.errors import DisagreementError
-from hvd_sparse.reducer.checkpoint import Shard
-from hvd_sparse.reducer.config import Config
+from hvd_sparse.sync.model import Model
+from hvd_sparse.sync.options import Options
 from hvd_sparse.sync.parameters import Gradients, Parameters, local_part
+from hvd_sparse.sync.session import Session
 from hvd_sparse.transport import c10d, wait
 from hvd_sparse.transport.base import Collective, Transport
 from hvd_sparse.transport.handshake import gather_json
@@ -59,15 +61,15 @@ def check_shards(model: nn.Module, group: Any) -> Any:
     return group
 
 
-def _agree_on_shard(model: nn.Module, transport: Transport, timeout_s: float) -> int:
+def _agree_on_shard(model: nn.Module, waiter: wait.Waiter) -> int:
     """Different shards may have one shape, so no later check would notice a wrong group."""
     mesh: Any = next(w.device_mesh for w in model.parameters() if hasattr(w, "device_mesh"))
     own: int = mesh.mesh.flatten().tolist().index(dist.get_rank())
     label = "compress(), which every rank must call"
-    shards = gather_json(wait.Waiter(transport, timeout_s, 0), "hvd_sparse.shard", own, label)
+    shards = gather_json(waiter, "hvd_sparse.shard", own, label)
     if set(shards) != {own}:
         raise ValueError(
-            f"The ranks {list(transport.ranks)} of group= hold different shards, {shards}. Pass the"
+            f"The ranks {list(waiter.transport.ranks)} of group= hold different shards, {shards}. Pass the"
             f" group of those that hold the same one:{_EXAMPLE}"
         )
     return own
@@ -99,8 +101,47 @@ class _Shards(Parameters):
     def gradients(self) -> Gradients:
         return _ShardGradients(self.active())
 
-    def shapes(self) -> dict[str, list[int]]:
-        return {name: list(local_part(weight).shape) for name, weight in self.all().items()}
+
+class _ShardedModel(Model):
+    """A model that `fully_shard` has sharded, as a session sees it."""
+
+    def __init__(self, model: nn.Module, parameters: Parameters, waiter: wait.Waiter) -> None:
+        self._shard_index = _agree_on_shard(model, waiter)
+        self._weights = parameters.all()
+        self._waiter = waiter  # of the ranks that hold the same shard
+        self._buffers = model.named_buffers
+        self._has_first_weights = waiter.transport.size == 1
+        self.units = fsdp_internals.units_of(model, parameters.all())
+
+    def buffers(self) -> dict[str, Tensor]:
+        return {name: held for name, held in self._buffers() if not held.is_meta}
+
+    def shard(self) -> Shard:
+        # With tensor parallelism, only the weights that it splits know the whole mesh.
+        weights = self._weights.values()
+        meshes: list[Any] = [w.device_mesh for w in weights if hasattr(w, "device_mesh")]
+        mesh, timeout_s = max(meshes, key=lambda mesh: mesh.size()), self._waiter.timeout_s
+        groups = [group for group in mesh.get_all_groups() if group.size() > 1]
+        transports = [c10d.shared_transport(group, timeout_s) for group in groups]
+        axes = [dataclasses.replace(self._waiter, transport=transport) for transport in transports]
+        number = mesh.mesh.flatten().tolist().index(dist.get_rank())
+        return Shard(axes, list(mesh.shape), number, self._shard_index)
+
+    def parameters_were_replaced(self, *, are_alike: bool) -> None:
+        self._has_first_weights = True
+        self._reshard()
+
+    def share_first_weights(self) -> None:
+        """Gives every node the first one's weights, once. It needs every rank, and waits."""
+        if not self._has_first_weights:
+            self._reshard()
+            broadcast_weights(self._waiter, {**self._weights, **self.buffers()})
+            self._has_first_weights = True
+
+    def _reshard(self) -> None:
+        """Drops the gathered copies that FSDP may have kept, since the shards are changing."""
+        for unit in self.units:
+            unit.reshard()
 
 
 @dataclasses.dataclass
@@ -112,74 +153,57 @@ class _Pass:
     # The shards that FSDP has just added to, and the stream on which it did.
     added: dict[str, Any] = dataclasses.field(default_factory=dict)
     used: dict[str, Any] = dataclasses.field(default_factory=dict)  # the same, once we took them
-    ready: set[str] = dataclasses.field(default_factory=set)  # which the engine may be sending
+    ready: set[str] = dataclasses.field(default_factory=set)  # which the reducer may be sending
     late: set[str] = dataclasses.field(default_factory=set)  # got more after they were ready
     is_finish_queued: bool = False
 
 
-class ShardedSync(BackwardSync):
-    """Reduces the gradients of a model that `fully_shard` has sharded."""
+class ShardedFrontEnd(FrontEnd):
+    """Reports the backward passes of a model that `fully_shard` has sharded."""
 
     def __init__(
-        self, model: nn.Module, parameters: Parameters, transport: Transport, config: Config
+        self, model: nn.Module, parameters: Parameters, transport: Transport, options: Options
     ) -> None:
-        self._shard_index = _agree_on_shard(model, transport, config.timeout_s)
-        super().__init__(
-            _Shards(parameters.optimizers, parameters.all(), parameters.wrappers), transport, config
-        )
-        self._overlaps = not (config.staleness or self.engine.is_alone)
-        self._has_first_weights = self.engine.is_alone
-        self._buffers = model.named_buffers
-        self._units = fsdp_internals.units_of(model, parameters.all())
+        waiter = wait.Waiter(transport, options.config.timeout_s, 0)
+        self._model = _ShardedModel(model, parameters, waiter)
+        shards = _Shards(parameters.optimizers, parameters.all(), parameters.wrappers)
+        super().__init__(Session(shards, transport, options, self._model))
+        self._weights = parameters.all()
+        self._gradients = Gradients({})  # of the reduction that has begun
         # Sums within the node that may not cross to the others yet. The script cannot see them.
         self._deferred: dict[str, Tensor] = {}
         self._pass = _Pass()
-        self.parameters.watch(self._on_gradient)
+        shards.watch(self._on_gradient)
         on_output = torch.compiler.disable(lambda _, __, output: self._watch_output(output))
-        self.handles.append(model.register_forward_hook(on_output))
+        self._handles.append(model.register_forward_hook(on_output))
         self._interceptions = fsdp_internals.intercept_passes(
             model, end=self._around_end, reset=self._around_reset
         )
-        for unit in self._units:
+        for unit in self._model.units:
             self._interceptions += unit.intercept(
                 pre_forward=self._around_pre_forward,
                 post_forward=self._around_post_forward,
                 post_backward=self._around_post_backward,
             )
 
-    def shard(self) -> Shard:
-        # With tensor parallelism, only the weights that it splits know the whole mesh.
-        weights = self.parameters.all().values()
-        meshes: list[Any] = [w.device_mesh for w in weights if hasattr(w, "device_mesh")]
-        mesh, own = max(meshes, key=lambda mesh: mesh.size()), self.engine.waiter()
-        groups = [group for group in mesh.get_all_groups() if group.size() > 1]
-        transports = [c10d.shared_transport(group, own.timeout_s) for group in groups]
-        axes = [dataclasses.replace(own, transport=transport) for transport in transports]
-        number = mesh.mesh.flatten().tolist().index(dist.get_rank())
-        return Shard(axes, list(mesh.shape), number, self._shard_index)
+    @property
+    def _overlaps(self) -> bool:
+        return self.session.sync.overlaps and not self.session.reducer.is_alone
 
     def detach(self) -> None:
         super().detach()
         while self._interceptions:
             self._interceptions.pop().remove()
 
-    def flush(self, gradients: Gradients) -> bool:
-        if not super().flush(gradients):
-            return False
-        self._give_back({name: None for name in self.unused if name in gradients.templates})
-        self.note_results()
-        return True
-
     def _around_pre_forward(self, _: Unit, pre_forward: Call) -> Any:
-        if not is_in_backward() and (self._pass.is_finish_queued or self.engine.is_pending):
+        if not is_in_backward() and (
+            self._pass.is_finish_queued or self.session.reducer.is_pending
+        ):
             self._drop_pass()  # it raised
         # Only now are the weights sure to be loaded. An evaluation may run on one node alone.
-        if not self._has_first_weights and torch.is_grad_enabled():
-            for unit in self._units:
-                unit.reshard()
-            buffers = {name: held for name, held in self._buffers() if not held.is_meta}
-            broadcast_weights(self.engine.waiter(), {**self.parameters.all(), **buffers})
-            self._has_first_weights = True
+        if torch.is_grad_enabled():
+            self._model.share_first_weights()
+            self.session.before_forward()
         return pre_forward()
 
     def _around_post_forward(self, unit: Unit, post_forward: Call) -> Any:
@@ -194,7 +218,7 @@ class ShardedSync(BackwardSync):
                 leaf.register_hook(lambda _: self._queue_finish())
 
     def _queue_finish(self) -> None:
-        with self.lock:
+        with self.session.lock:
             if is_in_backward() and not self._pass.is_finish_queued:
                 self._pass.is_finish_queued = True
                 # FSDP may queue its own last work later, and that runs between these two.
@@ -202,20 +226,20 @@ class ShardedSync(BackwardSync):
 
     def _on_gradient(self, name: str) -> None:
         """FSDP calls a shard's hooks after its reduce-scatter, and on the same stream."""
-        self._pass.added[name] = device_of(self.parameters.all()[name].device).stream()
+        self._pass.added[name] = device_of(self._weights[name].device).stream()
 
     def _around_post_backward(self, unit: Unit, post_backward: Call) -> None:
         """Lets FSDP reduce-scatter a unit, and marks its shards ready if no more is to come."""
-        with self.lock:
+        with self.session.lock:
             current, defers = self._pass, not unit.requires_all_reduce
             self._queue_finish()
             current.calls[unit] -= 1
-            if not defers and not self.engine.is_pending:
-                self.review_last_result()
+            if not defers and not self.session.reducer.is_pending:
+                self._review_last_result()
             aside = [n for n in unit.names if defers or n in current.ready or n in self._deferred]
             self._swap_with_deferred(aside)
             try:
-                with unit.sharing_its_divisor_with(self.engine.waiter().transport.size):
+                with unit.sharing_its_divisor_with(self.session.reducer.waiter().transport.size):
                     post_backward()
             finally:
                 self._swap_with_deferred(aside)
@@ -228,24 +252,25 @@ class ShardedSync(BackwardSync):
                 for name in unit.names:
                     if name in current.used and name not in current.ready:
                         self._mark_ready(name)
-            self.engine.poll()
-            self.engine.meter.charge("overhead")
+            self.session.reducer.poll()
+            self.session.reducer.meter.charge("overhead")
 
     def _swap_with_deferred(self, names: Collection[str]) -> None:
         """FSDP adds to whatever is in `.grad`."""
         for name in names:
-            weight = self.parameters.all()[name]
+            weight = self._weights[name]
             gradient, weight.grad = weight.grad, self._deferred.pop(name, None)
             if gradient is not None:
                 self._deferred[name] = gradient
 
     def _take(self, name: str, stream: Any) -> None:
         """Counts a shard's new gradient, and what was deferred of it, into this reduction."""
-        engine, weight = self.engine, self.parameters.all()[name]
-        engine.meter.charge(*(("backward", name) if engine.is_pending else ("forward",)))
-        if not engine.is_pending:
-            self.begin(self.parameters.gradients())
-        engine.tensors.order[name] = None
+        reducer, weight = self.session.reducer, self._weights[name]
+        reducer.meter.charge(*(("backward", name) if reducer.is_pending else ("forward",)))
+        if not reducer.is_pending:
+            self._gradients = self.session.parameters.gradients()
+            self.session.backward_begins(self._gradients)
+        self._gradients.order[name] = None
         self._pass.used[name] = stream
         if name in self._pass.ready:
             self._pass.late.add(name)
@@ -257,14 +282,14 @@ class ShardedSync(BackwardSync):
                     local_part(weight.grad).add_(local_part(deferred))
 
     def _mark_ready(self, name: str) -> None:
-        weight: Any = self.parameters.all()[name]
+        weight: Any = self._weights[name]
         # FSDP may still be copying an offloaded gradient to the host.
         is_offloaded = weight.device.type != weight.device_mesh.device_type
-        if name in self.engine.tensors.templates and not is_offloaded:
+        if name in self._gradients.templates and not is_offloaded:
             self._pass.ready.add(name)
             with device_of(weight.device).on(self._pass.used[name]):
-                self.engine.offer(name)
-            self.engine.poll()
+                self.session.grad_ready(name)
+            self.session.reducer.poll()
 
     def _around_end(self, end: Call) -> None:
         end()
@@ -276,88 +301,70 @@ class ShardedSync(BackwardSync):
         self._drop_pass()
 
     def _drop_pass(self) -> None:
-        self.engine.drop_step()
+        self.session.reducer.abort()
         self._deferred = {}
         self._pass = _Pass()
 
     @torch.no_grad()
     def _finish_pass(self) -> None:
-        with self.lock:
+        with self.session.lock:
             for name, stream in self._pass.added.items():  # of shards that are in none of our units
                 self._take(name, stream)
             finished, self._pass = self._pass, _Pass()
             if not finished.used:
                 return
-            self.engine.meter.charge("backward")
+            self.session.reducer.meter.charge("backward")
             self._reduce_pass(finished)
             if finished.late:
                 # A graph from before the last backward pass called some units once more. Those
                 # parts are reduced as a further pass of an accumulation would be.
-                self.review_last_result()
+                self._review_last_result()
                 for name in sorted(finished.late):
                     self._take(name, finished.used[name])
                 self._finish_pass()
 
     def _reduce_pass(self, finished: _Pass) -> None:
-        engine, weights = self.engine, self.parameters.all()
+        reducer, weights = self.session.reducer, self._weights
         # FSDP has not done this after set_is_last_backward(False).
         for where, stream in {(weights[name].device, on) for name, on in finished.used.items()}:
             device_of(where).follow(stream)
         idle = {}  # each `.grad` that this rank has not added to, as it is
-        for name in engine.tensors.templates.keys() - finished.used.keys():
-            gradient = engine.tensors.get(name)
+        for name in self._gradients.templates.keys() - finished.used.keys():
+            gradient = self._gradients.get(name)
             idle[name] = None if gradient is None else gradient.clone()
 
         # Collectives match by order, so this one goes where all ranks have launched the same ones.
         usage = None if self._overlaps else self._share_usage(finished)
-        self.reduce()
+        self._reduce()
         usage = usage or self._share_usage(finished)
         unused = {}
         if idle or finished.late:  # otherwise the answer cannot matter, and we do not wait for it
-            *users, late = engine.waiter().result(usage, list(idle), "unused parameters").tolist()
+            *users, late = reducer.waiter().result(usage, list(idle), "unused parameters").tolist()
             users_of = dict(zip(weights, users, strict=True))
             unused = {name: before for name, before in idle.items() if not users_of[name]}
-            if finished.late and late < engine.waiter().transport.size:
+            if finished.late and late < reducer.waiter().transport.size:
                 raise DisagreementError(
                     f"FSDP reduced {min(finished.late)} once more than on another node. If a"
                     " backward pass reuses an earlier one's graph, it must do so on all nodes."
                 )
-        self._withhold(unused)
-        self.note_results()
+        if unused:
+            self._return_unused(unused)
+        self._results_written()
 
-    def _withhold(self, unused: Mapping[str, Tensor | None]) -> None:
-        """Keeps the results of the shards that no rank used for a step that does use them."""
-        engine, position = self.engine, self.engine.planner.position
-        unused_before, self.unused = self.unused, set()
-        if not unused:
-            return
-        withheld = set(unused)
-        if engine.is_compressed and engine.planner.config.delays(position.step):
-            # A delayed result belongs to the step before, which may have used the shard.
-            withheld &= {*unused_before, *engine.empty}
-            self.unused = set(unused)
-        self._give_back({name: unused[name] for name in withheld})
-        self.spare_idle_optimizers(engine.tensors.templates.keys() - unused.keys())
+    def _return_unused(self, earlier: Mapping[str, Tensor | None]) -> None:
+        """Puts back the `earlier` gradients of the shards that no rank used."""
+        results = {}
+        for name, before in earlier.items():
+            if (result := self._gradients.get(name)) is not None:
+                results[name] = result if before is None else result.float() - before.float()
+        for name in results.keys() - self._withhold(earlier.keys(), results):
+            if (before := earlier[name]) is None:
+                self._weights[name].grad = None
+            else:
+                self._gradients.dense(name).copy_(before)
 
     def _share_usage(self, finished: _Pass) -> Collective:
         """Starts to count the ranks that used each shard, and those that have late parts."""
-        flags = [*(name in finished.used for name in self.parameters.all()), bool(finished.late)]
+        flags = [*(name in finished.used for name in self._weights), bool(finished.late)]
         counts = torch.tensor(flags, dtype=torch.int32, device="cpu")
-        return self.engine.waiter().transport.allreduce("hvd_sparse.usage", counts)
-
-    @torch.no_grad()
-    def _give_back(self, before: Mapping[str, Tensor | None]) -> None:
-        """Puts each `.grad` back as it was, and returns the difference to the residuals."""
-        returned = {}
-        for name, earlier in before.items():
-            weight = self.parameters.all()[name]
-            if weight.grad is None:
-                continue
-            result = local_part(weight.grad)
-            if earlier is None:
-                returned[name], weight.grad = result, None
-            else:
-                returned[name] = result.float() - earlier.float()
-                result.copy_(earlier)
-        if self.engine.is_finite and not self.engine.is_alone:
-            self.engine.give_back(returned)
+        return self.session.reducer.waiter().transport.allreduce("hvd_sparse.usage", counts)

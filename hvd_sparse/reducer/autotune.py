@@ -92,7 +92,7 @@ class Autotuner:
             )
         is_latency = HIDDEN_WAIT * sample.compute < sample.wait < 2 * self._latency_s
         if is_latency and not (
-            self._config.staleness or self._has_advised or waiter.transport.rank
+            self._config.defers_results or self._has_advised or waiter.transport.rank
         ):
             self._has_advised = True
             _logger.warning(

@@ -1,10 +1,10 @@
-"""An engine's settings, and the method that follows from them for each tensor and step."""
+"""A reducer's settings, and the method that follows from them for each tensor and step."""
 
 import dataclasses
 import functools
 import math
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from numbers import Integral
 
 import torch
@@ -15,14 +15,7 @@ from hvd_sparse.codecs import ChunkSpec, Spec, Uncompressed
 from hvd_sparse.codecs.auto import FIRST_LEVEL, Auto
 from hvd_sparse.codecs.lowrank import LowRank
 from hvd_sparse.codecs.quant import Quant
-from hvd_sparse.codecs.recipes import (
-    STALE_STEPS_AHEAD,
-    STALE_WARMUP_STEPS,
-    Family,
-    Recipe,
-    local_recipe,
-    recipe_for,
-)
+from hvd_sparse.codecs.recipes import Recipe, recipe_for
 from hvd_sparse.codecs.sign import Sign
 from hvd_sparse.reducer.link import read_pin
 from hvd_sparse.reducer.rules import Rules, matches, warn_of_idle_glob
@@ -35,18 +28,20 @@ Groups = int | list[list[Tensor]] | None
 
 @dataclass(frozen=True)
 class Config:
-    """What a script has asked for. All but the timeout must be alike on all ranks."""
+    """A reducer's settings. All but the timeout must be alike on all ranks."""
 
     rules: Rules
     exclude: tuple[str, ...] = ()
     given_warmup_steps: int | None = None
-    momentum: str = "auto"
-    staleness: int = 0
-    local_steps: int = 1
     timeout_s: float = math.inf
-    # Recipes depend on the rule that will apply the results.
-    family: Family | None = None
-    has_momentum: bool = False
+    # The caller's sync strategy sets these.
+    recipe_for: Callable[[Spec], Recipe] = recipe_for
+    applies_recipes: bool = True  # or else residuals do not decay, and inputs are not weighted
+    least_warmup_steps: int = 0  # unless `given_warmup_steps` says otherwise
+    defers_results: bool = False  # after the warm-up, each step gives the result of the one before
+    guards_residuals: bool = True  # it warns if they outgrow the inputs
+    # The caller's own options, which the reducer only compares between ranks and puts in traces.
+    labels: Mapping[str, int | str] = field(default_factory=dict)
     # These are Horovod's arguments.
     op: str = "Average"
     predivide: float = 1.0
@@ -61,38 +56,14 @@ class Config:
         steps = self.given_warmup_steps
         if steps is not None and (not isinstance(steps, Integral) or steps < 0):
             raise ValueError(f"warmup_steps must be a whole number, 0 or more, not {steps!r}.")
-        if self.momentum not in ("auto", "keep"):
-            raise ValueError(
-                f'momentum must be "auto" or "keep", not {self.momentum!r}. A number belongs to the'
-                " optimizer's own constructor."
-            )
-        if not isinstance(self.staleness, Integral) or self.staleness not in (0, 1):
-            raise ValueError(f"staleness must be 0 or 1, not {self.staleness!r}.")
-        if self.staleness and self.rules.compressor is not None:
-            raise ValueError(
-                f"staleness=1 needs a spec, and {self.rules} is one of Horovod's compressors. Pass"
-                ' compression="none" or "fp16" instead.'
-            )
-        if not isinstance(self.local_steps, Integral) or self.local_steps < 1:
-            raise ValueError(
-                "local_steps is the number of steps between two exchanges, so it must be a whole"
-                f" number, 1 or more, not {self.local_steps!r}."
-            )
-        if self.local_steps > 1 and (obstacle := self._obstacle_to_local_steps()):
-            raise ValueError(f"local_steps does not work with {obstacle}.")
         read_pin()  # so that a mistake shows before the first step
-        object.__setattr__(self, "staleness", int(self.staleness))
-        object.__setattr__(self, "local_steps", int(self.local_steps))
 
     @functools.cached_property
     def warmup_steps(self) -> int:
         if self.given_warmup_steps is not None:
             return int(self.given_warmup_steps)
-        if self.local_steps > 1:
-            return 0
-        recipes = (recipe_for(spec, self.family) for _, spec in self.rules.specs_by_glob)
-        for_staleness = STALE_WARMUP_STEPS if self.steps_ahead and self.has_momentum else 0
-        return max([for_staleness, *(recipe.warmup_steps for recipe in recipes)])
+        recipes = (self.recipe_for(spec) for _, spec in self.rules.specs_by_glob)
+        return max([self.least_warmup_steps, *(recipe.warmup_steps for recipe in recipes)])
 
     @functools.cached_property
     def specs(self) -> list[Spec]:
@@ -107,26 +78,23 @@ class Config:
     def _has_ramp(self) -> bool:
         return any(type(spec).at_step is not Spec.at_step for spec in self.specs)
 
-    @property
-    def steps_ahead(self) -> int:
-        return STALE_STEPS_AHEAD if self.staleness and self.momentum == "auto" else 0
-
     def scale_for(self, ranks: int) -> float:
         """What turns a sum into the result."""
         return 1 / ranks if self.op == "Average" else 1.0
 
     def compresses(self, step: int) -> bool:
-        """Whether the recipe holds. One for staleness waits for the delay to begin."""
-        return step >= self.warmup_steps or (self._warmup_spec is not None and not self.staleness)
+        """Whether the recipes hold at this step. With deferred results, not in the warm-up."""
+        is_mildly = self._warmup_spec is not None and not self.defers_results
+        return step >= self.warmup_steps or is_mildly
 
-    def delays(self, step: int) -> bool:
-        return bool(self.staleness) and step >= self.warmup_steps
+    def defers(self, step: int) -> bool:
+        return self.defers_results and step >= self.warmup_steps
 
     def top_level(self, step: int) -> int:
         """A level is out of reach until its recipe's warm-up would be over."""
         levels = max((len(auto.levels) for auto in self.autos), default=1)
         for level in range(1, levels if self.given_warmup_steps is None else 0):
-            recipes = (recipe_for(auto.at_level(level), self.family) for auto in self.autos)
+            recipes = (self.recipe_for(auto.at_level(level)) for auto in self.autos)
             if any(recipe.warmup_steps > step for recipe in recipes):
                 return level - 1
         return levels - 1
@@ -151,20 +119,13 @@ class Config:
         is_milder = not spec.needs_feedback and not carried_momentum(spec)
         return spec if is_milder else mild
 
-    def recipe_for(self, spec: Spec) -> Recipe:
-        if self.momentum == "keep":
-            return Recipe()
-        if self.local_steps > 1:
-            return local_recipe(self.local_steps)
-        return recipe_for(spec, self.family)
-
     def lags(self, name: str) -> bool:
         """Whether its method is so strong that much of a value arrives only in later steps."""
         spec = self.rules.spec_for(name)
         return spec is not None and self._at_level(spec).needs_feedback
 
     def with_decay(self, spec: Spec) -> Spec:
-        decay = self.recipe_for(spec).decay if spec.decay is None else None
+        decay = self.recipe_for(spec).decay if spec.decay is None and self.applies_recipes else None
         return spec if decay is None else dataclasses.replace(spec, decay=decay)
 
     def spec_for(self, name: str, template: Tensor) -> Spec | None:
@@ -179,7 +140,7 @@ class Config:
             smallest = SMALLEST_ADAPTER if self.compresses_small else SMALLEST_COMPRESSED
             if is_compressible(template, smallest):
                 return Sign() if name in self.masked and isinstance(spec, LowRank) else spec
-            mild = recipe_for(spec, self.family).mild_spec
+            mild = self.recipe_for(spec).mild_spec
             if self.compresses_small:
                 mild = Quant(4) if spec.needs_feedback or carried_momentum(spec) else spec
             if mild and not is_wide and template.numel() >= SMALLEST_QUANTIZED:
@@ -201,23 +162,9 @@ class Config:
     @functools.cached_property
     def _warmup_spec(self) -> Spec | None:
         """A warm-up that the script has asked for is uncompressed."""
-        recipes = (recipe_for(spec, self.family) for _, spec in self.rules.specs_by_glob)
+        recipes = (self.recipe_for(spec) for _, spec in self.rules.specs_by_glob)
         mild = next((recipe.mild_spec for recipe in recipes if recipe.mild_spec), None)
         return mild if self.given_warmup_steps is None else None
-
-    def _obstacle_to_local_steps(self) -> str:
-        if self.staleness:
-            return "staleness=1, since a late change of the weights costs much quality. Choose one"
-        if self.op != "Average":
-            return (
-                f"op={self.op}, since no step sees all gradients. Use Average, and scale the rate"
-            )
-        if self.rules.compressor is not None:
-            return f'{self.rules}, one of Horovod\'s compressors. Pass a spec such as "balanced"'
-        for spec in (*self.specs, *(auto.ceiling for auto in self.autos)):
-            if carried_momentum(spec) or spec.rescale:
-                return f"{spec}, whose momentum or rescaling is for gradients. Use a preset"
-        return ""
 
     def _at_level(self, spec: Spec) -> Spec:
         return spec.at_level(self.level) if isinstance(spec, Auto) else spec

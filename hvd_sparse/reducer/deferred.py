@@ -1,6 +1,5 @@
-"""`staleness=1`: the gradient that has left, and that no step has applied yet."""
+"""A result that is deferred: one step launches its buckets, and the next step writes it."""
 
-import enum
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import torch
@@ -16,58 +15,42 @@ from hvd_sparse.reducer.tensors import Tensors
 from hvd_sparse.transport.wait import Waiter
 
 
-class DelayState(enum.Enum):
-    """Where the delayed gradient is. All ranks are in the same state, whatever their timing."""
-
-    EMPTY = enum.auto()
-    IN_FLIGHT = enum.auto()  # until this rank has waited for it
-    ARRIVED = enum.auto()
-    VOID = enum.auto()  # in flight too, but it follows a discarded step, and must not be applied
-
-
-class DelayedGradient:
-    """Holds one step's result until the next step."""
+class DeferredResult:
+    """Holds one step's result until the next. All ranks hold the same, whatever their timing."""
 
     def __init__(self, meter: Meter) -> None:
-        self.state = DelayState.EMPTY
         self._meter = meter
-        self.in_flight: Background | None = None
-        self.given_back: list[dict[str, Tensor]] = []  # for the residuals, once none is in flight
+        self._in_flight: Background | None = None
         self._scale = 1.0
         self._results: list[Result] = []
         self._overflow: Overflow | None = None
-        # The length and device of each tensor as it left, for it may change meanwhile.
+        # The length and device of each tensor at its launch, since it may change meanwhile.
         self._sizes: dict[str, tuple[int, torch.device]] = {}
+        self.is_in_flight = False  # until this rank has waited for it
+        self.exists = False
 
     def hold(
         self,
-        exchanges: Sequence[AnyBucket],
+        buckets: Sequence[AnyBucket],
         templates: Mapping[str, Tensor],
         waiter: Waiter,
         scale: float,
-        *,
-        holds_back: bool,
     ) -> None:
-        """Takes exchanges that have just started."""
-        self.state = DelayState.IN_FLIGHT
-        self.in_flight = Background(waiter, list(exchanges))
+        """Takes buckets that have just been launched."""
+        self.exists = self.is_in_flight = True
+        self._in_flight = Background(waiter, list(buckets))
         self._scale = scale
         self._sizes = _sizes_of(templates)
-        if not holds_back:
-            self.drive()
 
     def drive(self) -> None:
-        """Until now, the portable path has started nothing more.
-
-        How far it got would differ by rank, and so would Horovod's names for the script's own ops.
-        """
-        for exchange in self.in_flight.exchanges if self.in_flight else ():
+        """Lets the buckets launch their later phases, in any hook or wait from now on."""
+        for exchange in self._in_flight.exchanges if self._in_flight else ():
             exchange.drive()
 
-    def wait(self, *, skips_overflows: bool) -> bool:
+    def wait(self, *, skips_overflow: bool) -> bool:
         """Tells whether all is finite. After Ctrl-C, another call goes on waiting."""
         self.drive()
-        work = self.in_flight
+        work = self._in_flight
         if work is not None:
             for exchange in work.exchanges[len(self._results) :]:
                 self._meter.wait_for(exchange, work.waiter)
@@ -76,15 +59,14 @@ class DelayedGradient:
             self._meter.wait_for_devices(work.exchanges, work.waiter)
             pairs = zip(work.exchanges, self._results, strict=False)
             if overflowed := [exchange for exchange, result in pairs if not result.check()]:
-                self._overflow = Overflow(overflowed, will_be_skipped=skips_overflows)
+                self._overflow = Overflow(overflowed, will_be_skipped=skips_overflow)
             work.exchanges = []
             if self._overflow is not None:
                 sums = {result.names[0]: result.sums[0] for result in self._decoded()}
                 self._overflow.complete(work.waiter, self._meter, sums.__getitem__, self._scale)
                 self._overflow = None
-        self.in_flight = None
-        if self.state is DelayState.IN_FLIGHT:
-            self.state = DelayState.ARRIVED
+        self._in_flight = None
+        self.is_in_flight = False
         return all_finite(result.check for result in self._results)
 
     def take(self, templates: Mapping[str, Tensor]) -> list[Result]:
@@ -95,20 +77,19 @@ class DelayedGradient:
             lengths = {name: length for name, (length, _) in sizes.items()}
             results = (r for r in self._decoded() if lengths.get(r.names[0]) == len(r.sums[0]))
         taken = list(results)
-        self.replace({})
+        self.load_state_dict({})
         return taken
 
-    def feedback(self) -> Feedback:
-        """After `wait`."""
+    def state_dict(self) -> Feedback:
+        """Returns views of the result, decoded. Call it after `wait`."""
         return {result.names[0]: [Piece(STALE, 0, result.sums[0])] for result in self._decoded()}
 
-    def replace(self, feedback: Feedback) -> None:
+    def load_state_dict(self, feedback: Feedback) -> None:
         """Drops what it has. What is still in flight runs to its end in the background."""
         self.drive()
         sums = {name: pieces[0].values for name, pieces in with_roles(feedback, STALE).items()}
-        self.state = DelayState.ARRIVED if sums else DelayState.EMPTY
-        self.in_flight = self._overflow = None
-        self.given_back = []
+        self.exists, self.is_in_flight = bool(sums), False
+        self._in_flight = self._overflow = None
         self._sizes = _sizes_of(sums)
         self._results = [
             Decoded([name], [values], _known(bool(values.isfinite().all())))
@@ -117,8 +98,16 @@ class DelayedGradient:
 
     def deliver(
         self, results: Sequence[Result], tensors: Tensors, replaced: Collection[str]
-    ) -> bool:
-        """Overwrites the `replaced` tensors, and adds to others. Tells whether all is finite."""
+    ) -> tuple[bool, set[str]]:
+        """Overwrites the `replaced` tensors with these results, and adds to any others.
+
+        Returns whether all is finite, and the replaced tensors that got zeros for lack of a result.
+        """
+        replaced = set(replaced)
+        empty = replaced.difference(*(result.names for result in results))
+        for name in empty:
+            own = tensors.get(name)
+            (own if own is not None and own.is_sparse else tensors.dense(name)).zero_()
         checks = []
         for result in results:
             with self._meter.stage("decode", result):
@@ -135,7 +124,7 @@ class DelayedGradient:
                         tensors.put(name, (late + own).to_sparse(own.sparse_dim()))
                     else:
                         tensors.dense(name).add_(late)
-        return all_finite(checks)
+        return all_finite(checks), empty
 
     def _decoded(self) -> list[Decoded]:
         """A result for each tensor, which takes the place of the encoded ones."""

@@ -1,4 +1,4 @@
-"""Warns when error feedback is not working: when it is cleared too often, or runs away.
+"""Warns when a residual runs away, which means that training is diverging.
 
 A residual's ratio to the present gradient says little. A healthy 1% top-k residual may hold 50
 gradients, and a diverging one only 3, since the gradient then grows with it. So the guard compares
@@ -12,7 +12,7 @@ import functools
 import math
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import zip_longest
 from typing import Any
 
@@ -34,8 +34,6 @@ STRIKES = 3  # this many times
 PATIENCE = 4  # looks without a strike, after which the gradient has settled at a new size
 LEAST_SHARE = 0.5  # of the gradient; a smaller residual is not what drives it
 ASSUMED_DELAY_STEPS = 100.0  # of a method whose payloads we cannot size
-FEWEST_DISCARDS = 3
-SMALLEST_DISCARDED_SHARE = 0.4  # a GAN discards every other reduction
 Label = tuple[str, int] | None  # a residual's name and the ranks that it sums, or None for an input
 
 
@@ -90,7 +88,7 @@ class Guard:
         self._suspect = ""  # has the largest residual, where they outweigh the gradient
 
     def follow(self, config: Config, lossy: Mapping[str, Spec], nodes: Nodes) -> None:
-        self._keeps_momentum = config.momentum == "keep"
+        self._keeps_momentum = not config.applies_recipes
         self._specs = lossy
         self._limits = {}
         for name, spec in lossy.items():
@@ -182,40 +180,5 @@ class Guard:
             f"The residual of {self._suspect} is running away under {spec}: {symptom}. Training is"
             f' probably diverging. Try compression="{milder_than(spec)}"{recipe}, or a lower'
             " learning rate.",
-            stacklevel=1,
-        )
-
-
-class DiscardWatch:
-    """Watches for a script that keeps discarding reductions, and with them the feedback."""
-
-    def __init__(self) -> None:
-        self._count = 0
-        self._has_warned = False
-
-    def is_habit(self, reductions: int) -> bool:
-        """Tells whether discards recur, if only as in a GAN with many critic steps in a turn."""
-        return self._count >= max(1, reductions / 20)
-
-    def add(self, reductions: int, specs: Iterable[Spec], staleness: int) -> None:
-        """Counts one more, among `reductions` in all."""
-        self._count += 1
-        fewest = max(FEWEST_DISCARDS, SMALLEST_DISCARDED_SHARE * reductions)
-        if self._has_warned or self._count < fewest:
-            return
-        if staleness:
-            harm = "discards the gradient of the step before it. Use staleness=0"
-        elif spec := next((spec for spec in specs if spec.needs_feedback), None):
-            harm = (
-                f"clears the error feedback that {spec} relies on. Use quant:4 or quant:8, which"
-                " need it least"
-            )
-        else:
-            return
-        self._has_warned = True
-        warnings.warn(
-            f"No step() used {self._count} of this optimizer's {reductions} reductions. Each such"
-            f" one {harm}, or freeze these parameters during backward passes that are not meant"
-            " for them.",
             stacklevel=1,
         )

@@ -1,4 +1,4 @@
-"""Counts an engine's bytes and seconds, for `stats()`, the trace and `compression="auto"`."""
+"""Counts a reducer's bytes and seconds, for `stats()`, the trace and `compression="auto"`."""
 
 import contextlib
 import math
@@ -127,8 +127,8 @@ class Meter:
                 }
                 for method, exchange in zip(self._methods, exchanges, strict=True)
             ]
-            facts = {"compression": str(config.rules), "staleness": config.staleness}
-            facts |= {"local_steps": config.local_steps, "warmup_steps": config.warmup_steps}
+            facts = {"compression": str(config.rules), "warmup_steps": config.warmup_steps}
+            facts |= config.labels
             self._trace.note_plan(
                 {**facts, "ranks": ranks, "link": link and vars(link), "buckets": buckets}
             )

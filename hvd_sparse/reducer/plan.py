@@ -38,7 +38,7 @@ class Proposal(NamedTuple):
     link: object  # that the route has followed so far; rank 0's counts
     sparse: dict[str, int]  # the sparse dimensions of tensors that are sparse on any rank
     shared_checksum: int
-    went_back: bool  # the script has loaded earlier weights; any rank's counts
+    clears_feedback: bool  # any rank's counts
     masks: dict[str, bool]  # of matrices that were looked at before; rank 0's count
     patterns: dict[str, Pattern | None]  # of the others; the first two ranks' count
 
@@ -62,14 +62,14 @@ class Plan:
     buckets: list[list[str]]
     uncompressed: list[list[str]]  # groups for the transport's own allreduce
     shared_state_differs: bool  # as when a rank is new
-    went_back: bool
+    clears_feedback: bool
     masks: dict[str, bool]  # whether each matrix that `lowrank` may get has one
 
 
 def agree_on_plan(
     waiter: Waiter, config: Config, templates: Mapping[str, Tensor], proposal: Proposal
 ) -> Plan:
-    """Needs every rank, and waits. That is why all engines can use the same names for it."""
+    """Needs every rank, and waits. That is why all reducers can use the same names for it."""
     transport = waiter.transport
     handshake.agree(waiter, "the optimizer", _terms(config, templates))
     order = list(dict.fromkeys([*proposal.order, *reversed(list(templates))]))
@@ -122,7 +122,7 @@ def agree_on_plan(
         buckets=buckets,
         uncompressed=uncompressed,
         shared_state_differs=len(set(offered["shared_checksum"])) > 1,
-        went_back=any(offered["went_back"]),
+        clears_feedback=any(offered["clears_feedback"]),
         masks=offered["masks"][0] | _find_masks(offered["patterns"][:2]),
     )
 
@@ -143,10 +143,8 @@ def _are_all_linked(peers_by_rank: Sequence[Sequence[str]]) -> bool:
 def _terms(config: Config, templates: Mapping[str, Tensor]) -> handshake.Terms:
     terms = {
         "compression": str(config.rules),
-        "momentum": config.momentum,
+        **{label: str(value) for label, value in config.labels.items()},
         VARIABLE: read_pin() or "unset",
-        "staleness": str(config.staleness),
-        "local_steps": str(config.local_steps),
         "op": config.op,
         "gradient_predivide_factor": str(float(config.predivide)),
         "sparse_as_dense": str(bool(config.sparse_as_dense)),

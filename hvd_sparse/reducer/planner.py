@@ -1,4 +1,4 @@
-"""Keeps an engine's plan current, and readies the buckets that it calls for and their inputs."""
+"""Keeps a reducer's plan current, and readies the buckets that it calls for and their inputs."""
 
 import dataclasses
 import enum
@@ -22,9 +22,10 @@ from hvd_sparse.reducer.config import Config, are_mostly_small, carried_momentum
 from hvd_sparse.reducer.guard import INTERVAL_STEPS, Guard
 from hvd_sparse.reducer.link import LINK, to_saved
 from hvd_sparse.reducer.masks import Pattern, pattern_of
-from hvd_sparse.reducer.metrics import Meter
+from hvd_sparse.reducer.metrics import Meter, Sample
 from hvd_sparse.reducer.plan import Plan, Proposal, agree_on_plan
 from hvd_sparse.reducer.rules import Rules
+from hvd_sparse.reducer.step import Step
 from hvd_sparse.reducer.tensors import Tensors
 from hvd_sparse.transport.direct import TcpTransport
 from hvd_sparse.transport.wait import Waiter
@@ -36,20 +37,12 @@ LARGEST_RESCALE = 1e4
 RATES = "rescale_rates"  # in saved feedback: each tensor's learning rate at its last exchange
 
 
-class PlanState(enum.Enum):
-    """Whether the next step can use the plan as it is."""
-
-    NONE = enum.auto()  # these ranks have not agreed yet, so nothing may leave early
-    OUTDATED = enum.auto()  # the next roll call asks for a new agreement
-    CURRENT = enum.auto()
-
-
-class Counter(enum.Enum):
+class CountedBy(enum.Enum):
     """Who knows best how many steps have been taken."""
 
-    CALLER = enum.auto()  # such as an optimizer that has just loaded its state
+    CALLER = enum.auto()  # at first, and after it has loaded a checkpoint
     SAVED_FEEDBACK = enum.auto()
-    ENGINE = enum.auto()
+    REDUCER = enum.auto()
 
 
 @dataclass
@@ -57,13 +50,10 @@ class Position:
     """How far training has come, which ends the warm-up, and what it has settled on."""
 
     step: int = 0
-    counter: Counter = Counter.CALLER
-    dummy_steps: int = 0  # which the caller has counted too
+    counted_by: CountedBy = CountedBy.CALLER
     # JSON values, alike on all ranks and saved with the feedback. A missing key is a default.
     settings: dict[str, Any] = field(default_factory=dict)
     saved_ranks: int = 0  # of the loaded feedback, if that had a route
-    # The optimizer's counts when the loaded feedback was saved, until they have been compared.
-    optimizer_steps: dict[str, int] = field(default_factory=dict)
 
 
 class Inputs:
@@ -71,7 +61,7 @@ class Inputs:
 
     def __init__(self) -> None:
         self.guard = Guard()
-        self.rates: Mapping[str, float] = {}  # this step's
+        self.learning_rates: Mapping[str, float] = {}  # this step's
         self._weights: dict[str, float] = {}
         self._rescaled: set[str] = set()
         self._last_rates: dict[str, float] = {}
@@ -83,16 +73,15 @@ class Inputs:
         # A method's momentum sums about 1 / (1 - M) gradients. Weighted, it is their mean, which
         # suits clipping, weight decay, and whatever method takes the residual over.
         carried = {name: carried_momentum(spec) for name, spec in lossy.items()}
-        is_auto = config.momentum == "auto"
-        self._weights = {name: 1 - factor for name, factor in carried.items() if factor and is_auto}
+        weighted = carried if config.applies_recipes else {}
+        self._weights = {name: 1 - factor for name, factor in weighted.items() if factor}
         self._rescaled = {name for name, spec in lossy.items() if spec.rescale}
         self._first_step = config.warmup_steps
         rates = saved.pop(RATES, None) or {}
         self._last_rates = {name: rate for name, rate in rates.items() if name in self._rescaled}
         if self._rescaled:
             saved[RATES] = self._last_rates
-        # Changes of the weights grow with the learning rate, which would look like a runaway.
-        self.guard.follow(config, lossy if config.local_steps == 1 else {}, nodes)
+        self.guard.follow(config, lossy if config.guards_residuals else {}, nodes)
 
     def prepare(self, exchange: AnyBucket, tensors: list[Tensor], step: int) -> list[Tensor]:
         if step < self._first_step:
@@ -109,8 +98,8 @@ class Inputs:
     def _rescale(self, exchange: AnyBucket) -> None:
         """Keeps rate times residual, the move that the weights are still owed."""
         factors = {}
-        for name in self._rescaled.intersection(exchange.names, self.rates):
-            rate = self.rates[name]
+        for name in self._rescaled.intersection(exchange.names, self.learning_rates):
+            rate = self.learning_rates[name]
             last = self._last_rates.get(name, rate)
             self._last_rates[name] = rate
             if last != rate and last < LARGEST_RESCALE * rate:
@@ -134,15 +123,17 @@ class Planner:
         count_steps: Callable[[], int | None],
     ) -> None:
         self.config = config
-        self.state = PlanState.NONE
-        self.plan: Plan | None = None
+        self.plan: Plan | None = None  # until the ranks have one, nothing may be launched early
+        self.is_current = False  # or else the next status allreduce asks for an agreement
         self.position = Position()
         self.order: list[str] = []
-        self.lossy: dict[str, Spec] = {}  # after the warm-up; a new dict for each plan and level
+        self.lossy_specs: dict[
+            str, Spec
+        ] = {}  # after the warm-up; a new dict for each plan and level
         self.inputs = Inputs()
-        self.autotuner: Autotuner | None = None
+        self._autotuner: Autotuner | None = None
         self.sparse: dict[str, int] = {}  # the sparse dimensions, of tensors known to have some
-        self.went_back = False  # since the last agreement, as far as this rank has seen
+        self.clears_feedback = False  # this rank asks all to do so, at the next agreement
         self.signature: dict[str, tuple[object, ...]] = {}  # of the tensors that it was for
         self._residuals = residuals
         self._meter = meter
@@ -151,11 +142,10 @@ class Planner:
         self._built_specs: list[Spec] = []
 
     def outdate(self) -> None:
-        if self.state is PlanState.CURRENT:
-            self.state = PlanState.OUTDATED
+        self.is_current = False
 
     def forget(self) -> None:
-        self.state = PlanState.NONE
+        self.is_current = False
         self.plan = None
 
     def set_rules(self, rules: Rules) -> None:
@@ -165,14 +155,14 @@ class Planner:
 
     def recount(self) -> None:
         """The caller has loaded its state. Saved feedback knows better, whichever came first."""
-        if self.position.counter is Counter.ENGINE:
-            self.position.counter = Counter.CALLER
+        if self.position.counted_by is CountedBy.REDUCER:
+            self.position.counted_by = CountedBy.CALLER
         self.outdate()
 
     def restore(self, position: Position, order: list[str]) -> None:
         self.go_to(position)
         self.order = order
-        self.went_back = False
+        self.clears_feedback = False
         self.signature = {}
 
     def go_to(self, position: Position) -> None:
@@ -181,8 +171,8 @@ class Planner:
 
     def counted_steps(self) -> int:
         position = self.position
-        counted = self._count_steps() if position.counter is Counter.CALLER else None
-        return position.step if counted is None else max(counted - position.dummy_steps, 0)
+        counted = self._count_steps() if position.counted_by is CountedBy.CALLER else None
+        return position.step if counted is None else counted
 
     def next_config(self, templates: Mapping[str, Tensor]) -> Config:
         """The settings that an agreement would put in force now."""
@@ -202,7 +192,7 @@ class Planner:
     def uncompressed_groups(self, templates: Mapping[str, Tensor]) -> list[list[str]]:
         """Those that may leave before the roll call returns, since any new plan has them too."""
         groups = self.plan.uncompressed if self.plan else []
-        if self.state is PlanState.CURRENT or not groups:
+        if self.is_current or not groups:
             return groups
         return [
             [n for n in group if n in templates and self.config.spec_for(n, templates[n]) is None]
@@ -212,30 +202,31 @@ class Planner:
     def agree(self, waiter: Waiter, tensors: Tensors, checksum: int) -> Plan:
         """Needs every rank, and waits. It cannot be resumed."""
         templates, known_masks = tensors.templates, self._masks()
+        for name in templates:
+            if (tensor := tensors.get(name)) is not None and tensor.is_sparse:
+                self.sparse[name] = tensor.sparse_dim()
         proposal = Proposal(
-            order=[
-                *self.order,
-                *tensors.order,
-            ],  # the old stays, so that residuals keep their owners
+            # The old order stays, so that the residuals keep their owners.
+            order=[*self.order, *tensors.order],
             step=self.counted_steps(),
             level=self.position.settings.get(LEVEL),
             # A save says nothing of a short link.
             link=self.position.settings.get(LINK, to_saved(None, self.position.saved_ranks)),
             sparse=self.sparse,
             shared_checksum=checksum,
-            went_back=self.went_back,
+            clears_feedback=self.clears_feedback,
             masks=known_masks,
             patterns=self._patterns(tensors, known_masks) if waiter.transport.rank < 2 else {},
         )
         plan = self.plan = agree_on_plan(waiter, self.config, templates, proposal)
-        self.state = PlanState.CURRENT
-        self.went_back = False
+        self.is_current = True
+        self.clears_feedback = False
         self.order = plan.order
         if plan.masks:
             self.position.settings[MASKS] = [plan.masks.get(name) for name in plan.order]
         self.sparse = dict(plan.sparse)
         self.position.step = plan.step
-        self.position.counter = Counter.ENGINE
+        self.position.counted_by = CountedBy.REDUCER
         if plan.link is not None or LINK in self.position.settings:
             self.position.settings[LINK] = to_saved(plan.link, waiter.transport.size)
 
@@ -252,15 +243,17 @@ class Planner:
         if self.config.autos and not tunes:
             level = self.position.settings[LEVEL] = 0
         self._use(self.next_config(templates).resumed_at(plan.step, level), plan, templates)
-        self.autotuner = Autotuner(self.config, plan, templates) if tunes else None
+        self._autotuner = Autotuner(self.config, plan, templates) if tunes else None
         return plan
 
-    def exchanges(self, waiter: Waiter, templates: Mapping[str, Tensor]) -> list[AnyBucket]:
+    def buckets(self, templates: Mapping[str, Tensor]) -> list[AnyBucket]:
         """The buckets for this step, which are new if any spec is. None may be in flight."""
         plan, step = self.plan, self.position.step
         assert plan is not None
-        if self.autotuner and self.autotuner.level != self.config.level:
-            self._use(dataclasses.replace(self.config, level=self.autotuner.level), plan, templates)
+        if self._autotuner and self._autotuner.level != self.config.level:
+            self._use(
+                dataclasses.replace(self.config, level=self._autotuner.level), plan, templates
+            )
         config = self.config
         specs = config.specs_at(step)
         if self._built is self._residuals.exchanges and self._built_specs == specs:
@@ -270,7 +263,7 @@ class Planner:
         if config.groups is None:
             buckets = fitting.join(buckets, templates, plan.link)
         transport, nodes = plan.transport, plan.nodes
-        is_in_place = not config.delays(step) and fitting.sum_in_place(
+        is_in_place = not config.defers(step) and fitting.sum_in_place(
             buckets, templates, transport
         )
         with_owners = len(buckets) - fitting.count_without_owners(buckets, len(nodes), plan.link)
@@ -290,8 +283,33 @@ class Planner:
         self._built = self._residuals.exchanges
         self._built_specs = specs
         if not transport.is_node:
-            self._meter.describe(self._built, config, waiter.transport.size, plan.link)
+            self._meter.describe(self._built, config, transport.size, plan.link)
         return self._built
+
+    def share_measurements(self, step: Step) -> None:
+        """Call it when a step is launched. It starts to gather the timings that `auto` needs."""
+        if self.inputs.guard.has_measured:
+            self.inputs.guard.send_to_host()
+        if self._autotuner is not None and step.all_present:
+            self._autotuner.ask(step.waiter)
+
+    def choose_next_method(self, waiter: Waiter) -> None:
+        """Lets `auto` choose from the timings that were shared. It may wait for them."""
+        if self._autotuner is not None:
+            with self._meter.charging("wait", "choice of method"):
+                self._autotuner.hear(waiter)
+
+    def learn_from(self, step: Step, sample: Sample | None) -> None:
+        """Takes what a finished step has shown: sparse tensors, its timings and its norms."""
+        if step.found_sparse:
+            self.sparse.update(step.found_sparse)
+            self.outdate()
+        if self._autotuner is not None:
+            self.position.settings[LEVEL] = self._autotuner.level
+            if sample is not None:
+                self._autotuner.add(sample)
+        if self.inputs.guard.has_measured:
+            self.inputs.guard.judge()
 
     def _masks(self) -> dict[str, bool]:
         """Whether each matrix has a mask, for those that the ranks have looked at."""
@@ -314,8 +332,10 @@ class Planner:
 
     def _use(self, config: Config, plan: Plan, templates: Mapping[str, Tensor]) -> None:
         self.config = config
-        self.lossy = config.lossy_specs({n: templates[n] for names in plan.buckets for n in names})
-        self.inputs.follow(config, self.lossy, plan.nodes, self.position.settings)
+        self.lossy_specs = config.lossy_specs(
+            {n: templates[n] for names in plan.buckets for n in names}
+        )
+        self.inputs.follow(config, self.lossy_specs, plan.nodes, self.position.settings)
 
 
 def _signature_of(templates: Mapping[str, Tensor]) -> dict[str, tuple[object, ...]]:

@@ -1,59 +1,76 @@
-"""Reduces named tensors over the ranks, step after step.
+"""The reducer, which takes named tensors and replaces them with their sum or mean over the ranks.
 
-    engine.begin(tensors)
-    engine.offer(name)      # for each tensor that is final early, so that it can leave
-    engine.reduce()         # all now hold the result
-    engine.commit()         # or discard(), if the result will not be used
-    engine.end_step()
+A step is:
 
-Only `reduce`, `settle` and the methods that say so may wait for the peers.
+    reducer.begin(tensors)
+    reducer.mark_ready(name)   # for each tensor that is final early, so that it can be launched
+    reducer.finish()           # every tensor now holds the result
+    reducer.commit()           # or rollback(), if the result will not be used
+    reducer.end_step()
+
+Read `finish` for the order of a step. A method waits for the other ranks only if it says so.
 """
 
 import contextlib
 import dataclasses
 import enum
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import NamedTuple, TypedDict
 
 from torch import Tensor
 
-from hvd_sparse.allreduce.feedback import (
-    BASIS,
-    METHOD_ROLES,
-    MOMENTUM,
-    Feedback,
-    merged,
-    shared_checksum,
-    with_roles,
-)
-from hvd_sparse.allreduce.lowrank import Result
-from hvd_sparse.allreduce.residuals import Residuals
-from hvd_sparse.devices import HOST, Reading, device_of
+from hvd_sparse.allreduce.feedback import Feedback
+from hvd_sparse.codecs import Spec
+from hvd_sparse.devices import HOST
 from hvd_sparse.errors import StallError
 from hvd_sparse.reducer.config import Config
-from hvd_sparse.reducer.deferred import DelayedGradient, DelayState
-from hvd_sparse.reducer.guard import DiscardWatch
-from hvd_sparse.reducer.metrics import Meter, ring_bytes
+from hvd_sparse.reducer.error_feedback import ErrorFeedback
+from hvd_sparse.reducer.metrics import Meter, Stats, ring_bytes
 from hvd_sparse.reducer.plan import Plan
-from hvd_sparse.reducer.planner import LEVEL, MASKS, Planner, PlanState, Position
-from hvd_sparse.reducer.step import Round
+from hvd_sparse.reducer.planner import MASKS, Planner, Position
+from hvd_sparse.reducer.rules import Rules
+from hvd_sparse.reducer.step import Launched, Report, Status, Step
 from hvd_sparse.reducer.tensors import Tensors
 from hvd_sparse.transport.base import Transport
 from hvd_sparse.transport.wait import Waiter, advance_all, advance_next, shielded
 
 
-class StepState(enum.Enum):
-    """Where a step is. It passes through these in order, and ends in a commit or a discard."""
+class Result(NamedTuple):
+    """Describes what `finish` or `flush` has written into the tensors."""
 
+    is_compressed: bool = False  # the methods' recipes are in force
+    is_lossy: bool = False  # it has left residuals
+    is_late: bool = False  # it is the result of the step before, and this step's is deferred
+    is_finite: bool = True  # as far as anything has looked
+    is_checked: bool = True  # nothing looks at a sum in place
+    empty: Collection[str] = ()  # tensors whose zeros stand for no result at all
+
+    @property
+    def is_known_finite(self) -> bool:
+        return self.is_finite and self.is_checked
+
+
+class ReducerState(TypedDict):
+    """What a reducer needs to go on exactly as it would have."""
+
+    position: Position
+    order: list[str]  # of the tensors, which decides what each rank owns
+    feedback: Feedback
+
+
+class _Phase(enum.Enum):
     IDLE = enum.auto()
-    ACCUMULATING = enum.auto()  # the peers know nothing of it yet
-    SENDING = enum.auto()  # the roll call has counted this rank in
-    WAITING = enum.auto()  # all has left that this step will wait for
-    REDUCED = enum.auto()  # the residuals hold a part of tensors that nobody has used yet
+    PENDING = enum.auto()  # between `begin` and `finish`
+    REDUCED = enum.auto()  # until `commit` or `rollback`
 
 
 class Reducer:
-    """One stream of reductions. With no transport, or as the only rank, it sends nothing."""
+    """Reduces one set of tensors, step after step. As the only rank, it sends nothing.
+
+    `count_steps` gives the caller's own count of its steps, which tells a resumed job whether its
+    warm-up is over.
+    """
 
     def __init__(
         self,
@@ -62,426 +79,451 @@ class Reducer:
         count_steps: Callable[[], int | None] = lambda: None,
         meter: Meter | None = None,
     ) -> None:
-        self.transport = transport
-        self.made_at_ns = time.monotonic_ns()
-        self.state = StepState.IDLE
-        self.meter = meter or Meter(transport)
-        self.residuals = Residuals()
-        self.delayed = DelayedGradient(self.meter)
-        self.planner = Planner(config, self.residuals, self.meter, count_steps)
-        self.tensors = Tensors({}, {})
-        self.round: Round | None = None
-        self.has_scaler = False  # on this rank, which will skip a step that overflows
-        self.skips_overflows = False  # all ranks said so, in the latest step
-        self._rescalings: list[tuple[Reading, tuple[str, ...] | None]] = []  # wait for `settle`
-        # Of the latest result.
-        self.is_lossy = False  # whether it left residuals
-        self.is_compressed = False
-        self.is_finite = True  # as far as anything has looked
-        self._is_checked = True
-        self.empty: list[str] = []  # tensors whose zeros stand for no result at all
-        self._discards = DiscardWatch()
+        self._transport = transport
+        self._made_at_ns = time.monotonic_ns()
+        self._meter = meter or Meter(transport)
+        self._feedback = ErrorFeedback(self._meter)
+        self._planner = Planner(config, self._feedback.residuals, self._meter, count_steps)
+        self._phase = _Phase.IDLE
+        self._tensors = Tensors({}, {})
+        self._step: Step | None = None  # once the other ranks have been told of it
+        self._result = Result()
+        self._skips_overflow = False  # this rank's caller
+        self._all_skip_overflow = False  # as the latest status said
 
-    @property
-    def is_alone(self) -> bool:
-        return self.transport is None or (self.transport.size == 1 and not self.transport.rehearses)
+    # A step.
 
-    @property
-    def is_pending(self) -> bool:
-        return self.state not in (StepState.IDLE, StepState.REDUCED)
+    def begin(
+        self,
+        tensors: Tensors,
+        *,
+        learning_rates: Mapping[str, float] | None = None,
+        skips_overflow: bool = False,
+    ) -> None:
+        """Begins a step. Only a method with `rescale=lr` needs the `learning_rates`.
 
-    @property
-    def is_known_finite(self) -> bool:
-        return self.is_finite and self._is_checked
+        `skips_overflow` promises that a result with inf or NaN will not be used, which saves an
+        uncompressed allreduce.
+        """
+        self._phase = _Phase.PENDING
+        self._tensors = tensors
+        self._skips_overflow = skips_overflow
+        self._planner.inputs.learning_rates = learning_rates or {}
 
-    @property
-    def expects_commit(self) -> bool:
-        """Whether a result is undecided, in a script that does not keep discarding them."""
-        return self.state is StepState.REDUCED and not self._discards.is_habit(self.meter.steps)
-
-    def waiter(self) -> Waiter:
-        assert self.transport is not None
-        return Waiter(self.transport, self.planner.config.timeout_s, self.planner.position.step)
-
-    def begin(self, tensors: Tensors, rates: Mapping[str, float] | None = None) -> None:
-        """Discards a result that was not committed. `rescale=lr` needs the learning `rates`."""
-        self.discard()
-        self.state = StepState.ACCUMULATING
-        self.tensors = self.round.tensors if self.round else tensors
-        self.planner.inputs.rates = rates or {}
-
-    def open(self) -> Round | None:
-        """Starts the roll call, unless there is no plan yet, when nothing can leave early."""
-        if self.round is None and self.planner.state is not PlanState.NONE:
+    def announce(self) -> None:
+        """Starts the status allreduce early. Without a plan, it has to wait for `finish`."""
+        if self._step is None and self._planner.plan is not None:
             with shielded():
-                current = self._open(self.tensors)
-                self.state = StepState.SENDING
-                if self.planner.state is PlanState.CURRENT and not self.planner.config.staleness:
-                    current.assign(self.planner.exchanges(current.waiter, self.tensors.templates))
-        return self.round
+                step = self._open(self._tensors)
+                if self._planner.is_current and not self.config.defers_results:
+                    step.assign(self._planner.buckets(self._tensors.templates))
 
-    def offer(self, name: str) -> None:
-        """On torch.distributed's NCCL, it waits once a step for the peers to begin theirs."""
-        if (current := self.open()) is not None:
-            current.offer(name)
-            if current.must_wait_for_status:
+    def mark_ready(self, name: str) -> None:
+        """Takes a tensor as final, and launches its bucket if that is now complete.
+
+        It never waits, except on torch.distributed's NCCL, once a step, for the status.
+        """
+        self.announce()
+        if (step := self._step) is not None:
+            step.mark_ready(name)
+            if step.must_wait_for_status:
                 with self._resumably():
-                    current.wait_for_status()
-                current.start_complete_buckets()
+                    step.wait_for_status()
+                step.launch_complete_buckets()
 
     def poll(self) -> None:
-        """For every hook. On a GPU hooks are microseconds apart, so each looks at one bucket."""
-        plan = self.planner.plan
+        """Advances the launched buckets, or just one on a GPU, where hooks come very often."""
+        plan = self._planner.plan
         if plan is not None and plan.device.is_async:
             advance_next()
         else:
             advance_all()
 
-    def meet(self, tensors: Tensors) -> Plan:
-        """Needs every rank, and waits. Agrees on a plan now, and not in the first step."""
-        self._abandon()
-        self.tensors = tensors
-        with self._resumably():
-            (current := self._open(tensors)).wait_for_status()
-            self._agree(current)
-        self.round = None
-        assert self.planner.plan is not None
-        return self.planner.plan
+    def finish(
+        self, *, is_present: bool = True, divides_by_present: bool = False, stands_for: int = 1
+    ) -> Result:
+        """Waits until every tensor holds the result. After Ctrl-C or a stall, call it again.
 
-    def reduce(
-        self, *, is_present: bool = True, divides_by_present: bool = False, steps: int = 1
-    ) -> None:
-        """After Ctrl-C or a `StallError`, another call goes on waiting.
-
-        A rank that is not present only serves the others' step, with zeros. The tensors stand for
-        the gradients of so many `steps`.
+        A rank that is not present has joined, and only serves the others' step with zeros. The
+        statistics count the tensors as `stands_for` uncompressed allreduces.
         """
         with self._resumably():
             if self.is_alone:
-                self._reduce_alone()
-                return
-            current = self.round or self._open(self.tensors, is_present=is_present)
-            if self.state is not StepState.WAITING:
-                self.state = StepState.SENDING
-                self._send(current, divides_by_present=divides_by_present)
-                self.state = StepState.WAITING
-            current.finish(skips_overflows=self.skips_overflows)
-            if (tuner := self.planner.autotuner) is not None:
-                with self.meter.charging("wait", "choice of method"):
-                    tuner.hear(current.waiter)
-            self._conclude(current, steps)
+                return self._conclude(self._reduce_alone())
+            step = self._step or self._open(self._tensors, is_present=is_present)
+            if not step.is_fully_launched:  # a second call goes straight on to the wait
+                # 1. Are all ranks here, at one step, and content with the plan?
+                status = self._wait_for_status(step)
+                # 2. A step that was deferred must complete before its buckets are used again.
+                self.settle()
+                self._all_skip_overflow = status.all_skip_overflow
+                # 3. Choose this step's buckets.
+                if not status.all_present:
+                    self._planner.outdate()
+                    step.go_without_buckets(divides_by_present=divides_by_present)
+                else:
+                    if status.wants_agreement:
+                        self._agree(step)
+                    elif not status.is_in_step:
+                        raise step.out_of_step()
+                    if not step.has_launched_buckets:
+                        step.assign(self._planner.buckets(step.tensors.templates))
+                # 4. Launch what `mark_ready` has not.
+                step.launch_the_rest()
+                self._planner.share_measurements(step)
+            # 5. Wait for the buckets, and decode them into the tensors.
+            step.wait_and_write(skips_overflow=self._all_skip_overflow)
+            self._planner.choose_next_method(step.waiter)
+            # 6. If results are deferred, launch only now, and write the previous step's result.
+            result = self._exchange_deferred(step)
+            self._account_for(step, result, stands_for)
+            return self._conclude(result)
+
+    def commit(self) -> None:
+        """Says that the result is used, so that the residuals which it left are kept."""
+        if self._phase is _Phase.REDUCED:
+            self._phase = _Phase.IDLE
+
+    def rollback(self, names: Collection[str] | None = None) -> None:
+        """Says that the result is dropped, so that no part of it arrives later as a residual."""
+        if names is not None:
+            self.settle()
+            self._feedback.scale_each(dict.fromkeys(names, 0.0))
+        elif self._phase is _Phase.REDUCED:
+            self._phase = _Phase.IDLE
+            self._feedback.clear()
+            self._discards += self._result.is_known_finite and not self.is_alone
+
+    _discards = 0
+
+    @property
+    def expects_commit(self) -> bool:
+        return self.has_result and self._discards < max(1, self._meter.steps / 20)
+
+    def abort(self) -> None:
+        """Ends a step that was begun, with no result. The other ranks must abort theirs too."""
+        if (step := self._step) is not None:
+            if step.buckets:
+                self._feedback.residuals.replace({})
+            step.run_out()
+            self._step = None
+            self._planner.forget()
+        if self.is_pending:
+            self._phase = _Phase.IDLE
+
+    def end_step(self) -> None:
+        """Counts a step of the caller's, which may have taken several reductions."""
+        position = self._planner.position
+        self._meter.stepped(position.step)
+        position.step += 1
+
+    # What a caller may know.
+
+    @property
+    def transport(self) -> Transport | None:
+        return self._transport
+
+    @property
+    def config(self) -> Config:
+        return self._planner.config
+
+    @property
+    def plan(self) -> Plan | None:
+        return self._planner.plan
+
+    @property
+    def position(self) -> Position:
+        return self._planner.position
+
+    @property
+    def order(self) -> list[str]:
+        return self._planner.order
+
+    @property
+    def lossy_specs(self) -> Mapping[str, Spec]:
+        """The methods that lose something, by tensor. It is a new mapping whenever they change."""
+        return self._planner.lossy_specs
+
+    @property
+    def meter(self) -> Meter:
+        return self._meter
+
+    @property
+    def made_at_ns(self) -> int:
+        return self._made_at_ns
+
+    @property
+    def result(self) -> Result:
+        return self._result
+
+    @property
+    def is_alone(self) -> bool:
+        transport = self._transport
+        return transport is None or (transport.size == 1 and not transport.rehearses)
+
+    @property
+    def is_pending(self) -> bool:
+        """Whether a step has begun and not finished."""
+        return self._phase is _Phase.PENDING
+
+    @property
+    def is_announced(self) -> bool:
+        """Whether the other ranks count on this one to finish a step."""
+        return self._step is not None
+
+    @property
+    def has_result(self) -> bool:
+        """Whether a result awaits `commit` or `rollback`."""
+        return self._phase is _Phase.REDUCED
+
+    @property
+    def has_deferred(self) -> bool:
+        return self._feedback.deferred.exists
+
+    @property
+    def has_feedback(self) -> bool:
+        return self.has_deferred or bool(self._feedback.residuals.pieces())
+
+    def launched(self) -> Launched:
+        return self._step.launched() if self._step else Launched()
+
+    def only_reads(self, name: str) -> bool:
+        """Whether this tensor would stay as it is between `mark_ready` and `finish`."""
+        return self._step is not None and self._step.only_reads(name)
+
+    def counted_steps(self) -> int:
+        return self._planner.counted_steps()
+
+    def next_config(self, templates: Mapping[str, Tensor]) -> Config:
+        return self._planner.next_config(templates)
+
+    def waiter(self) -> Waiter:
+        """Returns what waits for the caller's own collectives, with this reducer's timeout."""
+        assert self._transport is not None
+        return Waiter(self._transport, self.config.timeout_s, self.position.step)
+
+    def stats(self) -> Stats:
+        return self._meter.stats(self._feedback.residuals.pieces())
+
+    # Between steps.
+
+    def agree(self, tensors: Tensors) -> Plan:
+        """Agrees on a plan now, and not in the first step. It needs every rank, and waits."""
+        self._abandon()
+        with self._resumably():
+            (step := self._open(tensors)).wait_for_status()
+            plan = self._agree(step)
+        self._step = None
+        return plan
 
     def is_held_by_all(self, tensors: Tensors, checksum: int, *, if_only_rank: bool) -> bool:
         """Waits, and tells whether all ranks that are present have tensors with this checksum.
 
-        It asks through the next step's roll call, which a peer may have begun. So after a no, that
-        step must follow.
+        It asks through the next step's status allreduce, which another rank may have begun. So if
+        the answer is no, that step must follow, with the same `tensors`.
         """
         with self._resumably():
-            found = (self.round or self._open(tensors, checksum=checksum)).wait_for_status()
-        is_held = found.has_same_checksum if found.present > 1 else if_only_rank
+            status = (self._step or self._open(tensors, checksum=checksum)).wait_for_status()
+        is_held = status.has_same_checksum if status.present > 1 else if_only_rank
         if is_held:
-            self.round = None
+            self._step = None
         return is_held
 
-    def commit(self) -> None:
-        if self.state is StepState.REDUCED:
-            self.state = StepState.IDLE
+    def settle(self, *, before_join: bool = False) -> None:
+        """Waits for a deferred result that is in flight.
 
-    def discard(self) -> None:
-        """Keeps the latest result from ever reaching the weights through the feedback."""
-        if self.state is StepState.REDUCED:
-            self.state = StepState.IDLE
-            with shielded():
-                self._void()
-            if self.is_known_finite and not self.is_alone:
-                staleness = self.planner.config.staleness
-                self._discards.add(self.meter.steps, self.planner.lossy.values(), staleness)
+        Before a join it does not complete one that has overflowed, since the other ranks may be
+        unable to help until this one has joined.
+        """
+        self._all_skip_overflow |= before_join
+        if self._feedback.deferred.is_in_flight:
+            with self._resumably():
+                self._feedback.settle(skips_overflow=self._all_skip_overflow)
 
-    def discard_some(self, names: Collection[str]) -> None:
-        """After a commit, takes it back for these tensors. It waits."""
+    def flush(self, tensors: Tensors) -> Result | None:
+        """In place of a step, waits for the deferred result and writes it, if there is one."""
+        assert not self.is_pending
         self.settle()
         with shielded():
-            self._follow(dict.fromkeys(names, 0.0))
+            if not (late := self._feedback.take_deferred(tensors.templates)):
+                return None
+            present = [name for name in tensors.templates if tensors.get(name) is not None]
+            is_finite, empty = self._feedback.deferred.deliver(late, tensors, present)
+            return self._conclude(Result(True, True, False, is_finite, True, empty))
 
-    def go_back(self) -> None:
-        """Drops all that is left of steps that the script has undone, and has the peers do so."""
-        with shielded():
-            self._void()
-        self.planner.went_back = True
-        self.planner.outdate()
+    def deferred_checksum(self) -> int | None:
+        """Returns a checksum of the deferred result, or None if there is none. It may wait."""
+        self.settle()
+        return self._feedback.deferred_checksum()
 
-    def give_back(self, means: Mapping[str, Tensor]) -> None:
-        """Returns averages that nobody could use to the feedback. Every rank must pass the same."""
-        with shielded():
-            if self.delayed.in_flight is None:
-                self.residuals.add(means)
-            else:  # lowrank's second phase has yet to read the residuals
-                self.delayed.given_back.append({name: mean.clone() for name, mean in means.items()})
+    def drop_deferred(self) -> None:
+        self._feedback.drop_deferred()
 
-    def rescale(self, factors: Tensor, names: tuple[str, ...] | None = None) -> None:
-        """Multiplies the residuals, as the script did the result, by a factor for each name.
+    def add_residuals(self, values: Mapping[str, Tensor]) -> None:
+        """Takes back results that the caller could not use. Every rank must pass the same."""
+        self._feedback.add_residuals(values)
+
+    def scale_residuals(self, factors: Tensor, names: tuple[str, ...] | None = None) -> None:
+        """Multiplies the residuals by a factor for each name, as the caller did the result.
 
         With no names, one factor tells how much larger all inputs will be from now on.
         """
-        device = device_of(factors.device)
-        with shielded():
-            if device.is_async and self.delayed.state is DelayState.EMPTY:
-                self.residuals.scale_on_device(factors, names)
-                return
-            self._rescalings.append((device.read(factors), names))
-            if self.delayed.in_flight is None:
-                self._apply_rescalings()
+        self._feedback.scale(factors, names)
 
-    def end_step(self) -> None:
-        self.meter.stepped(self.planner.position.step)
-        self.planner.position.step += 1
+    def clear_residuals(self, names: Collection[str]) -> None:
+        self._feedback.scale_each(dict.fromkeys(names, 0.0))
 
-    def settle(self) -> None:
-        """Waits for a delayed gradient that is in flight."""
-        if self.delayed.in_flight is not None:
-            with self._resumably():
-                is_finite = self.delayed.wait(skips_overflows=self.skips_overflows)
-                while self.delayed.given_back:
-                    self.residuals.add(self.delayed.given_back.pop(0))
-                if self.skips_overflows and not is_finite:
-                    self.residuals.clear()
-                self._apply_rescalings()
-                if self.delayed.state is DelayState.VOID:
-                    self._void()
+    def clear_on_all_ranks(self) -> None:
+        """Drops all that is left of earlier steps. The other ranks follow at their next step."""
+        self._feedback.clear()
+        self._planner.clears_feedback = True
+        self._planner.outdate()
 
-    def flush(self, tensors: Tensors) -> bool:
-        """Waits. Writes the delayed gradient over the tensors, and tells whether there was one."""
-        if self.delayed.state is DelayState.EMPTY:
-            return False
-        if self.is_pending:
-            raise RuntimeError(
-                "flush() was called after backward(). Call it after step(), and before the next"
-                " backward()."
-            )
-        self.discard()
-        self.settle()
-        with shielded():
-            if not (results := self.delayed.take(tensors.templates)):
-                return False
-            self.tensors = tensors
-            present = [name for name in tensors.templates if tensors.get(name) is not None]
-            self.is_finite = self._deliver(results, present)
-            if self.skips_overflows and not self.is_finite:
-                self._void()
-        self.is_compressed = self.is_lossy = True
-        self.state = StepState.REDUCED
-        return True
+    def start_afresh(self) -> None:
+        """Drops the state that was loaded, before any step has used it."""
+        self._feedback.load_state_dict({})
+        self.go_to(Position())
 
-    def delayed_checksum(self) -> int | None:
-        """After `settle`."""
-        with shielded():
-            held = self.delayed.feedback()
-        return shared_checksum(held) if held else None
+    def expect_sparse(self, names: Collection[str]) -> None:
+        """Names tensors whose results must be sparse, even where this rank has no tensor."""
+        self._planner.sparse = dict.fromkeys(names, 1) | self._planner.sparse
 
-    def saved_state(self) -> tuple[list[str], Feedback]:
-        """Waits. Returns the order of the tensors, which fixes who owns what, and the feedback."""
-        self.settle()
-        if self.state is StepState.REDUCED:  # whoever resumes will never commit it
-            return self.planner.order, {}
-        with shielded():
-            return self.planner.order, merged(self.residuals.pieces(), self.delayed.feedback())
+    def recount(self) -> None:
+        """Says that `count_steps` may have jumped, as after the load of a checkpoint."""
+        self._planner.recount()
 
-    def restore(self, position: Position, order: list[str], feedback: Feedback) -> None:
-        if self.round is not None:
-            self.drop_step()
-        self.commit()
-        with shielded():
-            self.residuals.replace(with_roles(feedback, *METHOD_ROLES))
-            self.delayed.replace(feedback)
-            self._rescalings = []
-        self.planner.restore(position, order)
+    def go_to(self, position: Position) -> None:
+        self._planner.go_to(position)
 
-    def take_over(self, earlier: "Reducer", *, keeps_step: bool) -> None:
-        """Waits. Inherits the feedback of an engine that this one replaces."""
-        order, feedback = earlier.saved_state()
-        before = earlier.planner.position
-        settings = {MASKS: before.settings[MASKS]} if MASKS in before.settings else {}
-        position = dataclasses.replace(before if keeps_step else Position(), settings=settings)
-        self.restore(position, order, feedback)
-        self.planner.signature = earlier.planner.signature
-
-    def drop_step(self) -> None:
-        """Ends a step that was begun, with no result. The peers must drop theirs too."""
-        if (current := self.round) is not None:
-            if current.exchanges:
-                work = current.run_out()
-                self.residuals.replace({})
-                if current.waiter.transport.is_ordered or current.is_in_place:
-                    work.wait()
-                for device in {device_of(exchange.device) for exchange in current.exchanges}:
-                    device.follow(device.side)  # the script may now write to its tensors
-            current.abandon()
-            self.round = None
-            self.planner.forget()
-        if self.is_pending:
-            self.state = StepState.IDLE
+    def set_compression(self, rules: Rules) -> None:
+        self._planner.set_rules(rules)
 
     def set_transport(self, transport: Transport | None) -> None:
         self._abandon()
-        self.transport = transport
+        self._transport = transport
 
-    def _open(self, tensors: Tensors, *, is_present: bool = True, checksum: int = 0) -> Round:
-        if self.planner.config.staleness:
-            self.delayed.drive()
-        self.round = Round(
+    def state_dict(self) -> ReducerState:
+        """Returns views, and not copies. It waits for a deferred result.
+
+        Whoever loads the state will never commit a result that is undecided now, so that result
+        is left out.
+        """
+        feedback: Feedback = {}
+        if self._step is None:  # buckets in flight are writing to the residuals
+            self.settle()
+            feedback = {} if self.has_result else self._feedback.state_dict()
+        return {"position": self.position, "order": self._planner.order, "feedback": feedback}
+
+    def load_state_dict(self, state: ReducerState) -> None:
+        if self._step is not None:
+            self.abort()
+        self.commit()
+        self._feedback.load_state_dict(state["feedback"])
+        self._planner.restore(state["position"], state["order"])
+
+    def take_over(self, earlier: "Reducer", *, keeps_step: bool) -> None:
+        """Inherits the error feedback of a reducer that this one replaces. It may wait."""
+        state = earlier.state_dict()
+        before = state["position"]
+        settings = {MASKS: before.settings[MASKS]} if MASKS in before.settings else {}
+        position = dataclasses.replace(before if keeps_step else Position(), settings=settings)
+        self.load_state_dict({**state, "position": position})
+        self._planner.signature = earlier._planner.signature
+
+    # The parts of `finish`.
+
+    def _open(self, tensors: Tensors, *, is_present: bool = True, checksum: int = 0) -> Step:
+        """Makes a step, which starts its status allreduce."""
+        planner = self._planner
+        if self._feedback.deferred.is_in_flight:
+            self._feedback.deferred.drive()
+        planner.check(tensors.templates)
+        self._step = Step(
             self.waiter(),
             tensors,
-            self.planner,
-            self.meter,
-            is_present=is_present,
-            checksum=checksum,
-            has_scaler=self.has_scaler,
+            planner.plan,
+            planner.config,
+            self._meter,
+            Report(is_present, not planner.is_current, checksum, self._skips_overflow),
+            early_groups=planner.uncompressed_groups(tensors.templates),
+            prepare=planner.inputs.prepare,
         )
-        return self.round
+        return self._step
 
-    def _send(self, current: Round, *, divides_by_present: bool) -> None:
-        planner = self.planner
-        self.meter.begins_to_wait(planner.plan.device if planner.plan else HOST)
-        current.start_groups()
-        found = current.wait_for_status()
-        self.settle()
-        self.skips_overflows = found.have_scalers
-        are_all_present = found.present == current.waiter.transport.size
-        if not are_all_present:
-            planner.outdate()
-            if divides_by_present:
-                current.scale = 1 / found.present
-        elif found.wants_agreement:
-            self._agree(current)
-        elif not found.is_in_step:
-            raise current.out_of_step()
-        if are_all_present and not current.in_flight:
-            current.assign(planner.exchanges(current.waiter, self.tensors.templates))
-        delays = planner.config.delays(current.waiter.step)
-        current.start_the_rest(are_all_present=are_all_present, delays=delays)
-        if are_all_present and planner.autotuner is not None:
-            planner.autotuner.ask(current.waiter)
-        self.is_compressed = are_all_present and planner.config.compresses(current.waiter.step)
-        entries = (entry for exchange in current.exchanges for entry in exchange.entries)
-        self.is_lossy = not all(entry.spec.lossless for entry in entries)
+    def _wait_for_status(self, step: Step) -> Status:
+        self._meter.begins_to_wait(self.plan.device if self.plan else HOST)
+        step.launch_early_groups()
+        return step.wait_for_status()
 
-    def _agree(self, current: Round) -> None:
-        planner, tensors = self.planner, self.tensors
-        for name in tensors.templates:
-            if (tensor := tensors.get(name)) is not None and tensor.is_sparse:
-                planner.sparse[name] = tensor.sparse_dim()
-        checksum = shared_checksum(merged(self.residuals.pieces(), self.delayed.feedback()))
+    def _agree(self, step: Step) -> Plan:
+        """Agrees on a new plan. Nothing can resume an agreement, so any error abandons the step."""
+        feedback, tensors = self._feedback, step.tensors
         try:
-            plan = planner.agree(current.waiter, tensors, checksum)
+            plan = self._planner.agree(step.waiter, tensors, feedback.shared_checksum())
         except BaseException:
             self._abandon()
             raise
-        current.waiter = dataclasses.replace(current.waiter, step=plan.step)
-        if plan.went_back:
-            self._void()
+        step.follow(plan, self.config)
+        if plan.clears_feedback:
+            feedback.clear()
         if plan.shared_state_differs:
-            self.delayed.replace({})
-        # The transport's own allreduce keeps no feedback, so it takes at once what a bucket left.
+            feedback.drop_deferred()
+        # The transport's own allreduce keeps no residual, so it sends at once what a bucket left.
         uncompressed = {name for group in plan.uncompressed for name in group}
-        self.residuals.add_unsent_to(uncompressed - current.started, tensors.dense)
+        feedback.residuals.add_unsent_to(uncompressed - step.launched().names, tensors.dense)
+        return plan
 
-    def _conclude(self, current: Round, steps: int) -> None:
-        """Nothing here waits, so no interrupt can split it."""
-        planner, templates = self.planner, self.tensors.templates
-        self.is_finite = current.is_finite
-        self._is_checked = not current.is_in_place
-        self.empty = []
-        delays = planner.config.delays(current.waiter.step)
-        if delays or self.delayed.state is not DelayState.EMPTY:
-            # The new tensors leave first, so that decoding the old ones overlaps with them.
-            results = self.delayed.take(templates)
-            sent = current.start_delayed() if delays else []
-            if sent:
-                assert planner.plan is not None
-                # Horovod alone counts the calls that later phases would make.
-                waiter = current.waiter
-                holds_back = not (waiter.transport.is_ordered or planner.plan.is_direct)
-                self.delayed.hold(sent, templates, waiter, current.scale, holds_back=holds_back)
-            self.is_finite &= self._deliver(results, [n for bucket in sent for n in bucket.names])
-        if self.skips_overflows and not self.is_finite:
-            self._void()
-        if current.found_sparse:
-            planner.sparse.update(current.found_sparse)
-            planner.outdate()
-        self._account_for(current, steps)
-        self.round = None
-        self.state = StepState.REDUCED
-        if planner.inputs.guard.has_measured:
-            planner.inputs.guard.judge()
-
-    def _account_for(self, current: Round, steps: int) -> None:
-        transport, planner = current.waiter.transport, self.planner
-        if transport.is_node:
-            self.meter.summed_within_node()
-            return
-        dense = ring_bytes(
-            sum(like.nbytes for like in self.tensors.templates.values()), transport.size
+    def _exchange_deferred(self, step: Step) -> Result:
+        """Defers this step's buckets if it should, and writes any earlier step's result."""
+        deferred, templates = self._feedback.deferred, step.tensors.templates
+        is_finite, empty = step.is_finite, set[str]()
+        if step.defers or deferred.exists:
+            late = self._feedback.take_deferred(templates)
+            # The new buckets are launched first, so that decoding the old ones overlaps with them.
+            buckets = step.launch_deferred()
+            self._planner.inputs.guard.send_to_host()
+            if buckets:
+                deferred.hold(buckets, templates, step.waiter, step.scale)
+                if step.may_run_on:
+                    deferred.drive()
+            replaced = [name for bucket in buckets for name in bucket.names]
+            is_late_finite, empty = deferred.deliver(late, step.tensors, replaced)
+            is_finite &= is_late_finite
+        return Result(
+            is_compressed=step.is_compressed,
+            is_lossy=step.is_lossy,
+            is_late=step.defers,
+            is_finite=is_finite,
+            is_checked=not step.is_in_place,
+            empty=empty,
         )
-        sample = self.meter.reduced(current.bytes_sent, steps * dense, current.collectives)
-        if (tuner := planner.autotuner) is not None:
-            planner.position.settings[LEVEL] = tuner.level
-            if self.is_compressed:
-                tuner.add(sample)
 
-    def _deliver(self, results: Sequence[Result], replaced: Sequence[str]) -> bool:
-        served = {name for result in results for name in result.names}
-        self.empty = [name for name in replaced if name not in served]
-        for name in self.empty:
-            tensor = self.tensors.get(name)
-            (
-                tensor if tensor is not None and tensor.is_sparse else self.tensors.dense(name)
-            ).zero_()
-        return self.delayed.deliver(results, self.tensors, set(replaced))
-
-    def _reduce_alone(self) -> None:
-        """One rank has no exchange, so it applies at once what a larger job left unsent."""
-        self.residuals.add_unsent_to(self.tensors.templates, self.tensors.dense)
-        self.residuals.replace(with_roles(self.residuals.pieces(), MOMENTUM, BASIS))
-        self._deliver(self.delayed.take(self.tensors.templates), ())
-        self.is_compressed = self.is_lossy = False
-        self.state = StepState.REDUCED
-
-    def _apply_rescalings(self) -> None:
-        rescalings, self._rescalings = self._rescalings, []
-        for reading, names in rescalings:
-            factors = reading.value().view(-1).tolist()
-            if all(factor == 1 for factor in factors):
-                continue
-            if names is not None:
-                self._follow(dict(zip(names, factors, strict=True)))
-                continue
-            self.residuals.scale(dict.fromkeys(self.residuals.pieces(), factors[0]))
-            for (piece,) in self.delayed.feedback().values():
-                piece.values.mul_(factors[0])
-
-    def _follow(self, factors: Mapping[str, float]) -> None:
-        """Follows the script's change of a result.
-
-        A delayed gradient must stay alike on all ranks, and only a factor of zero is sure to be. It
-        meets any other change itself, when the script sees it.
-        """
-        self.residuals.scale(factors)
-        if 0 in factors.values():
-            held = self.delayed.feedback()
-            self.delayed.replace({name: held[name] for name in held if factors.get(name) != 0})
-
-    def _void(self) -> None:
-        """Clears the residuals and the delayed gradient, as soon as nothing is writing to them."""
-        if self.delayed.in_flight is not None:
-            self.delayed.state = DelayState.VOID
+    def _account_for(self, step: Step, result: Result, stands_for: int) -> None:
+        transport, sample = step.waiter.transport, None
+        if transport.is_node:
+            self._meter.summed_within_node()
         else:
-            self.delayed.replace({})
-            self.residuals.clear()
+            size = sum(like.nbytes for like in step.tensors.templates.values())
+            dense_bytes = stands_for * ring_bytes(size, transport.size)
+            sample = self._meter.reduced(step.bytes_sent, dense_bytes, step.collectives)
+        self._planner.learn_from(step, sample if result.is_compressed else None)
+
+    def _reduce_alone(self) -> Result:
+        """Adds at once what a larger job left unsent, since one rank has nothing to compress."""
+        self._feedback.pay_out(self._tensors)
+        return Result()
+
+    def _conclude(self, result: Result) -> Result:
+        if self._all_skip_overflow and not result.is_finite and not self.is_alone:
+            self._feedback.clear()  # it is at a scale that has proved too large
+        self._step = None
+        self._tensors = Tensors({}, {})
+        self._phase, self._result = _Phase.REDUCED, result
+        return result
 
     @contextlib.contextmanager
     def _resumably(self) -> Iterator[None]:
-        """Ctrl-C and a timeout come only out of a wait, and leave all as it is."""
+        """Ctrl-C and a stall come only out of a wait, and leave all as it is. Others abandon."""
         with shielded():
             try:
                 yield
@@ -492,16 +534,14 @@ class Reducer:
                 raise
 
     def _abandon(self) -> None:
-        """Drops work that cannot finish. The next step starts from a new agreement."""
-        is_delayed = self.delayed.in_flight is not None
-        if is_delayed:
-            self.delayed.replace({})
-            self._rescalings = []
-        if is_delayed or (self.round is not None and self.round.in_flight):
-            self.residuals.replace({})
-        if self.round is not None:
-            self.round.abandon()
-            self.round = None
+        """Drops work that cannot finish. The next step starts with a new agreement."""
+        if self._feedback.deferred.is_in_flight:
+            self._feedback.load_state_dict({})
+        if (step := self._step) is not None:
+            if step.has_launched_buckets:
+                self._feedback.residuals.replace({})
+            step.abandon()
+            self._step = None
             if self.is_pending:
-                self.state = StepState.IDLE
-        self.planner.forget()
+                self._phase = _Phase.IDLE
+        self._planner.forget()

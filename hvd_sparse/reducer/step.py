@@ -1,11 +1,12 @@
 """The collectives of one step.
 
-A round opens with a roll call, which counts the ranks that are present and those that want a new
-agreement. Buckets leave only once it says that all are here, content, and at the same step.
+A step opens with a status allreduce, which counts the ranks that are present and those that want a
+new agreement. Buckets are launched only once it says that all are here, content, and at one step.
 """
 
+import dataclasses
 from collections import defaultdict, deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping, Set
 from typing import Any, NamedTuple
 
 import torch
@@ -17,106 +18,172 @@ from hvd_sparse.devices import Device, device_of
 from hvd_sparse.errors import DisagreementError, TransportError
 from hvd_sparse.reducer import uncompressed
 from hvd_sparse.reducer.background import Background, Unwanted
+from hvd_sparse.reducer.config import Config
 from hvd_sparse.reducer.metrics import Meter
 from hvd_sparse.reducer.overflow import Overflow
-from hvd_sparse.reducer.planner import Planner, PlanState
+from hvd_sparse.reducer.plan import Plan
 from hvd_sparse.reducer.tensors import Tensors
 from hvd_sparse.transport import wait
 from hvd_sparse.transport.direct import TcpStatusAllreduce
 from hvd_sparse.transport.handshake import StatusAllreduce, digest32, gather_json
 
-# Until an engine has a plan it communicates only while the script waits, so all can share this.
+# Until a reducer has a plan it communicates only while the script waits, so all can share this.
 FIRST_CHANNEL = "hvd_sparse.first"
 
 
-class Attendance(NamedTuple):
-    """What a roll call has found."""
+class Report(NamedTuple):
+    """What this rank says in the status allreduce."""
+
+    is_present: bool
+    wants_agreement: bool
+    checksum: int
+    skips_overflow: bool
+
+
+class Status(NamedTuple):
+    """What the status allreduce has found."""
 
     present: int
-    wants_agreement: bool
+    all_present: bool
+    wants_agreement: bool  # on any rank
     is_in_step: bool
     has_same_checksum: bool
-    have_scalers: bool
+    all_skip_overflow: bool
 
 
-class Round:
-    """Starts each bucket when its tensors are ready, and puts the results in their place."""
+class Launched(NamedTuple):
+    """The tensors that a step has taken so far."""
+
+    names: Set[str] = frozenset()
+    are_overwritten: bool = False  # by a sum in place
+    made_dense: Mapping[str, int] = {}  # sparse ones that the plan took for dense
+
+
+class Step:
+    """Launches each bucket when its tensors are ready, and puts the results in their place.
+
+    `early_groups` are uncompressed tensors that may be launched before the status is known.
+    `prepare` turns a bucket's tensors into its inputs, just before its launch.
+    """
 
     def __init__(
         self,
         waiter: wait.Waiter,
         tensors: Tensors,
-        planner: Planner,
+        plan: Plan | None,
+        config: Config,
         meter: Meter,
+        report: Report,
         *,
-        is_present: bool = True,
-        checksum: int = 0,
-        has_scaler: bool = False,
+        early_groups: list[list[str]],
+        prepare: Callable[[AnyBucket, list[Tensor], int], list[Tensor]],
     ) -> None:
         self.waiter = waiter
         self.tensors = tensors
-        self.scale = planner.config.scale_for(waiter.transport.size)
-        self.exchanges: list[AnyBucket] = []  # this step's buckets
-        self.in_flight: list[AnyBucket] = []  # those that have started
-        self.started: set[str] = set()
+        self.scale = config.scale_for(waiter.transport.size)
+        self.buckets: list[AnyBucket] = []
         self.found_sparse: dict[str, int] = {}  # tensors that turned out sparse, off the plan
+        self.all_present = True
+        self.is_fully_launched = False
         self.is_finite = True
         self.bytes_sent = 0
         self.collectives = 1
-        self._planner = planner
+        self._plan = plan
+        self._config = config
         self._meter = meter
+        self._prepare = prepare
+        self._in_flight: list[AnyBucket] = []
+        self._launched: set[str] = set()
         self._producers: dict[Device, set[Any]] = defaultdict(set)  # streams that made tensors
         self._transfers: deque[uncompressed.Transfer] = deque()
         self._checks: list[Check] = []  # of the buckets that are written
         self._has_judged = False
         self._overflow: Overflow | None = None
-        self._attendance: Attendance | None = None
+        self._status: Status | None = None
         self._has_failed = False
 
-        planner.check(tensors.templates)
         transport = waiter.transport
         # Where the order of the calls matters, these wait for the end of the step.
-        self._groups = (
-            [] if transport.is_ordered else planner.uncompressed_groups(tensors.templates)
-        )
-        # A rank in Horovod's join serves one device, and the roll call is on the host. So NCCL
+        self._groups = [] if transport.is_ordered else early_groups
+        # A rank in Horovod's join serves one device, and the status is on the host. So NCCL
         # gets nothing until all are known to be here.
         self._joins_on_host = transport.has_nccl and not transport.is_ordered
-        self._holds_groups = self._joins_on_host and bool(
-            planner.plan and planner.plan.device.is_async
-        )
+        self._holds_groups = self._joins_on_host and bool(plan and plan.device.is_async)
         self._due_groups: list[list[str]] = []
         self._group_of = {name: group for group in self._groups for name in group}
         self._awaited: dict[str, set[str]] = {}  # what each tensor's bucket or group still lacks
         self._await_together(self._groups)
         self._complete_buckets = 0
         # Only buckets depend on the step, and Gloo would abort on payloads of another size.
-        self._step_digest = digest32(waiter.step) if planner.plan and planner.plan.buckets else 0
-        self._checksum = checksum
+        self._step_digest = digest32(waiter.step) if plan and plan.buckets else 0
+        self._checksum = report.checksum
+        is_present = report.is_present
         self._status_allreduce = StatusAllreduce(
-            planner.plan.transport if planner.plan else transport,
+            plan.transport if plan else transport,
             f"{self._channel}.roll_call",
             (is_present, self._step_digest * is_present),
-            (planner.state is not PlanState.CURRENT, checksum),
+            (report.wants_agreement, report.checksum),
             # Ranks of any version must get through their first one, to compare their versions.
-            *([(is_present and has_scaler, 0)] if planner.plan else []),
+            *([(is_present and report.skips_overflow, 0)] if plan else []),
         ).collective
 
-    def assign(self, exchanges: list[AnyBucket]) -> None:
-        self.exchanges = exchanges
-        self._await_together(exchange.names for exchange in exchanges)
+    def follow(self, plan: Plan, config: Config) -> None:
+        """Takes a plan that the ranks have agreed on within this step."""
+        self._plan, self._config = plan, config
+        self.waiter = dataclasses.replace(self.waiter, step=plan.step)
+
+    def assign(self, buckets: list[AnyBucket]) -> None:
+        if buckets is not self.buckets:
+            self.buckets = buckets
+            self._await_together(bucket.names for bucket in buckets)
+
+    def go_without_buckets(self, *, divides_by_present: bool) -> None:
+        """Sends all uncompressed, since a rank that has joined can serve only an allreduce."""
+        self.all_present = False
+        self.buckets = []
+        if divides_by_present:
+            self.scale = 1 / self.wait_for_status().present
+
+    @property
+    def defers(self) -> bool:
+        """Whether only the next step will wait for the buckets."""
+        return self.all_present and self._config.defers(self.waiter.step)
+
+    @property
+    def may_run_on(self) -> bool:
+        """Whether deferred buckets may launch their later phases before the next step begins.
+
+        Horovod names a script's unnamed ops by counting all calls. Launching our later phases now
+        would shift that count on some ranks only.
+        """
+        return self.waiter.transport.is_ordered or bool(self._plan and self._plan.is_direct)
+
+    @property
+    def is_compressed(self) -> bool:
+        return self.all_present and self._config.compresses(self.waiter.step)
+
+    @property
+    def is_lossy(self) -> bool:
+        return not all(entry.spec.lossless for bucket in self.buckets for entry in bucket.entries)
+
+    @property
+    def has_launched_buckets(self) -> bool:
+        return bool(self._in_flight)
+
+    def launched(self) -> Launched:
+        return Launched(self._launched, self.is_in_place, self.found_sparse)
 
     @property
     def is_in_place(self) -> bool:
-        """Whether the buckets overwrite their tensors as soon as they leave, and check nothing."""
-        return bool(self.exchanges) and self.exchanges[0].is_in_place
+        """Whether the buckets overwrite their tensors as soon as they are launched, and check nothing."""
+        return bool(self.buckets) and self.buckets[0].is_in_place
 
     def only_reads(self, name: str) -> bool:
-        """Whether a tensor that is offered stays as it is until `finish`."""
+        """Whether a tensor that is marked ready stays as it is until `finish`."""
         return name in self._awaited and name not in self._group_of and not self.is_in_place
 
-    def offer(self, name: str) -> None:
-        """Takes a tensor as final, and starts whatever can leave now. It never waits."""
+    def mark_ready(self, name: str) -> None:
+        """Takes a tensor as final, and launches whatever it can. It never waits."""
         if (device := device_of(self.tensors.templates[name].device)).is_async:
             self._producers[device].add(device.stream())
         awaited = self._awaited.get(name, ())
@@ -128,45 +195,40 @@ class Round:
                 self._complete_buckets += 1
         # If it can, at once, and so in step with the script's own calls to Horovod on all ranks.
         if self._due_groups and (not self._holds_groups or self._may_send()):
-            self.start_groups(self._due_groups)
+            self._launch_groups(self._due_groups)
             self._due_groups = []
-        self.start_complete_buckets()
+        self.launch_complete_buckets()
 
-    def start_complete_buckets(self) -> None:
-        if self._complete_buckets > len(self.in_flight) and self._may_send():
+    def launch_complete_buckets(self) -> None:
+        if self._complete_buckets > len(self._in_flight) and self._may_send():
             with wait.shielded():
-                self._start_in_order()
+                self._launch_in_order()
 
     @property
     def must_wait_for_status(self) -> bool:
-        """Whether a bucket is complete that may not be left to start in some later hook.
+        """Whether a bucket is complete that may not be left to be launched in some later hook.
 
         NCCL can deadlock unless all ranks launch in one order, the model's own collectives
         included. Horovod sees to that itself. Under torch.distributed, timing must play no part.
         """
         transport = self.waiter.transport
-        is_due = self._attendance is None and self._complete_buckets > 0
+        is_due = self._status is None and self._complete_buckets > 0
         return is_due and transport.is_ordered and transport.has_nccl
 
-    def start_groups(self, groups: Iterable[list[str]] | None = None) -> None:
-        """By default starts all uncompressed groups, since another rank may have."""
-        if groups is None:
-            groups = [] if self._holds_groups else self._groups
-        for group in groups:
-            with torch.inference_mode(False):
-                for name in group:
-                    self._start_uncompressed(name, are_all_present=False)
+    def launch_early_groups(self) -> None:
+        """Launches all that need no status, since another rank may have launched any of them."""
+        if not self._holds_groups:
+            self._launch_groups(self._groups)
 
-    def wait_for_status(self) -> Attendance:
-        """Waits."""
-        if self._attendance is None:
+    def wait_for_status(self) -> Status:
+        if self._status is None:
             self._free_status_allreduce()
-            names = self.exchanges[0].names if self.exchanges else list(self.tensors.templates)
+            names = self.buckets[0].names if self.buckets else list(self.tensors.templates)
             with self._meter.charging("wait", "roll call"):
-                self._attendance = self._read(
+                self._status = self._read(
                     self.waiter.result(self._status_allreduce, names, "roll call")
                 )
-        return self._attendance
+        return self._status
 
     def out_of_step(self) -> DisagreementError:
         """Needs every rank, and waits."""
@@ -179,49 +241,46 @@ class Round:
             f" {OUT_OF_STEP_ADVICE}"
         )
 
-    def start_the_rest(self, *, are_all_present: bool, delays: bool) -> None:
-        """While a rank is absent, everything takes the allreduce, the only collective it serves."""
-        if not are_all_present:
-            self.exchanges = []
-        for exchange in () if delays else self.exchanges:
-            if exchange not in self.in_flight:
-                self._wait_for_room(exchange)
-                self._start_bucket(exchange).drive()
-        bucketed = (name for exchange in self.exchanges for name in exchange.names)
-        for name in sorted(self.tensors.templates.keys() - self.started - set(bucketed)):
-            self._start_uncompressed(name, are_all_present=are_all_present)
-        self._send_norms()
+    def launch_the_rest(self) -> None:
+        """Launches all that is left, but for buckets that are deferred."""
+        for bucket in () if self.defers else self.buckets:
+            if bucket not in self._in_flight:
+                self._wait_for_room(bucket)
+                self._launch_bucket(bucket).drive()
+        bucketed = (name for bucket in self.buckets for name in bucket.names)
+        for name in sorted(self.tensors.templates.keys() - self._launched - set(bucketed)):
+            self._launch_uncompressed(name, all_present=self.all_present)
+        self.is_fully_launched = True
 
-    def finish(self, *, skips_overflows: bool) -> None:
-        """Waits for all that has started, and writes the results."""
-        for exchange in self.in_flight[len(self._checks) :]:
-            self._meter.wait_for(exchange, self.waiter)
-            outputs = [self.tensors.dense(name) for name in exchange.names]
-            with self._meter.stage("decode", exchange):
-                self._checks.append(exchange.write(outputs, self.scale))
+    def wait_and_write(self, *, skips_overflow: bool) -> None:
+        """Waits for all that is launched, and writes the results. A second call goes on."""
+        for bucket in self._in_flight[len(self._checks) :]:
+            self._meter.wait_for(bucket, self.waiter)
+            outputs = [self.tensors.dense(name) for name in bucket.names]
+            with self._meter.stage("decode", bucket):
+                self._checks.append(bucket.write(outputs, self.scale))
         while self._transfers:
             with self._meter.charging("wait", "allreduce"):
                 self.bytes_sent += self._transfers[0].finish()
             self.collectives += len(self._transfers.popleft().collectives)
         if not self._has_judged:
-            if self.is_in_place and self._planner.autotuner is None:
-                self._meter.note_transits(self.in_flight)
+            if self.is_in_place and not self._is_timed:
+                self._meter.note_transits(self._in_flight)
             else:
-                self._meter.wait_for_devices(self.in_flight, self.waiter)
+                self._meter.wait_for_devices(self._in_flight, self.waiter)
             self.is_finite = all_finite(self._checks)
             self._has_judged = True
             if not self.is_finite:
-                pairs = zip(self.in_flight, self._checks, strict=True)
-                overflowed = (exchange for exchange, check in pairs if not check())
-                self._overflow = Overflow(overflowed, will_be_skipped=skips_overflows)
+                pairs = zip(self._in_flight, self._checks, strict=True)
+                overflowed = (bucket for bucket, check in pairs if not check())
+                self._overflow = Overflow(overflowed, will_be_skipped=skips_overflow)
         if self._overflow is not None:
             self._overflow.complete(self.waiter, self._meter, self.tensors.dense, self.scale)
 
-    def start_delayed(self) -> list[AnyBucket]:
-        """Starts the buckets that only the next step will wait for. Front layers go first."""
-        sent = [self._start_bucket(bucket, is_delayed=True) for bucket in reversed(self.exchanges)]
-        self._send_norms()
-        return sent
+    def launch_deferred(self) -> list[AnyBucket]:
+        """Launches the buckets that only the next step will wait for. Front layers go first."""
+        deferred = reversed(self.buckets) if self.defers else ()
+        return [self._launch_bucket(bucket, is_deferred=True) for bucket in deferred]
 
     def abandon(self) -> None:
         self._free_status_allreduce()
@@ -229,34 +288,46 @@ class Round:
             [self._status_allreduce, *(c for held in self._transfers for c in held.collectives)]
         )
 
-    def run_out(self) -> Background:
-        """For a round that the script drops, sends zeros in the buckets that have not left.
+    def run_out(self) -> None:
+        """Ends a step that the caller drops, by sending zeros in the buckets that are left.
 
-        Which have left differs by rank, and a collective without its peers would never end.
+        Which were launched differs by rank, and a collective without its peers would never end.
         """
 
         def start_zeros() -> bool:
             if self._may_send():
-                for exchange in self.exchanges:
-                    if exchange not in self.in_flight:
-                        sizes = (entry.values for entry in exchange.entries)
-                        zeros = [torch.zeros(size, device=exchange.device) for size in sizes]
-                        exchange.start(zeros, self.waiter.step)
-                        self.in_flight.append(exchange)
-            return self._attendance is not None or self._has_failed
+                for bucket in self.buckets:
+                    if bucket not in self._in_flight:
+                        sizes = (entry.values for entry in bucket.entries)
+                        zeros = [torch.zeros(size, device=bucket.device) for size in sizes]
+                        bucket.start(zeros, self.waiter.step)
+                        self._in_flight.append(bucket)
+            return self._status is not None or self._has_failed
 
-        self._free_status_allreduce()
-        work = Background(self.waiter, self.in_flight, start_zeros)
-        wait.drive(work)
-        return work
+        if self.buckets:
+            self._free_status_allreduce()
+            work = Background(self.waiter, self._in_flight, start_zeros)
+            wait.drive(work)
+            if self.waiter.transport.is_ordered or self.is_in_place:
+                work.wait()
+            for device in {device_of(bucket.device) for bucket in self.buckets}:
+                device.follow(device.side)  # the caller may now write to its tensors
+        self.abandon()
+
+    @property
+    def _is_timed(self) -> bool:
+        """Whether `auto` needs to know how long the device has waited."""
+        return bool(self._config.autos and self._plan and not self._plan.is_on_nvlink)
 
     @property
     def _channel(self) -> str:
-        return self._planner.plan.channel if self._planner.plan else FIRST_CHANNEL
+        return self._plan.channel if self._plan else FIRST_CHANNEL
 
-    def _send_norms(self) -> None:
-        if (guard := self._planner.inputs.guard).has_measured:
-            guard.send_to_host()
+    def _launch_groups(self, groups: Iterable[list[str]]) -> None:
+        for group in groups:
+            with torch.inference_mode(False):
+                for name in group:
+                    self._launch_uncompressed(name, all_present=False)
 
     def _free_status_allreduce(self) -> None:
         """At a point that all ranks pass alike."""
@@ -268,51 +339,48 @@ class Round:
             shared = set(names)
             self._awaited.update(dict.fromkeys(names, shared))
 
-    def _read(self, result: Tensor) -> Attendance:
+    def _read(self, result: Tensor) -> Status:
         (present, steps), (discontent, checksums), *rest = StatusAllreduce.read(result)
-        scalers = rest[0][0] if rest else 0
-        is_in_step = steps == present * self._step_digest
-        return Attendance(
+        return Status(
             present,
-            discontent > 0,
-            is_in_step,
-            checksums == present * self._checksum,
-            scalers == present,
+            all_present=present == self.waiter.transport.size,
+            wants_agreement=discontent > 0,
+            is_in_step=steps == present * self._step_digest,
+            has_same_checksum=checksums == present * self._checksum,
+            all_skip_overflow=bool(rest) and rest[0][0] == present,
         )
 
     def _may_send(self) -> bool:
-        if self._attendance is None:
+        if self._status is None:
             try:
                 if (result := self._status_allreduce.poll()) is not None:
-                    self._attendance = self._read(result)
+                    self._status = self._read(result)
             except TransportError:  # wait_for_status() raises it
                 self._has_failed = True
-        found = self._attendance
-        return found is not None and found[:3] == (self.waiter.transport.size, False, True)
+        found = self._status
+        return bool(found and found.all_present and found.is_in_step and not found.wants_agreement)
 
-    def _start_in_order(self) -> None:
-        for exchange in self.exchanges:
-            if exchange in self.in_flight:
+    def _launch_in_order(self) -> None:
+        for bucket in self.buckets:
+            if bucket in self._in_flight:
                 continue
-            if not self._awaited[exchange.names[0]] and self._has_room(exchange):
-                self._start_bucket(exchange).drive()
-            elif self.waiter.transport.is_ordered or device_of(exchange.device).is_async:
+            if not self._awaited[bucket.names[0]] and self._has_room(bucket):
+                self._launch_bucket(bucket).drive()
+            elif self.waiter.transport.is_ordered or device_of(bucket.device).is_async:
                 return  # ranks that waited for room for different buckets would wait for ever
 
-    def _has_room(self, exchange: AnyBucket) -> bool:
+    def _has_room(self, bucket: AnyBucket) -> bool:
         """A node's dense sum takes 8 bytes a value, so on a device only one runs at a time."""
-        is_scarce = device_of(exchange.device).is_async
-        return not (is_scarce and any(other.holds_dense_buffers for other in self.in_flight))
+        is_scarce = device_of(bucket.device).is_async
+        return not (is_scarce and any(other.holds_dense_buffers for other in self._in_flight))
 
-    def _wait_for_room(self, exchange: AnyBucket) -> None:
-        if not self._has_room(exchange):
-            with self._meter.stage("wait", exchange):
-                self.waiter.until(
-                    lambda: self._has_room(exchange), exchange.names, lambda: "collect"
-                )
+    def _wait_for_room(self, bucket: AnyBucket) -> None:
+        if not self._has_room(bucket):
+            with self._meter.stage("wait", bucket):
+                self.waiter.until(lambda: self._has_room(bucket), bucket.names, lambda: "collect")
 
     def _claim(self, name: str) -> None:
-        self.started.add(name)
+        self._launched.add(name)
         if self._producers:
             device = device_of(self.tensors.templates[name].device)
             for stream in self._producers[device]:
@@ -323,37 +391,37 @@ class Round:
 
     @property
     def _planned_sparse(self) -> dict[str, int]:
-        return self._planner.plan.sparse if self._planner.plan else {}
+        return self._plan.sparse if self._plan else {}
 
-    def _start_bucket(self, exchange: AnyBucket, *, is_delayed: bool = False) -> AnyBucket:
-        self.in_flight.append(exchange)
-        for name in exchange.names:
+    def _launch_bucket(self, bucket: AnyBucket, *, is_deferred: bool = False) -> AnyBucket:
+        self._in_flight.append(bucket)
+        for name in bucket.names:
             self._claim(name)
-        step, inputs = self.waiter.step, [self.tensors.dense(name) for name in exchange.names]
-        device = device_of(exchange.device)
+        step, inputs = self.waiter.step, [self.tensors.dense(name) for name in bucket.names]
+        device = device_of(bucket.device)
         caller = device.stream()
-        # A delayed bucket's tensors are about to be overwritten, so it reads them on their stream.
+        # A deferred bucket's tensors are about to be overwritten, so it reads them on their stream.
         with (
-            self._meter.stage("encode", exchange),
-            device.on(caller if is_delayed else device.side),
+            self._meter.stage("encode", bucket),
+            device.on(caller if is_deferred else device.side),
         ):
             device.follow(caller, inputs)
-            exchange.start(self._planner.inputs.prepare(exchange, inputs, step), step)
-        self.bytes_sent += exchange.network_bytes
-        self.collectives += exchange.collectives
-        return exchange
+            bucket.start(self._prepare(bucket, inputs, step), step)
+        self.bytes_sent += bucket.network_bytes
+        self.collectives += bucket.collectives
+        return bucket
 
-    def _start_uncompressed(self, name: str, *, are_all_present: bool) -> None:
-        if name in self.started:
+    def _launch_uncompressed(self, name: str, *, all_present: bool) -> None:
+        if name in self._launched:
             return
         self._claim(name)
-        config, dims = self._planner.config, self._planned_sparse.get(name)
+        config, dims = self._config, self._planned_sparse.get(name)
         where = self.waiter, self._channel, self.tensors, name, self.scale
-        if dims is not None and are_all_present and not config.sparse_as_dense:
+        if dims is not None and all_present and not config.sparse_as_dense:
             self._transfers.append(uncompressed.start_sparse_allgather(*where, dims))
         else:
             dims = self.found_sparse.get(name, dims)
-            found = self._attendance
-            lacks_a_rank = found is not None and found.present < self.waiter.transport.size
+            found = self._status
+            lacks_a_rank = found is not None and not found.all_present
             on_host = self._joins_on_host and lacks_a_rank
             self._transfers.append(uncompressed.start_allreduce(*where, config, dims, on_host))

@@ -1,4 +1,4 @@
-"""The engine's view of its caller's tensors."""
+"""The reducer's view of its caller's tensors."""
 
 from collections.abc import Mapping
 

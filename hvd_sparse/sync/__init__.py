@@ -1,1 +1,1 @@
-"""When ranks synchronize, and what that asks of the optimizer. It knows no front end."""
+"""What happens around the reducer in a training loop: the session, and when the ranks sync."""

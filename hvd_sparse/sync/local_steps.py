@@ -1,32 +1,38 @@
-"""`local_steps=H`: nodes step alone, and every H steps they exchange their weights' changes.
+"""`local_steps=H`: each node steps by itself, and every H steps the nodes sync their parameters.
 
-The script's gradients go through their usual engine, uncompressed, which after any warm-up reaches
-only this node's ranks. A second engine, which has the script's method, reduces the changes.
+Gradients go through the usual reducer, uncompressed, which after any warm-up reaches only this
+node's ranks. A second reducer has the script's method. It averages the pseudo-gradients, which are
+how far each node's parameters have moved from the global ones.
 """
 
 import dataclasses
 import enum
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
-import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from hvd_sparse.allreduce.route import Nodes
-from hvd_sparse.codecs import Uncompressed
+from hvd_sparse.checkpoint.feedback_files import LOCAL_STEPS
+from hvd_sparse.checkpoint.saving import Extras, Saved
+from hvd_sparse.codecs import Spec, Uncompressed
 from hvd_sparse.errors import StallError
-from hvd_sparse.reducer.config import Config
 from hvd_sparse.reducer.link import Survey
 from hvd_sparse.reducer.metrics import ring_bytes
-from hvd_sparse.reducer.reducer import Reducer
-from hvd_sparse.reducer.rules import read_rules
+from hvd_sparse.reducer.planner import Position
+from hvd_sparse.reducer.reducer import Reducer, Result
 from hvd_sparse.reducer.tensors import Tensors
-from hvd_sparse.sync import snapshots
-from hvd_sparse.sync.momentum import Momentum, family_of
-from hvd_sparse.sync.outer_optimizer import TALLY, OuterOptimizer
-from hvd_sparse.sync.parameters import Parameters, version_of
-from hvd_sparse.transport import handshake
+from hvd_sparse.sync import node_state, snapshots
+from hvd_sparse.sync.every_step import EveryStep, Flushed
+from hvd_sparse.sync.model import Model
+from hvd_sparse.sync.momentum import family_of
+from hvd_sparse.sync.options import Options
+from hvd_sparse.sync.outer_optimizer import METADATA, OuterOptimizer
+from hvd_sparse.sync.parameters import Gradients, Parameters, local_part, version_of
+from hvd_sparse.transport import c10d, handshake
 from hvd_sparse.transport.base import Transport
 from hvd_sparse.transport.diagnose import list_names
 from hvd_sparse.transport.node import connect_node
@@ -43,17 +49,17 @@ SKIPPING_ADVICE = (
 )
 
 
-class Phase(enum.Enum):
-    """Whom the gradients reach."""
+class _Scope(enum.Enum):
+    """Which ranks the gradients reach."""
 
-    UNMET = enum.auto()  # these ranks have yet to find their nodes, and where training stands
-    TOGETHER = enum.auto()  # all ranks: in the warm-up, or as the only rank
-    APART = enum.auto()  # this node's ranks
+    UNKNOWN = enum.auto()  # these ranks have yet to find their nodes, and where training stands
+    ALL_RANKS = enum.auto()  # in the warm-up, or as the only rank
+    NODE = enum.auto()
 
 
 @dataclass
-class Period:
-    """What has happened on this rank since the last exchange."""
+class _Interval:
+    """What has happened on this rank since the last sync."""
 
     steps: int = 0  # skipped ones too, so that all nodes count alike
     stepped: set[int] = field(default_factory=set)  # the optimizers that have had this step's turn
@@ -62,152 +68,259 @@ class Period:
     written: set[str] = field(default_factory=set)
 
 
-def gradient_config(config: Config) -> Config:
-    return dataclasses.replace(config, rules=read_rules("none", ()))
+class LocalSteps(EveryStep):
+    """Counts steps, and syncs the parameters when an interval is over. Any event may wait."""
 
-
-class LocalSteps:
-    """Counts steps, and exchanges the changes when they are due. Any method may wait."""
+    lets_replicas_differ = True
 
     def __init__(
-        self,
-        parameters: Parameters,
-        momenta: Sequence[Momentum],
-        gradients: Reducer,
-        config: Config,
+        self, parameters: Parameters, options: Options, reducer: Reducer, model: Model
     ) -> None:
-        self.parameters = parameters
-        self._momenta = momenta
-        self.gradients = gradients
-        self.warmup_steps = config.warmup_steps
-        self._length = config.local_steps
-        self._outer_momentum = config.recipe_for(Uncompressed()).outer_momentum
-        own = dataclasses.replace(
-            config, given_warmup_steps=0, exclude=(*config.exclude, TALLY), groups=None
+        super().__init__(parameters, options, reducer)
+        config = dataclasses.replace(
+            options.config,
+            given_warmup_steps=0,
+            exclude=(*options.config.exclude, METADATA),
+            groups=None,
+            applies_recipes=False,  # those are for gradients
+            guards_residuals=False,  # pseudo-gradients grow with the learning rate
         )
-        self.engine = Reducer(gradients.transport, own, meter=gradients.meter)
-        self.phase = Phase.UNMET
-        self.nodes: Nodes = []
-        self.shared = OuterOptimizer()
-        self.period = Period()
+        self.compressing = Reducer(reducer.transport, config, meter=reducer.meter)
+        self._model = model
+        self._outer_momentum = options.recipe_for(Uncompressed()).outer_momentum
+        self._scope = _Scope.UNKNOWN
+        self._nodes: Nodes = []
+        self._outer = OuterOptimizer()
+        self._interval = _Interval()
         self._warmup_left = 0
-        self._versions: dict[str, int] = {}  # of the weights, as the last step left them
-        self.after_exchange: Callable[[], None] = lambda: None
-        self._is_exchanging = False  # still so after Ctrl-C or a timeout
+        self._versions: dict[str, int] = {}  # of the parameters, as the last step left them
+        self._pseudo_gradients = Tensors({}, {})  # of the sync that has begun
+        self._is_syncing = False  # still so after Ctrl-C or a timeout
         self._repairs_in_a_row = 0
 
-    def meet(self) -> None:
-        """Finds the nodes. Ranks that are not at the same place of one run start a new period."""
-        if self.phase is not Phase.UNMET:
+    def before_reduction(self) -> None:
+        self._meet()
+
+    def after_reduction(self, result: Result) -> None:
+        """The recipe does not depend on the gradients' reduction."""
+
+    def before_step(self) -> None:
+        if self._model.may_join():
+            raise RuntimeError(f"Join {JOIN_REFUSAL}")
+        if is_apart := self._is_apart():
+            if self._is_syncing:
+                self._sync()
+            self._notice_writes()
+            with shielded():
+                self._outer.take(active := self._own_parts(self.parameters.active()))
+            # A frozen parameter that keeps a gradient of zeros goes on moving by its momentum.
+            coasting = (name for name, p in self._followed().items() if p.grad is not None)
+            self._interval.trained.update(active, coasting)
+            self._follow_recipe()
+            is_last = self._interval.steps + 1 >= self.options.local_steps
+            if is_last and len(self.parameters.optimizers) == 1 and not self.compressing.is_pending:
+                self._begin_sync()  # the status allreduce travels during the update
+        self.announcer.has_feedback = self.compressing.position.step > 0
+        self._follow_plan(is_due=is_apart)
+        self._confine_model()
+
+    def after_step(self, optimizer_index: int, *, was_applied: bool) -> None:
+        if self._scope is _Scope.NODE:
+            if was_applied:
+                self._note_decay(self.parameters.optimizers[optimizer_index])
+            self._note_versions()
+            self._interval.steps += self._ends_step(optimizer_index)
+            if self._interval.steps >= self.options.local_steps:
+                self._sync()
+        elif was_applied and not self.compressing.is_alone:
+            self._warmup_left -= self._ends_step(optimizer_index)
+            if self._warmup_left <= 0:
+                self._outer, self._interval = OuterOptimizer(), _Interval()
+                self._part()
+        self._confine_model()
+
+    def flush(self, gradients: Gradients) -> Flushed:
+        """Ends the interval early, if it has had any step."""
+        if not (self._is_apart() and (self._interval.steps or self._interval.stepped)):
+            return Flushed.NOTHING
+        self._interval.steps += bool(self._interval.stepped)
+        self._notice_writes()
+        self._sync()
+        return Flushed.PARAMETERS
+
+    def set_transport(self, transport: Transport | None) -> None:
+        """The ranks meet again, and keep the interval if all have the same one."""
+        self.compressing.set_transport(transport)
+        self.reducer.set_transport(transport)
+        self._scope = _Scope.UNKNOWN
+        self._is_syncing = False
+
+    def check_successor(self, parameters: Parameters, options: Options) -> None:
+        keeps_optimizer = self.parameters.shares_an_optimizer_with(parameters)
+        if self._scope is _Scope.NODE and keeps_optimizer and options.local_steps == 1:
+            raise ValueError(
+                "This optimizer has taken local steps, so its state differs by node, and without"
+                " local_steps the replicas would drift apart. Call flush(), make a new optimizer,"
+                " and load rank 0's state_dict() into it."
+            )
+
+    def state_dict(self) -> dict[str, Any]:
+        self._notice_writes()
+        return super().state_dict() | {
+            "pseudo_gradients": self.compressing.state_dict(),
+            "outer": self._outer,
+            "interval": self._interval,
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """The parameters must already be those that belong to this state."""
+        super().load_state_dict(state)
+        self.compressing.load_state_dict(state["pseudo_gradients"])
+        if self._scope is _Scope.NODE:
+            c10d.hang_up(self.reducer.transport)  # a rank of this node may have missed a failure
+        self.set_transport(self.compressing.transport)
+        self._go_to(state["outer"], state["interval"])
+
+    def to_save(self) -> tuple[Reducer, Extras]:
+        if not self._is_apart():
+            return super().to_save()
+        outer, interval = self._outer, self._interval
+        settings = {
+            "nodes": self._nodes,
+            "exchanges": self.compressing.position.step,
+            "agreement": outer.agreement,
+            "steps": interval.steps,
+            "stepped": sorted(interval.stepped),
+        }
+
+        def own() -> dict[str, Any]:
+            self._notice_writes()
+            return {
+                "shared": outer.weights,
+                "decays": outer.decays,
+                "momenta": outer.momenta,
+                "trained": dict.fromkeys(interval.trained, True),
+                "written": dict.fromkeys(interval.written, True),
+                **node_state.state_dict(self.parameters, outer.weights, self._model.buffers()),
+            }
+
+        step = max(self.reducer.counted_steps(), self.reducer.config.warmup_steps)
+        return self.compressing, Extras({LOCAL_STEPS: settings}, step, own)
+
+    def resume(self, saved: Saved) -> None:
+        """On other nodes than those that saved, training goes on from what the script loaded."""
+        position, own = saved.state["position"], saved.own
+        if (settings := position.settings.pop(LOCAL_STEPS, None)) is None:
+            super().resume(saved)
+        else:
+            without_settings = dataclasses.replace(position, settings={})
+            self.reducer.load_state_dict(
+                {"position": without_settings, "order": [], "feedback": {}}
+            )
+        self.set_transport(self.compressing.transport)
+        self.compressing.load_state_dict({"position": Position(), "order": [], "feedback": {}})
+        self._go_to(OuterOptimizer(), _Interval())
+        if settings is not None:
+            is_apart = self._is_apart()
+            syncs = dataclasses.replace(position, step=settings["exchanges"])
+            self.compressing.load_state_dict({**saved.state, "position": syncs})
+            if own is not None and is_apart and self._nodes == settings["nodes"]:
+                self._resume_node(settings, own)
+        self._confine_model()
+
+    def detach(self) -> None:
+        super().detach()
+        self._model.confine_to(None)
+
+    # Finding the nodes.
+
+    def _is_apart(self) -> bool:
+        self._meet()
+        return self._scope is _Scope.NODE
+
+    def _meet(self) -> None:
+        """Finds the nodes. Ranks that are not at the same place of one run start a new interval."""
+        if self._scope is not _Scope.UNKNOWN:
             return
-        if self.engine.is_alone:
-            self.phase = Phase.TOGETHER
-            self.shared, self.period = OuterOptimizer(), Period()
+        if self.compressing.is_alone:
+            self._scope = _Scope.ALL_RANKS
+            self._outer, self._interval = OuterOptimizer(), _Interval()
             return
-        self.notice_writes()
+        self._notice_writes()
+        warmup_steps = self.reducer.config.warmup_steps
         with shielded():
-            active = self.parameters.active()
-            progress = [self.period.steps, snapshots.checksum(self.shared.weights)]
-            own = [self.gradients.planner.counted_steps(), progress, snapshots.checksum(active)]
+            active = self._own_parts(self.parameters.active())
+            progress = [self._interval.steps, snapshots.checksum(self._outer.weights)]
+            own = [self.reducer.counted_steps(), progress, snapshots.checksum(active)]
             fresh = OuterOptimizer()
             fresh.take(active)
-            self.nodes = self.engine.meet(Tensors(fresh.templates(), {})).nodes
-            waiter = self.engine.waiter()
-            handshake.agree(waiter, "the optimizer", {"warmup_steps": str(self.warmup_steps)})
+            self._nodes = self.compressing.agree(Tensors(fresh.templates(), {})).nodes
+            waiter = self.compressing.waiter()
+            handshake.agree(waiter, "the optimizer", {"warmup_steps": str(warmup_steps)})
             everyones = handshake.gather_json(waiter, "hvd_sparse.meeting", own, "agreement")
         steps, progresses, checksums = zip(*everyones, strict=True)
-        if not self.shared.weights or any(theirs != progress for theirs in progresses):
-            self.shared, self.period = fresh, Period()
-        if not self.period.steps and len(set(checksums)) > 1:  # the next step averages them
-            self.period = Period(self._length - 1, trained=set(active), written=set(active))
-        self._warmup_left = self.warmup_steps - steps[0]
-        self.phase = Phase.TOGETHER
+        if not self._outer.weights or any(theirs != progress for theirs in progresses):
+            self._outer, self._interval = fresh, _Interval()
+        if not self._interval.steps and len(set(checksums)) > 1:  # the next step averages them
+            last = self.options.local_steps - 1
+            self._interval = _Interval(last, trained=set(active), written=set(active))
+        self._warmup_left = warmup_steps - steps[0]
+        self._scope = _Scope.ALL_RANKS
         self._follow_recipe()
         if self._warmup_left <= 0:
             self._part()
 
-    def is_apart(self) -> bool:
-        """At first and after a restart, it needs every rank."""
-        self.meet()
-        return self.phase is Phase.APART
-
-    def restart(self, transport: Transport | None) -> None:
-        """Every rank must call it. The next meeting keeps the period if all have the same one."""
-        self.engine.set_transport(transport)
-        self.gradients.set_transport(transport)
-        self.phase = Phase.UNMET
-        self._is_exchanging = False
-
-    def go_to(self, shared: OuterOptimizer, period: Period) -> None:
-        """For weights that belong to this period as they are now."""
-        self.shared, self.period = shared, period
+    def _part(self) -> None:
+        """From now on, gradients stay within the node."""
+        plan, waiter = self.compressing.plan, self.compressing.waiter()
+        assert plan is not None
+        has_nccl = waiter.transport.has_nccl and plan.device.is_async
+        node = connect_node(waiter, self._nodes, has_nccl=has_nccl)
+        node.survey = Survey(None, None)
+        self.reducer.set_transport(node)
+        self._scope = _Scope.NODE
         self._note_versions()
 
-    def before_update(self) -> None:
-        self.meet()
-        if self.phase is not Phase.APART:
-            return
-        if self._is_exchanging:
-            self._exchange()
-        self.notice_writes()
-        with shielded():
-            self.shared.take(active := self.parameters.active())
-        # A frozen parameter that keeps a gradient of zeros goes on moving by its momentum.
-        coasting = (name for name, weight in self._followed().items() if weight.grad is not None)
-        self.period.trained.update(active, coasting)
-        self._follow_recipe()
-        is_last = self.period.steps + 1 >= self._length and len(self.parameters.optimizers) == 1
-        if is_last and not self.engine.is_pending:
-            self._open()  # the roll call travels during the update
+    def _confine_model(self) -> None:
+        self._model.confine_to(self._nodes if self._scope is _Scope.NODE else None)
 
-    def after_update(self, optimizer_index: int, *, was_applied: bool = True) -> None:
-        if self.phase is Phase.APART:
-            if was_applied:
-                self._note_decay(self.parameters.optimizers[optimizer_index])
-            self._note_versions()
-            self.period.steps += self._ends_step(optimizer_index)
-            if self.period.steps >= self._length:
-                self._exchange()
-        elif was_applied and not self.engine.is_alone:
-            self._warmup_left -= self._ends_step(optimizer_index)
-            if self._warmup_left <= 0:
-                self.shared, self.period = OuterOptimizer(), Period()
-                self._part()
+    def _go_to(self, outer: OuterOptimizer, interval: _Interval) -> None:
+        self._outer, self._interval = outer, interval
+        self._note_versions()
 
-    def flush(self) -> bool:
-        """Ends the period early, and tells whether it had any step."""
-        if not (self.is_apart() and (self.period.steps or self.period.stepped)):
-            return False
-        self.period.steps += bool(self.period.stepped)
-        self.notice_writes()
-        self._exchange()
-        return True
-
-    def notice_writes(self) -> None:
+    def _resume_node(self, settings: Mapping[str, Any], own: Mapping[str, Any]) -> None:
         parameters = self.parameters.all()
-        for name in self._versions.keys() & parameters.keys():
-            if version_of(parameters[name]) != self._versions[name]:
-                self.period.written.add(name)
+        with shielded():
+            weights = {n: held.to(parameters[n].device) for n, held in own["shared"].items()}
+            node_state.load_state_dict(self.parameters, self._model.buffers(), own)
+        stepped, trained, written = map(set, (settings["stepped"], own["trained"], own["written"]))
+        self._go_to(
+            OuterOptimizer(weights, own["decays"], settings["agreement"], own["momenta"]),
+            _Interval(settings["steps"], stepped, trained, written),
+        )
+        self._model.parameters_were_replaced(are_alike=False)
+
+    # Following the local steps.
+
+    def _followed(self) -> dict[str, Tensor]:
+        return {n: p for n, p in self.parameters.all().items() if n in self._outer.weights}
+
+    @staticmethod
+    def _own_parts(parameters: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return {name: local_part(weight) for name, weight in parameters.items()}
 
     def _note_versions(self) -> None:
         self._versions = {name: version_of(p) for name, p in self._followed().items()}
 
-    def _followed(self) -> dict[str, Tensor]:
-        return {n: p for n, p in self.parameters.all().items() if n in self.shared.weights}
-
-    def _part(self) -> None:
-        plan, waiter = self.engine.planner.plan, self.engine.waiter()
-        assert plan is not None
-        has_nccl = waiter.transport.has_nccl and plan.device.is_async
-        node = connect_node(waiter, self.nodes, has_nccl=has_nccl)
-        node.survey = Survey(None, None)
-        self.gradients.set_transport(node)
-        self.phase = Phase.APART
-        self._note_versions()
+    def _notice_writes(self) -> None:
+        parameters = self.parameters.all()
+        for name in self._versions.keys() & parameters.keys():
+            if version_of(parameters[name]) != self._versions[name]:
+                self._interval.written.add(name)
 
     def _ends_step(self, optimizer_index: int) -> bool:
         """A step is over when each optimizer has had its turn, or when one has its next."""
-        stepped = self.period.stepped
+        stepped = self._interval.stepped
         if is_next_turn := optimizer_index in stepped:
             stepped.clear()
         stepped.add(optimizer_index)
@@ -215,7 +328,7 @@ class LocalSteps:
             stepped.clear()
         return have_all or is_next_turn
 
-    def _note_decay(self, optimizer: torch.optim.Optimizer) -> None:
+    def _note_decay(self, optimizer: Optimizer) -> None:
         if getattr(optimizer, "found_inf", False):  # a fused optimizer skips within its step()
             return
         factors = {}
@@ -224,104 +337,108 @@ class LocalSteps:
             if is_decoupled and group.get("weight_decay"):
                 factor = 1 - float(group["lr"]) * float(group["weight_decay"])
                 factors.update({id(p): factor for p in group["params"] if p.grad is not None})
-        decays = self.shared.decays
+        decays = self._outer.decays
         for name, parameter in self._followed().items() if factors else ():
-            if id(parameter) in factors and parameter.dtype == self.shared.weights[name].dtype:
+            if id(parameter) in factors and parameter.dtype == self._outer.weights[name].dtype:
                 decays[name] = decays.get(name, 1.0) * factors[id(parameter)]
 
+    def _follow(self, lossy_specs: Mapping[str, Spec]) -> None:
+        """Changes no momentum, since the recipe of local steps is the same for every method."""
+        self.lossy_specs = lossy_specs
+
     def _follow_recipe(self) -> None:
-        """It is for every parameter, whatever its method."""
         everything = [(weight, Uncompressed()) for weight in self.parameters.all().values()]
-        for momentum in self._momenta:
-            momentum.follow(self.engine.planner.config, everything)
-            momentum.outer_rate = self.shared.rate / (1 - self._outer_momentum)
+        for momentum in self.momenta:
+            self.options.apply_to(momentum, everything)
+            momentum.outer_rate = self._outer.learning_rate / (1 - self._outer_momentum)
 
     def _lengthened(self) -> set[str]:
-        """The outer rate would ruin an optimizer whose momentum the recipe has not lowered."""
-        pairs = zip(self.parameters.optimizers, self._momenta, strict=True)
+        """The outer learning rate would ruin an optimizer whose momentum was not lowered."""
+        pairs = zip(self.parameters.optimizers, self.momenta, strict=True)
         suited = (optimizer for optimizer, momentum in pairs if momentum.follows_recipe)
         return {name for optimizer in suited for name in self.parameters.names_in(optimizer)}
 
-    def _open(self) -> None:
-        shared, kept = self.shared, self.period.trained & self.parameters.all().keys()
-        shared.weights = {name: weight for name, weight in shared.weights.items() if name in kept}
-        with shielded():
-            tensors = Tensors(shared.templates(), {})
-        tensors.order = dict.fromkeys(tensors.templates)
-        self.engine.begin(tensors)
-        self.engine.open()
+    # A sync.
 
-    def _exchange(self) -> None:
-        engine, parameters = self.engine, self._followed()
-        engine.meter.charge("update")
+    def _sync(self) -> None:
+        """Averages the pseudo-gradients, takes the outer step, and overwrites the parameters."""
+        reducer, outer, parameters = self.compressing, self._outer, self._followed()
+        reducer.meter.charge("update")
         with shielded():
-            if not self._is_exchanging:
-                self._send()
-                self._is_exchanging = True
+            if not self._is_syncing:
+                self._launch_pseudo_gradients()
+                self._is_syncing = True
             try:
-                engine.reduce(steps=self.period.steps)
+                reducer.finish(stands_for=self._interval.steps)
             except StallError as error:
                 raise StallError(f"{error} {SKIPPING_ADVICE}") from None
             finally:
-                self._is_exchanging = engine.is_pending
-            engine.commit()
-            engine.planner.position.step += 1
-            means = engine.tensors.values
-            tally = means[TALLY].tolist()
-            lagging = set(filter(engine.planner.config.lags, self.shared.weights))
-            self.shared.step(
-                means, tally, self._lengthened(), lagging, len(self.nodes), self._outer_momentum
-            )
-            self._repairs_in_a_row = (self._repairs_in_a_row + 1) * bool(tally[0])
-            if tally[0]:
+                self._is_syncing = reducer.is_pending
+            reducer.commit()
+            reducer.position.step += 1
+            means, self._pseudo_gradients = self._pseudo_gradients.values, Tensors({}, {})
+            metadata = means[METADATA].tolist()
+            lagging = set(filter(reducer.config.lags, outer.weights))
+            nodes = len(self._nodes)
+            outer.step(means, metadata, self._lengthened(), lagging, nodes, self._outer_momentum)
+            any_has_written = bool(metadata[0])
+            self._repairs_in_a_row = (self._repairs_in_a_row + 1) * any_has_written
+            if any_has_written:
                 self._average_written()
-            for name, weight in self.shared.weights.items():
-                parameters[name].copy_(weight)
-            engine.tensors = Tensors({}, {})
-            self.period = Period()
-            self._note_versions()
-        engine.meter.charge("decode")
-        self.after_exchange()
+            for name, weight in outer.weights.items():
+                local_part(parameters[name]).copy_(weight)
+            self._go_to(outer, _Interval())
+        reducer.meter.charge("decode")
+        self._confine_model()
+        with reducer.meter.charging("wait", "buffers"):
+            self._model.parameters_were_replaced(are_alike=True)
 
-    def _send(self) -> None:
-        engine, parameters = self.engine, self.parameters.all()
-        if not engine.is_pending:
-            self._open()
-        tensors, config = engine.tensors, engine.planner.config
-        for name, weight in self.shared.weights.items():
-            spec = config.spec_for(name, weight)
-            lossy_steps = self.period.steps if spec and not spec.lossless else 0
-            change = self.shared.change_of(name, parameters[name], lossy_steps)
-            tensors.put(name, change.zero_() if name in self.period.written else change)
-            engine.meter.charge("encode")
-            if engine.round is not None and engine.round.only_reads(name):  # the tally needs it yet
-                engine.offer(name)
-            engine.poll()
-        lengthened = {
-            name: tensors.values[name] for name in self._lengthened() & tensors.values.keys()
-        }
-        tensors.put(TALLY, tally := tensors.templates[TALLY])
-        seed, has_written = engine.planner.position.step, bool(self.period.written)
-        self.shared.fill_tally(tally, lengthened, seed, has_written=has_written)
+    def _begin_sync(self) -> None:
+        outer, kept = self._outer, self._interval.trained & self.parameters.all().keys()
+        outer.weights = {name: weight for name, weight in outer.weights.items() if name in kept}
+        with shielded():
+            self._pseudo_gradients = tensors = Tensors(outer.templates(), {})
+        tensors.order = dict.fromkeys(tensors.templates)
+        self.compressing.begin(tensors)
+        self.compressing.announce()
+
+    def _launch_pseudo_gradients(self) -> None:
+        reducer, interval, parameters = self.compressing, self._interval, self.parameters.all()
+        if not reducer.is_pending:
+            self._begin_sync()
+        tensors = self._pseudo_gradients
+        for name, weight in self._outer.weights.items():
+            spec = reducer.config.spec_for(name, weight)
+            lossy_steps = interval.steps if spec and not spec.lossless else 0
+            change = self._outer.pseudo_gradient(name, local_part(parameters[name]), lossy_steps)
+            tensors.put(name, change.zero_() if name in interval.written else change)
+            reducer.meter.charge("encode")
+            if reducer.only_reads(name):  # the metadata will sample it yet
+                reducer.mark_ready(name)
+            reducer.poll()
+        lengthened = {n: tensors.values[n] for n in self._lengthened() & tensors.values.keys()}
+        tensors.put(METADATA, metadata := tensors.templates[METADATA])
+        seed, has_written = reducer.position.step, bool(interval.written)
+        self._outer.fill_metadata(metadata, lengthened, seed, has_written=has_written)
 
     def _average_written(self) -> None:
-        """Weights that any rank's script has written are averaged whole, with no outer rate."""
-        waiter, parameters = self.engine.waiter(), self.parameters.all()
-        transport, shared = waiter.transport, self.shared.weights
-        own = sorted(self.period.written & shared.keys())
+        """Averages whole, and with no outer step, the parameters that any rank's script wrote."""
+        waiter, parameters = self.compressing.waiter(), self._own_parts(self._followed())
+        transport, weights = waiter.transport, self._outer.weights
+        own = sorted(self._interval.written & weights.keys())
         everyones = handshake.gather_json(waiter, "hvd_sparse.written", own, "written weights")
         names = sorted(set().union(*everyones))
         sums = [
-            transport.allreduce(f"hvd_sparse.written.{index}", shared[name].copy_(parameters[name]))
-            for index, name in enumerate(names)
+            transport.allreduce(f"hvd_sparse.written.{index}", weights[n].copy_(parameters[n]))
+            for index, n in enumerate(names)
         ]
-        for name, collective in zip(names, sums, strict=True):
-            shared[name].copy_(waiter.result(collective, [name], "allreduce")).div_(transport.size)
-            self.shared.momenta.pop(name, None)
-        self.engine.discard_some(names)
-        size = sum(shared[name].nbytes for name in names)
-        self.engine.meter.add_traffic(ring_bytes(size, transport.size), len(names) + 1)
-        is_costly = 100 * size > sum(weight.nbytes for weight in shared.values())
+        for name, work in zip(names, sums, strict=True):
+            weights[name].copy_(waiter.result(work, [name], "allreduce")).div_(transport.size)
+            self._outer.momenta.pop(name, None)
+        self.compressing.clear_residuals(names)
+        size = sum(weights[name].nbytes for name in names)
+        self.compressing.meter.add_traffic(ring_bytes(size, transport.size), len(names) + 1)
+        is_costly = 100 * size > sum(weight.nbytes for weight in weights.values())
         if self._repairs_in_a_row == MOST_REPAIRS_IN_A_ROW and is_costly:
             warnings.warn(
                 f"The script keeps writing to {list_names(names)} between steps, so local_steps"

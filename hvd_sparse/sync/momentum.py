@@ -16,7 +16,7 @@ from torch import Tensor, optim
 
 from hvd_sparse.codecs import Spec
 from hvd_sparse.codecs.recipes import Family, Recipe
-from hvd_sparse.reducer.config import Config, carried_momentum
+from hvd_sparse.reducer.config import carried_momentum
 from hvd_sparse.sync.parameters import local_part, parameters_of
 
 Group = dict[str, Any]
@@ -106,14 +106,23 @@ class Momentum:
         if self._hook is not None:
             self._hook.remove()
 
-    def follow(self, config: Config, compressed: Iterable[tuple[Tensor, Spec]]) -> None:
-        """It also takes parameters that the optimizer does not have, which may get them later."""
+    def follow(
+        self,
+        compressed: Iterable[tuple[Tensor, Spec]],
+        recipe_for: Callable[[Spec], Recipe],
+        steps_ahead: int,
+        cause: str,
+    ) -> None:
+        """Takes each parameter's method, also of those that the optimizer may only get later.
+
+        `steps_ahead` makes up for a late gradient. `cause` names the option in a warning.
+        """
         self._recipes = {}
         self._carried = set()
         self._memories = {}
-        self._steps_ahead = config.steps_ahead
-        for parameter, spec in compressed if config.momentum == "auto" else ():
-            if (recipe := config.recipe_for(spec)).momentum_cap is not None:
+        self._steps_ahead = steps_ahead
+        for parameter, spec in compressed:
+            if (recipe := recipe_for(spec)).momentum_cap is not None:
                 self._recipes[id(parameter)] = recipe
             if carried_momentum(spec):
                 self._carried.add(id(parameter))
@@ -122,7 +131,7 @@ class Momentum:
             has_work = self._steps_ahead or not held.isdisjoint({*self._recipes, *self._carried})
             self._recipes, self._carried, self._steps_ahead = {}, set(), 0
             if has_work and any(map(_momentum_of, self._optimizer.param_groups)):
-                self._warn_of_unknown(config)
+                self._warn_of_unknown(cause)
 
     def set_due(self, is_due: bool) -> None:
         self._is_due = is_due
@@ -232,15 +241,12 @@ class Momentum:
         caps = ((is_muons and recipe.muon_cap) or recipe.momentum_cap for recipe in recipes)
         return min((cap for cap in caps if cap is not None), default=None)
 
-    def _warn_of_unknown(self, config: Config) -> None:
+    def _warn_of_unknown(self, cause: str) -> None:
         if not self._has_warned:
             self._has_warned = True
-            subject = "staleness=1" if config.staleness else config.rules.label
             name = self._optimizer.__class__.__name__
-            if config.local_steps > 1:
-                subject = f"local_steps={config.local_steps}"
             warnings.warn(
-                f"{subject} trains best with little momentum, but hvd_sparse can lower"
+                f"{cause} trains best with little momentum, but hvd_sparse can lower"
                 f" it only in SGD, Muon and the Adam family, so {name}"
                 ' is left alone. Lower its momentum yourself, and pass momentum="keep".',
                 stacklevel=1,

@@ -1,14 +1,14 @@
-"""The weights that all nodes held at their last exchange, and the outer step that moves them.
+"""The global parameters of local steps, and the outer step that moves them at each sync.
 
 An optimizer like Adam divides by the noise of its own node's batch, so the mean of the nodes'
-changes is shorter than a dense step. The outer rate gives it back the length of one node's change.
-That rate is 1 where the nodes agree, and the root of their number where they hold only noise.
-The step also has a Nesterov momentum, as in DiLoCo. SGD's mean change has the right length, so
-its own rate is divided by what the two add. The nodes then drift apart less, at the same pace.
+pseudo-gradients is shorter than a dense step. The outer learning rate gives it back the length of
+one node's. That rate is 1 where the nodes agree, and the root of their number where they hold only
+noise. The step also has a Nesterov momentum, as in DiLoCo. SGD's mean has the right length, so its
+own learning rate is divided by what the two add. The nodes then drift apart less, at the same pace.
 
 So long a step overshoots in the directions in which the nodes agree, and swings back at the next
-exchange. A strong method's residual lags, which damps that. A mild method's changes are smoothed
-instead: their momentum is a moving average, with the same pace as Nesterov's.
+sync. A strong method's residual lags, which damps that. A mild method's pseudo-gradients are
+smoothed instead: their momentum is a moving average, with the same pace as Nesterov's.
 """
 
 import math
@@ -18,9 +18,9 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-# One more tensor, which travels uncompressed: a count of the ranks whose script wrote weights, the
-# samples' summed squares, each weight's decay, and samples of the changes.
-TALLY = "hvd_sparse.tally"
+# The metadata tensor travels uncompressed. It holds a count of the ranks whose script wrote
+# weights, the samples' summed squares, each weight's decay, and samples of the pseudo-gradients.
+METADATA = "hvd_sparse.tally"  # saved feedback knows it by this name
 VALUES_PER_SAMPLE = 4096
 FEWEST_SAMPLES, MOST_SAMPLES = 64, 1024
 AGREEMENT_MEMORY = 0.75
@@ -29,18 +29,20 @@ SMOOTHING = 0.5
 
 @dataclass
 class OuterOptimizer:
-    """Turns a node's weights into changes, and the mean change into everyone's next weights."""
+    """Turns a node's parameters into pseudo-gradients, and their mean into the next parameters."""
 
-    weights: dict[str, Tensor] = field(default_factory=dict)  # at least float32
+    weights: dict[str, Tensor] = field(
+        default_factory=dict
+    )  # the global parameters, in float32 or wider
     # What this node's decoupled weight decay has since multiplied each by. It is applied apart,
-    # or the outer rate would multiply it, and a codec would blur rows that have no gradient.
+    # or the outer step would multiply it, and a codec would blur rows that have no gradient.
     decays: dict[str, float] = field(default_factory=dict)
     agreement: float = 1.0  # the mean change's squared length, over a node's
     momenta: dict[str, Tensor] = field(default_factory=dict)  # of the outer step
 
     @property
-    def rate(self) -> float:
-        """For the present period."""
+    def learning_rate(self) -> float:
+        """For the present interval."""
         return 1 / math.sqrt(self.agreement)
 
     def take(self, parameters: Mapping[str, Tensor]) -> None:
@@ -57,11 +59,14 @@ class OuterOptimizer:
         total = sum(weight.numel() for weight in self.weights.values())
         samples = min(max(total // VALUES_PER_SAMPLE, FEWEST_SAMPLES), MOST_SAMPLES)
         device = next((weight.device for weight in self.weights.values()), "cpu")
-        tally = torch.zeros(2 + len(self.weights) + samples, dtype=torch.float32, device=device)
-        return {**self.weights, TALLY: tally}
+        metadata = torch.zeros(2 + len(self.weights) + samples, dtype=torch.float32, device=device)
+        return {**self.weights, METADATA: metadata}
 
-    def change_of(self, name: str, parameter: Tensor, lossy_steps: int) -> Tensor:
-        """`lossy_steps` are those since the last exchange, or 0 if the change travels whole."""
+    def pseudo_gradient(self, name: str, parameter: Tensor, lossy_steps: int) -> Tensor:
+        """Returns how far a parameter has moved from the global one, but for its weight decay.
+
+        `lossy_steps` are those since the last sync, or 0 if the result will travel uncompressed.
+        """
         shared, decay = self.weights[name], self.decays.get(name, 1.0)
         change = torch.empty_like(shared)
         if parameter.dtype != shared.dtype:
@@ -73,22 +78,22 @@ class OuterOptimizer:
             change.mul_(_row_lengths(change) > rounding * _row_lengths(shared))
         return change
 
-    def fill_tally(
-        self, tally: Tensor, changes: Mapping[str, Tensor], seed: int, *, has_written: bool
+    def fill_metadata(
+        self, metadata: Tensor, changes: Mapping[str, Tensor], seed: int, *, has_written: bool
     ) -> None:
-        """`changes` are those that the outer rate will lengthen."""
+        """`changes` are those that the outer step will lengthen."""
         known = [has_written, 0, *(1 - self.decays.get(name, 1.0) for name in sorted(self.weights))]
-        tally[: len(known)] = torch.tensor(known, dtype=torch.float32, device="cpu")
-        samples = tally[len(known) :]
-        if drawn := [part.to(tally.device) for part in _sample(changes, len(samples), seed)]:
+        metadata[: len(known)] = torch.tensor(known, dtype=torch.float32, device="cpu")
+        samples = metadata[len(known) :]
+        if drawn := [part.to(metadata.device) for part in _sample(changes, len(samples), seed)]:
             found = torch.cat(drawn)[: len(samples)]
             samples[: len(found)] = found
-        tally[1] = samples.square().sum()
+        metadata[1] = samples.square().sum()
 
     def step(
         self,
         means: Mapping[str, Tensor],
-        tally: list[float],
+        metadata: list[float],
         lengthened: Collection[str],
         lagging: Collection[str],
         nodes: int,
@@ -97,9 +102,9 @@ class OuterOptimizer:
         """It overwrites the means. No `alpha=` here, which only some CPUs would fuse."""
         count = len(self.weights)
         earlier, self.momenta = self.momenta, {}
-        for name, decayed in zip(sorted(self.weights), tally[2 : 2 + count], strict=True):
+        for name, decayed in zip(sorted(self.weights), metadata[2 : 2 + count], strict=True):
             shared = self.weights[name].mul_(1 - decayed) if decayed else self.weights[name]
-            change = means[name].mul_(self.rate) if name in lengthened else means[name]
+            change = means[name].mul_(self.learning_rate) if name in lengthened else means[name]
             if not momentum or name not in lengthened:
                 shared.add_(change)
             elif name in lagging:
@@ -110,8 +115,8 @@ class OuterOptimizer:
                 shared.add_(average)
                 self.momenta[name] = average.mul_(SMOOTHING)
         self.decays = {}
-        if 0 < tally[1] < math.inf:
-            found = math.fsum(sample * sample for sample in tally[2 + count :]) / tally[1]
+        if 0 < metadata[1] < math.inf:
+            found = math.fsum(sample * sample for sample in metadata[2 + count :]) / metadata[1]
             smoothed = AGREEMENT_MEMORY * self.agreement + (1 - AGREEMENT_MEMORY) * found
             self.agreement = min(max(smoothed, 1 / nodes), 1.0)
 

@@ -1,4 +1,4 @@
-"""Parameters by name, their hooks, and their gradients as the engine sees them."""
+"""Parameters by name, their hooks, and their gradients as the reducer sees them."""
 
 import weakref
 from collections import Counter
@@ -21,7 +21,7 @@ class Gradients(Tensors):
 
     def __init__(self, parameters: Mapping[str, Tensor]) -> None:
         super().__init__(parameters, {})
-        # Those that autograd or the engine made. Any other may be a view of the script's buffer.
+        # Those that autograd or the reducer made. Any other may be a view of the script's buffer.
         self.disposable: dict[str, weakref.ref[Tensor]] = {}
 
     def get(self, name: str) -> Tensor | None:
@@ -69,7 +69,23 @@ class Parameters:
         return [name for name, weight in self.all().items() if id(weight) in held]
 
     def shapes(self) -> dict[str, list[int]]:
-        return {name: list(weight.shape) for name, weight in self.all().items()}
+        """Those of this rank's parts."""
+        return {name: list(local_part(weight).shape) for name, weight in self.all().items()}
+
+    def shares_an_optimizer_with(self, others: "Parameters") -> bool:
+        own = {id(optimizer.state) for optimizer in self.optimizers}
+        return any(id(optimizer.state) in own for optimizer in others.optimizers)
+
+    def clear_gradients(self, *sources: Gradients) -> None:
+        """Does as `zero_grad()` does, but a tensor that the script put there stays in place."""
+        for name, parameter in self.active().items():
+            gradient = parameter.grad
+            made = (source.disposable[name]() for source in sources if name in source.disposable)
+            if gradient is None or any(gradient is tensor for tensor in made):
+                parameter.grad = None
+            else:
+                with torch.inference_mode(gradient.is_inference()):
+                    gradient.detach().zero_()
 
     def learning_rates(self) -> dict[str, float]:
         rates = {}

@@ -1,12 +1,13 @@
 """Ties saved feedback to the optimizer state that it was saved beside."""
 
 import warnings
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
 from numbers import Real
+from typing import Any
 
 from torch import Tensor
 
-from hvd_sparse.reducer.planner import Position
-from hvd_sparse.reducer.reducer import Reducer
 from hvd_sparse.sync.parameters import Parameters, local_part, parameters_of
 
 
@@ -32,27 +33,40 @@ def held_gradients(parameters: Parameters) -> list[Tensor]:
     return [held._values() if held.is_sparse else held for held in gradients]
 
 
-def drop_feedback_of_another_step(engine: Reducer, parameters: Parameters) -> None:
-    """Drops loaded feedback if the optimizer's counts show that it was saved at another step.
+@dataclass
+class StepCounts:
+    """Relates the optimizers' own counts of their steps to ours."""
 
-    Call it before the feedback is first used, and not as it loads: a script may load, or
-    broadcast, the optimizer's state afterwards.
-    """
-    position = engine.planner.position
-    saved, position.optimizer_steps = position.optimizer_steps, {}
-    if not saved:
-        return
-    for name, count in count_steps_by_name(parameters).items():
-        # A fresh optimizer may count one step, which Horovod or torch took to create its state.
-        if count > 1 and saved.get(name, count) != count:
-            engine.residuals.replace({})
-            engine.delayed.replace({})
-            engine.planner.go_to(Position(dummy_steps=position.dummy_steps))
-            warnings.warn(
-                f"load_feedback() loaded feedback that was saved at the optimizer's step"
-                f" {saved[name]}, but the optimizer is at step {count}, so training goes on without"
-                " it. A job may have been killed between the two saves: use a new folder for each"
-                " checkpoint.",
-                stacklevel=1,
-            )
-            return
+    dummy: int = 0  # steps that only created an optimizer's state
+    # The counts beside which the loaded feedback was saved, until they have been compared.
+    saved: dict[str, int] = field(default_factory=dict)
+
+    def real_steps(self, parameters: Parameters) -> int | None:
+        counted = parameters.count_steps()
+        return None if counted is None else max(counted - self.dummy, 0)
+
+    def fit_the_saved(self, parameters: Parameters) -> bool:
+        """Tells whether the loaded feedback was saved at the optimizer's step, and warns if not.
+
+        Ask before the feedback is first used, and not as it loads: a script may load, or
+        broadcast, the optimizer's state afterwards.
+        """
+        saved, self.saved = self.saved, {}
+        for name, count in count_steps_by_name(parameters).items():
+            # A fresh optimizer may count one step, which Horovod or torch took to create its state.
+            if count > 1 and saved.get(name, count) != count:
+                warnings.warn(
+                    f"load_feedback() loaded feedback that was saved at the optimizer's step"
+                    f" {saved[name]}, but the optimizer is at step {count}, so training goes on"
+                    " without it. A job may have been killed between the two saves: use a new"
+                    " folder for each checkpoint.",
+                    stacklevel=1,
+                )
+                return False
+        return True
+
+    def state_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.dummy, self.saved = state["dummy"], state["saved"]

@@ -13,8 +13,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from hvd_sparse.sync.parameters import optimizers_within, parameters_of
 from hvd_sparse.torch.distributed import Distributed, keeping_weights
-from hvd_sparse.torch.gradient_hooks import GradientSync
-from hvd_sparse.torch.joining import keep_common_delayed_gradients
+from hvd_sparse.torch.gradient_hooks import GradientHooks
+from hvd_sparse.torch.joining import keep_common_deferred_gradients
 from hvd_sparse.transport.horovod import enqueue_pinned, needs_staging
 
 _SENT_AS_THEY_ARE = (
@@ -73,13 +73,13 @@ def broadcast_optimizer_state(
     `model` tells which parameters have sparse gradients.
     """
     is_root = hvd.rank() == root_rank
-    optimizers, syncs = optimizers_within(optimizer), syncs_within(optimizer)
+    optimizers, all_hooks = optimizers_within(optimizer), hooks_within(optimizer)
     with torch.inference_mode(False):  # the optimizer will update what is made here
         has_state, saves_more = _compare(optimizer, optimizers, root_rank)
         if not has_state:
             _create_state(optimizer, model)
-        own_positions = [sync.engine.planner.position for sync in syncs]
-        positions = hvd.broadcast_object(own_positions, root_rank, "hvd_sparse.position")
+        own = [hooks.session.progress for hooks in all_hooks]
+        roots = hvd.broadcast_object(own, root_rank, "hvd_sparse.position")
         if saves_more:
             first = parameters_of(optimizer)[0]
             (saved,) = _broadcast([optimizer.state_dict()], [first], root_rank)
@@ -87,16 +87,13 @@ def broadcast_optimizer_state(
                 optimizer.load_state_dict(saved)
         for inner in optimizers:
             _copy_state(inner, root_rank)
-    for sync, position in zip(syncs, positions, strict=False):
-        if position.step > sync.engine.planner.position.step:  # it catches up, as after a join
-            sync.rewrites.note_step(())
-        sync.rewrites.note_load()
-        sync.engine.planner.go_to(position)
-    keep_common_delayed_gradients(syncs)
+    for hooks, progress in zip(all_hooks, roots, strict=False):
+        hooks.session.optimizer_state_was_broadcast(progress)
+    keep_common_deferred_gradients(all_hooks)
 
 
-def syncs_within(optimizer: torch.optim.Optimizer) -> list[GradientSync]:
-    return [inner._sync for inner in optimizers_within(optimizer) if isinstance(inner, Distributed)]
+def hooks_within(optimizer: torch.optim.Optimizer) -> list[GradientHooks]:
+    return [o._gradient_hooks for o in optimizers_within(optimizer) if isinstance(o, Distributed)]
 
 
 def _copy_state(optimizer: torch.optim.Optimizer, root_rank: int) -> None:

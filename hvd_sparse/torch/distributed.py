@@ -9,12 +9,14 @@ from typing import TYPE_CHECKING, Any
 import horovod.torch as hvd
 import torch
 
+from hvd_sparse.checkpoint.saving import Folder
 from hvd_sparse.reducer.metrics import Stats
+from hvd_sparse.sync.every_step import Flushed
 from hvd_sparse.sync.parameters import parameters_of, replace_closure
 from hvd_sparse.sync.script_changes import calling_scaler
-from hvd_sparse.sync.session import Folder
+from hvd_sparse.sync.session import Session
 from hvd_sparse.torch.arguments import check_passes, read_compression, warn_of_ddp
-from hvd_sparse.torch.gradient_hooks import GradientSync
+from hvd_sparse.torch.gradient_hooks import GradientHooks
 from hvd_sparse.transport.wait import shielded
 
 if TYPE_CHECKING:
@@ -50,7 +52,8 @@ class Distributed(_Optimizer):
     """Stands between the optimizer's own class and the outer one, `distributed_class`."""
 
     _plain_class: type[torch.optim.Optimizer]
-    _sync: GradientSync
+    _session: Session
+    _gradient_hooks: GradientHooks
     _skips_synchronize = False
     _scaler_synchronized = False
     _has_scaler = False
@@ -59,7 +62,7 @@ class Distributed(_Optimizer):
     def synchronize(self) -> None:
         """Waits until every `.grad` holds the reduced gradient. A second call changes nothing."""
         self._scaler_synchronized = False
-        self._sync.synchronize()
+        self._gradient_hooks.synchronize()
 
     def flush(self, *, step: bool = True) -> bool:
         """Applies the gradient that `staleness=1` still holds, and tells whether there was one.
@@ -70,23 +73,19 @@ class Distributed(_Optimizer):
         With `local_steps` it exchanges the weights' changes now, which makes the replicas
         identical. That leaves no gradient, so with `step=False` it returns False.
         """
-        sync = self._sync
-        if sync.local is not None:
-            sync.current_transport()
-            return sync.local.flush() and step
-        if step and self._has_scaler and sync.has_delayed_gradient:
+        hooks, parameters = self._gradient_hooks, self._session.parameters
+        if step and self._has_scaler and self._session.reducer.has_deferred:
             raise RuntimeError(
                 "The gradient that flush() would apply is still scaled. Call flush(step=False) in"
                 f" place of backward() and synchronize(). {SCALER_ORDER}"
             )
-        if (flushed := sync.flush_gradients()) is None:
-            return False
-        if step:
-            sync.begin_update()
+        flushed = hooks.flush(gradients := parameters.gradients())
+        if step and flushed is Flushed.GRADIENT:
+            hooks.before_step()
             self._update()
-            sync.clear_gradients(sync.gradients, flushed)
-            sync.forget_result()
-        return True
+            parameters.clear_gradients(hooks.gradients, gradients)
+            hooks.forget_result()
+        return flushed is Flushed.GRADIENT or (step and flushed is Flushed.PARAMETERS)
 
     @contextlib.contextmanager
     def skip_synchronize(self) -> Iterator[None]:
@@ -98,48 +97,49 @@ class Distributed(_Optimizer):
             self._skips_synchronize = before
 
     def set_backward_passes_per_step(self, passes: int) -> None:
-        self._sync.set_passes(check_passes(passes))
+        self._gradient_hooks.set_passes(check_passes(passes))
 
     def set_compression(self, compression: Any) -> None:
         """Takes what `compression=` takes. Every rank must call it alike, between two steps.
 
         What is still unsent carries over to the new method.
         """
-        with self._sync.lock:
-            self._sync.set_rules(read_compression(compression, self._sync.parameters.names()))
+        session = self._session
+        with session.lock:
+            session.set_compression(read_compression(compression, session.parameters.names()))
 
     def stats(self) -> Stats:
         """It reads all the residuals, so a script that is short of time calls it now and then."""
-        with self._sync.lock:
-            return self._sync.stats()
+        with self._session.lock:
+            return self._session.stats()
 
     def save_feedback(self, directory: Folder) -> None:
         """Saves what `state_dict()` leaves out. Every rank must call it, between two steps."""
-        if self._sync.current_transport() is not None:
-            self._sync.save_feedback(directory)
+        if self._gradient_hooks.current_transport() is not None:
+            self._session.save_feedback(directory)
 
     def load_feedback(self, directory: Folder) -> None:
         """Loads what `save_feedback` saved. Every rank must call it, between two steps."""
-        if self._sync.current_transport() is not None:
-            self._sync.load_feedback(directory)
+        if self._gradient_hooks.current_transport() is not None:
+            self._session.load_feedback(directory)
 
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
-        if self._sync.engine.is_pending:
+        if self._session.reducer.is_pending:
             raise AssertionError(
                 "optimizer.zero_grad() was called after loss.backward() but before"
                 " optimizer.step() or optimizer.synchronize(). To discard gradients, call"
                 " synchronize() first."
             )
-        self._sync.forget_result()
+        self._gradient_hooks.forget_result()
         super().zero_grad(*args, **kwargs)
 
     def add_param_group(self, *args: Any, **kwargs: Any) -> None:
         super().add_param_group(*args, **kwargs)
-        self._sync.watch()
+        self._gradient_hooks.watch()
 
     def load_state_dict(self, *args: Any, **kwargs: Any) -> None:
         super().load_state_dict(*args, **kwargs)
-        self._sync.state_was_loaded()
+        self._gradient_hooks.optimizer_state_was_loaded()
 
     def step(self, *args: Any, **kwargs: Any) -> Any:
         """Creates the state, with no exchange and no change of weights.
@@ -149,7 +149,7 @@ class Distributed(_Optimizer):
         """
         with keeping_weights(self):
             super().step(*args, **kwargs)
-        self._sync.engine.planner.position.dummy_steps = 1
+        self._session.optimizer_state_was_created()
 
     def _reduce_and_step(self, *args: Any, **kwargs: Any) -> Any:
         self._opt_called = True  # for LR schedulers
@@ -161,24 +161,24 @@ class Distributed(_Optimizer):
         return result
 
     def _before_update(self, *, has_closure: bool) -> None:
-        sync = self._sync
+        hooks = self._gradient_hooks
         if not self._has_stepped:
             self._has_stepped = True
-            warn_of_ddp(sync.parameters)
-        is_vouched_for = self._scaler_synchronized and sync.engine.is_finite
+            warn_of_ddp(self._session.parameters)
+        is_vouched_for = self._scaler_synchronized and self._session.reducer.result.is_finite
         if has_closure:
-            if sync.engine.is_pending:
-                sync.synchronize()
+            if self._session.reducer.is_pending:
+                hooks.synchronize()
         elif self._skips_synchronize:
-            if sync.synchronize_if_forgotten():
+            if hooks.synchronize_if_forgotten():
                 warnings.warn(
                     "optimizer.step() called within optimizer.skip_synchronize(), but with no"
                     " optimizer.synchronize() since backward(). The gradients are reduced anyway,"
                     " or the replicas would differ.",
                     stacklevel=5,
                 )
-        elif sync.engine.is_pending or not is_vouched_for:
-            was_reduced = not sync.synchronize(is_explicit=False, probes=False)
+        elif self._session.reducer.is_pending or not is_vouched_for:
+            was_reduced = not hooks.synchronize(is_explicit=False, probes=False)
             if was_reduced and not self._scaler_synchronized:
                 warnings.warn(
                     "optimizer.step() called without optimizer.skip_synchronize() context after"
@@ -188,7 +188,7 @@ class Distributed(_Optimizer):
                 )
         self._scaler_synchronized = False
         if not has_closure:
-            sync.begin_update()
+            hooks.before_step()
 
     def _update(self, *args: Any, **kwargs: Any) -> Any:
         try:
@@ -197,30 +197,29 @@ class Distributed(_Optimizer):
             self._after_update()
 
     def _after_update(self) -> None:
-        self._sync.end_update()
-        self._sync.note_weights()
+        self._session.after_update()
 
     def _end_step(self) -> None:
-        self._sync.end_step()
+        self._gradient_hooks.after_step()
 
     def _evaluate(self, closure: Callable[[], Any]) -> Any:
         """An optimizer may call its closure several times in a step."""
-        sync = self._sync
-        sync.end_update()
+        hooks = self._gradient_hooks
+        self._session.before_closure()
         loss = closure()
         if self._skips_synchronize:
-            sync.synchronize_if_forgotten()
+            hooks.synchronize_if_forgotten()
         else:
-            sync.synchronize()
-        sync.begin_update()
-        sync.prepare_update(0)  # only now do the ranks agree on the step
-        if isinstance(self, torch.optim.LBFGS) and not sync.engine.is_alone:
+            hooks.synchronize()
+        hooks.before_step()
+        self._session.gradients_are_final(0)  # only now do the ranks agree on the step
+        if isinstance(self, torch.optim.LBFGS) and not self._session.reducer.is_alone:
             return self._reduced_loss(loss)  # its line search must turn alike on every rank
         return loss
 
     def _reduced_loss(self, loss: Any) -> Any:
-        waiter = self._sync.engine.waiter()
-        scale = self._sync.engine.planner.config.scale_for(waiter.transport.size)
+        waiter = self._session.reducer.waiter()
+        scale = self._session.reducer.config.scale_for(waiter.transport.size)
         with shielded():
             own = torch.as_tensor(loss).detach()
             total = own.to("cpu", torch.float64, copy=True).view(1)
@@ -233,19 +232,19 @@ class Distributed(_Optimizer):
 
         That is the moment to reduce, so that all ranks find the same and skip the same steps.
         """
-        sync = self._sync
+        hooks = self._gradient_hooks
         self._has_scaler = True
         # Gradients that the script assigned count only then, since a debugger may read this too.
-        if sync.engine.is_pending or (not self._skips_synchronize and calling_scaler()):
-            self._scaler_synchronized |= sync.synchronize(is_explicit=False)
-        if sync.changed_early and sync.has_result:
+        if self._session.reducer.is_pending or (not self._skips_synchronize and calling_scaler()):
+            self._scaler_synchronized |= hooks.synchronize(is_explicit=False)
+        if hooks.changed_early and hooks.has_result:
             raise RuntimeError(
                 "The gradients were unscaled or changed before they were reduced, so the ranks"
                 f" would disagree on which steps to skip. {SCALER_ORDER}"
             )
         name = "_step_supports_amp_scaling"
         if not (supports := bool(vars(self).get(name, getattr(self._plain_class, name, False)))):
-            sync.count_if_skipped(0)
+            self._session.scaler_steps()
         return supports
 
     @_step_supports_amp_scaling.setter
@@ -254,11 +253,11 @@ class Distributed(_Optimizer):
 
     @property
     def backward_passes_per_step(self) -> int:
-        return self._sync.passes
+        return self._gradient_hooks.passes
 
     @backward_passes_per_step.setter
     def backward_passes_per_step(self, passes: int) -> None:
-        self._sync.passes = check_passes(passes)
+        self._gradient_hooks.passes = check_passes(passes)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         """A copy or a pickle is the plain optimizer: hooks and peers do not travel."""

@@ -1,23 +1,18 @@
 """`horovod.torch.elastic`, with a `TorchState` that knows of compression."""
 
 import copy
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from horovod.torch import elastic as _horovod
 from horovod.torch.elastic import state as _state
 
-from hvd_sparse.allreduce.feedback import Feedback
-from hvd_sparse.reducer.planner import Position
-from hvd_sparse.reducer.reducer import Reducer
-from hvd_sparse.sync import local_state
+from hvd_sparse.sync.session import Session
 from hvd_sparse.torch.broadcasts import (
     broadcast_optimizer_state,
     broadcast_parameters,
-    syncs_within,
+    hooks_within,
 )
-from hvd_sparse.torch.gradient_hooks import GradientSync
 from hvd_sparse.transport.wait import shielded
 
 __all__ = ["ElasticSampler", "TorchState", "run"]
@@ -26,48 +21,9 @@ ElasticSampler = _horovod.ElasticSampler
 run = _horovod.run
 
 
-class _Commit(NamedTuple):
-    """What `state_dict()` leaves out."""
-
-    position: Position
-    order: list[str]
-    feedback: Feedback
-
-    def restore(self, engine: Reducer) -> None:
-        engine.restore(copy.deepcopy(self.position), self.order, self.feedback)
-
-
-def _commit(sync: GradientSync) -> Callable[[], None]:
-    """Returns what goes back to it."""
-    sync.settle()
-    gradients = _commit_engine(sync.engine)
-    if (local := sync.local) is None:
-        script_state = sync.script_state()
-
-        def restore_gradients() -> None:
-            gradients.restore(sync.engine)
-            sync.load_script_state(script_state)
-
-        return restore_gradients
-    changes, period = _commit_engine(local.engine), local_state.copy_of(local)
-
-    def restore() -> None:
-        gradients.restore(sync.engine)
-        changes.restore(local.engine)
-        local_state.roll_back(local, period)
-
-    return restore
-
-
-def _commit_engine(engine: Reducer) -> _Commit:
-    # Residuals in flight are being written, and their reduction will be discarded.
-    order, feedback = (engine.planner.order, {}) if engine.round else engine.saved_state()
+def _copy_of(state: dict[str, Any]) -> dict[str, Any]:
     with shielded():
-        copies = {
-            name: [piece._replace(values=piece.values.clone()) for piece in pieces]
-            for name, pieces in feedback.items()
-        }
-    return _Commit(copy.deepcopy(engine.planner.position), order, copies)
+        return copy.deepcopy(state)
 
 
 class _ModelHandler(_state.ModelStateHandler):  # type: ignore[misc]
@@ -80,7 +36,7 @@ class _ModelHandler(_state.ModelStateHandler):  # type: ignore[misc]
 class _OptimizerHandler(_state.OptimizerStateHandler):  # type: ignore[misc]
     """Horovod's handler of an optimizer, with our broadcast and the feedback."""
 
-    _commits: list[Callable[[], None]]
+    _commits: list[tuple[Session, dict[str, Any]]]
 
     def save(self) -> None:
         with torch.inference_mode(False):  # after a restore, the optimizer updates these copies
@@ -88,14 +44,17 @@ class _OptimizerHandler(_state.OptimizerStateHandler):  # type: ignore[misc]
         self.keep_feedback()
 
     def keep_feedback(self) -> None:
-        self._commits = [_commit(sync) for sync in syncs_within(self.value)]
+        self._commits = []
+        for hooks in hooks_within(self.value):
+            hooks.settle()
+            self._commits.append((hooks.session, _copy_of(hooks.session.state_dict())))
 
     def restore(self) -> None:
         with torch.inference_mode(False):
             super().restore()
             super().save()  # the optimizer now uses the commit's own tensors, and will change them
-        for restore in self._commits:
-            restore()
+        for session, state in self._commits:
+            session.load_state_dict(_copy_of(state))
 
     def sync(self) -> None:
         broadcast_optimizer_state(self.value, root_rank=0)

@@ -14,18 +14,18 @@ from horovod.torch import mpi_ops
 from hvd_sparse.environment import Default, resolve_timeout
 from hvd_sparse.reducer.background import wait_for_background
 from hvd_sparse.sync.local_steps import JOIN_REFUSAL
-from hvd_sparse.torch.gradient_hooks import GradientSync
+from hvd_sparse.torch.gradient_hooks import GradientHooks
 from hvd_sparse.transport import horovod as horovod_transport
 from hvd_sparse.transport import wait
 from hvd_sparse.transport.handshake import gather_json
 from hvd_sparse.transport.horovod_check import HOROVOD_VERSION
 
-_syncs: weakref.WeakValueDictionary[int, GradientSync] = weakref.WeakValueDictionary()
+_registered: weakref.WeakValueDictionary[int, GradientHooks] = weakref.WeakValueDictionary()
 _numbers = itertools.count()
 
 
-def register(sync: GradientSync) -> None:
-    _syncs[next(_numbers)] = sync
+def register(hooks: GradientHooks) -> None:
+    _registered[next(_numbers)] = hooks
 
 
 def join(device: int = -1) -> int:
@@ -34,39 +34,39 @@ def join(device: int = -1) -> int:
     Meanwhile the others reduce without compression. Returns the rank that joined last.
     """
     # Of all collectives, a rank that has joined can serve only an allreduce.
-    syncs = list(_syncs.values())
-    if any(sync.local is not None and not sync.compressing.is_alone for sync in syncs):
+    all_hooks = list(_registered.values())
+    strategies = [hooks.session.sync for hooks in all_hooks]
+    if any(each.lets_replicas_differ and not each.compressing.is_alone for each in strategies):
         raise RuntimeError(f"hvd.join() {JOIN_REFUSAL}")
-    for sync in syncs:
-        sync.finish_step()
+    for hooks in all_hooks:
+        hooks.before_join()
     for transport in horovod_transport.running_transports():
         wait_for_background(transport)
-    if any(sync.engine.transport and sync.engine.transport.has_nccl for sync in syncs):
-        device = -1  # Horovod makes all its zeros on one device, and our roll calls are the host's
+    if any(each.reducer.transport and each.reducer.transport.has_nccl for each in strategies):
+        device = -1  # Horovod makes all its zeros on one device, and our status is on the host
     is_known = horovod.__version__ == HOROVOD_VERSION
     last_rank = _join_asleep(device) if is_known else int(hvd.join(device))
 
     wait.advance_all()  # closes the handles of abandoned reductions
     open_handles = _gather("hvd_sparse.join", len(mpi_ops._handle_map))
-    keep_common_delayed_gradients(syncs)
+    keep_common_deferred_gradients(all_hooks)
     if is_known and not any(open_handles):
         # Horovod names an unnamed op by a count of this process's calls, which now differs by rank.
         mpi_ops.mpi_lib.horovod_torch_reset()
     return last_rank
 
 
-def keep_common_delayed_gradients(syncs: Sequence[GradientSync]) -> None:
-    """Needs every rank. A delayed gradient that some have applied, or lack, is dropped by all."""
-    for sync in syncs:
-        sync.settle()
-    own = [sync.engine.delayed_checksum() for sync in syncs]
+def keep_common_deferred_gradients(all_hooks: Sequence[GradientHooks]) -> None:
+    """Needs every rank. A deferred gradient that some have applied, or lack, is dropped by all."""
+    for hooks in all_hooks:
+        hooks.settle()
+    reducers = [hooks.session.reducer for hooks in all_hooks]
+    own = [reducer.deferred_checksum() for reducer in reducers]
     everyones = _gather("hvd_sparse.delayed", own)
-    for sync, checksum in zip(syncs, own, strict=True):
-        members = (
-            sync.engine.transport.ranks if sync.engine.transport and checksum is not None else ()
-        )
+    for reducer, checksum in zip(reducers, own, strict=True):
+        members = reducer.transport.ranks if reducer.transport and checksum is not None else ()
         if not all(checksum in everyones[rank] for rank in members):
-            sync.engine.delayed.replace({})
+            reducer.drop_deferred()
 
 
 def _gather(name: str, value: object) -> list[Any]:

@@ -12,11 +12,11 @@ from torch import Tensor
 from hvd_sparse.environment import Default, resolve_timeout
 from hvd_sparse.reducer.config import Groups, check_exclude
 from hvd_sparse.reducer.op import op_name
+from hvd_sparse.sync.options import make_options
 from hvd_sparse.sync.parameters import OptimizerParameters
-from hvd_sparse.sync.session import make_config
 from hvd_sparse.torch import adasum, arguments, joining
 from hvd_sparse.torch.distributed import Distributed, distributed_class
-from hvd_sparse.torch.gradient_hooks import GradientSync
+from hvd_sparse.torch.gradient_hooks import GradientHooks
 from hvd_sparse.transport.horovod import transport_of
 
 
@@ -73,7 +73,7 @@ def DistributedOptimizer(
         return cast(Distributed, wrapped)
 
     parameters = OptimizerParameters(optimizer, named_parameters)
-    config = make_config(
+    options = make_options(
         parameters,
         arguments.read_compression(compression, parameters.names()),
         exclude=check_exclude(exclude, parameters.names()),
@@ -88,25 +88,27 @@ def DistributedOptimizer(
         sparse_as_dense=sparse_as_dense,
     )
     if isinstance(optimizer, Distributed):
-        optimizer._sync.check_successor(parameters, config)
+        optimizer._session.sync.check_successor(parameters, options)
     find_transport = functools.partial(transport_of, process_set)
     is_elastic = os.environ.get("HOROVOD_ELASTIC") == "1"
-    sync = GradientSync(parameters, find_transport, config, passes, is_elastic=is_elastic)
+    hooks = GradientHooks(parameters, find_transport, options, passes, is_elastic=is_elastic)
 
     # In place, so that its state, its hooks and a scheduler that was made for it all carry on.
     if isinstance(optimizer, Distributed):
-        optimizer._sync.settle()
-        sync.take_over(optimizer._sync)
+        optimizer._gradient_hooks.settle()
+        hooks.session.take_over(optimizer._session)
+        optimizer._session.detach()
     else:
         if hasattr(vars(optimizer).get("step"), "_wrapped_by_lr_sched"):
             del vars(optimizer)["step"]  # it would hide ours, and call the plain step
         optimizer.__class__ = distributed_class(type(optimizer))
     vars(optimizer).update(
-        _sync=sync,
+        _session=hooks.session,
+        _gradient_hooks=hooks,
         op=op,
         gradient_predivide_factor=predivide,
         sparse_as_dense=sparse_as_dense,
         process_set=process_set,
     )
-    joining.register(sync)
+    joining.register(hooks)
     return cast(Distributed, optimizer)

@@ -53,11 +53,11 @@ class LoadBalancer:
     """Knows the shares of each batch. Every rank must construct it, and that waits for all."""
 
     def __init__(
-        self, engine: Reducer, terms: Terms, samples: int, ceiling: int, speeds: Sequence[float]
+        self, reducer: Reducer, terms: Terms, samples: int, ceiling: int, speeds: Sequence[float]
     ) -> None:
         """`speeds` are a first guess. `samples` is the size of a whole batch."""
-        self._engine = engine
-        waiter = engine.waiter()
+        self._reducer = reducer
+        waiter = reducer.waiter()
         self._transport = waiter.transport
         with self._waiting():
             agree(waiter, "the batch sampler", terms)
@@ -101,7 +101,7 @@ class LoadBalancer:
             return
         self.shares = self._next_shares
         before_s = self._worked_s
-        self._worked_s = time.monotonic() - self._engine.meter.wait_seconds
+        self._worked_s = time.monotonic() - self._reducer.meter.wait_seconds
         if before_s is not None and is_regular:
             self._window_s.append(self._worked_s - before_s)
         if len(self._window_s) == WINDOW_BATCHES:
@@ -120,7 +120,7 @@ class LoadBalancer:
 
     def _decide(self, timings: _Timings) -> None:
         with self._waiting():
-            rows = self._engine.waiter().result(timings.collective, (), _PHASE).tolist()
+            rows = self._reducer.waiter().result(timings.collective, (), _PHASE).tolist()
         digests, horizons, *_ = zip(*rows, strict=True)
         ranks = self._transport.ranks
         if strays := [ranks[i] for i, digest in enumerate(digests) if digest != digests[0]]:
@@ -137,7 +137,7 @@ class LoadBalancer:
 
     @contextlib.contextmanager
     def _waiting(self) -> Iterator[None]:
-        meter = self._engine.meter
+        meter = self._reducer.meter
         meter.charge("forward")  # which includes data loading
         with meter.charging("wait", BALANCING):
             yield

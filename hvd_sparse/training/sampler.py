@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils.data import IterableDataset, Sampler
 
 from hvd_sparse.sync.parameters import local_part
-from hvd_sparse.sync.session import Replica
+from hvd_sparse.sync.session import Session
 from hvd_sparse.training.load_balancer import LoadBalancer
 from hvd_sparse.training.shares import Shares
 from hvd_sparse.transport.base import Transport
@@ -54,8 +54,8 @@ class LoadBalancingBatchSampler(Sampler[list[int]]):
         seed: int = 0,
         drop_last: bool = False,
     ) -> None:
-        self._replica = _replica_of(exchange)
-        self._transport = _transport_of(self._replica)
+        self._session = _session_of(exchange)
+        self._transport = _transport_of(exchange, self._session)
         if isinstance(dataset, IterableDataset) or not isinstance(dataset, Sized):
             raise TypeError(
                 f"The sampler draws indices, which a {type(dataset).__name__} does not have. Pass"
@@ -154,7 +154,7 @@ class LoadBalancingBatchSampler(Sampler[list[int]]):
         balancer = self._balancer = self._balancer or self._meet_the_ranks()
         drawn = self._drawn = deque()
         order = self._shuffled()
-        meter = self._replica.engine.meter
+        meter = self._session.reducer.meter
         reductions = meter.steps
         for position in range(first, len(self)):
             if drawn is not self._drawn:
@@ -196,11 +196,10 @@ class LoadBalancingBatchSampler(Sampler[list[int]]):
         settings = {**self.state_dict(), "drop_last": self._drop_last}
         terms = {name: str(value) for name, value in settings.items()}
         speeds = self._saved_shares or [1] * self._transport.size
-        return LoadBalancer(self._replica.engine, terms, self._batch_size, self._max_share, speeds)
+        return LoadBalancer(self._session.reducer, terms, self._batch_size, self._max_share, speeds)
 
     def _check_exchange(self) -> None:
-        is_detached = not self._replica.parameters.unwatch.alive
-        if is_detached or not self._transport.is_running():
+        if self._session.is_detached or not self._transport.is_running():
             raise RuntimeError(
                 "The ranks were restarted, or compression was set up again, since this sampler was"
                 " made. Make a new one, and let it load this one's state_dict()."
@@ -218,28 +217,29 @@ def _check_loader() -> None:
             )
 
 
-def _replica_of(exchange: object) -> Replica:
-    replica = getattr(exchange, "_sync", None)
-    if not isinstance(replica, Replica):
+def _session_of(exchange: object) -> Session:
+    session = getattr(exchange, "_session", None)
+    if not isinstance(session, Session):
         raise TypeError(
             "The sampler takes, third, what hvd_sparse.ddp.compress() returned, or hvd_sparse's"
             f" DistributedOptimizer with any op but Adasum. It got a {type(exchange).__name__}."
         )
-    if any(local_part(weight) is not weight for weight in replica.parameters.all().values()):
+    if any(local_part(weight) is not weight for weight in session.parameters.all().values()):
         raise ValueError(
             "The ranks of a sharded model wait for each other inside FSDP, where the sampler cannot"
             " tell work from waiting. Use torch's DistributedSampler."
         )
-    if replica.local is not None:
+    if session.sync.lets_replicas_differ:
         raise ValueError(
             "With local_steps, each node steps on its own gradient, so no weight makes that the"
             " global batch's mean. Use torch's DistributedSampler, or leave local_steps out."
         )
-    return replica
+    return session
 
 
-def _transport_of(replica: Replica) -> Transport:
-    transport = replica.current_transport()
+def _transport_of(exchange: object, session: Session) -> Transport:
+    hooks = getattr(exchange, "_gradient_hooks", None)  # Horovod's ranks may have restarted
+    transport = hooks.current_transport() if hooks else session.reducer.transport
     if transport is None:
         raise ValueError(
             "This rank is not in the optimizer's process set. Make the sampler on its members only."

@@ -22,8 +22,8 @@ from torch.distributed.tensor import Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 from hvd_sparse import FeedbackError
+from hvd_sparse.checkpoint import feedback_files
 from hvd_sparse.ddp import compress
-from hvd_sparse.reducer import feedback_files
 
 SAMPLE = Path(__file__).parents[1] / "checkpoints/fsdp-shards"
 SHAPE = (128, 64)

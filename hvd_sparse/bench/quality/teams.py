@@ -114,7 +114,7 @@ class _Compressed(Team):
 
     def _new_bytes(self) -> float:
         before = self._bytes_sent
-        meters = (optimizer._sync.engine.meter for optimizer in self._optimizers)
+        meters = (optimizer._session.reducer.meter for optimizer in self._optimizers)
         self._bytes_sent = sum(meter.stats({}).bytes_sent for meter in meters)
         ranks = len(self._models)
         dense = ranks * ring_bytes(4 * workload.count_parameters(self.model), ranks)

@@ -8,9 +8,9 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from hvd_sparse.checkpoint import feedback_files as files
+from hvd_sparse.checkpoint.feedback_files import Index
 from hvd_sparse.errors import FeedbackError
-from hvd_sparse.reducer import feedback_files as files
-from hvd_sparse.reducer.feedback_files import Index
 from hvd_sparse.transport.handshake import digest32
 
 

@@ -16,15 +16,16 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from hvd_sparse.allreduce.feedback import SHARED_ROLES, Feedback, with_roles
+from hvd_sparse.checkpoint import feedback_files as files
+from hvd_sparse.checkpoint.feedback_files import Index, RankState
+from hvd_sparse.checkpoint.group_folders import Group, find_replaced, find_save
+from hvd_sparse.checkpoint.team import Team
 from hvd_sparse.errors import FeedbackError
-from hvd_sparse.reducer import feedback_files as files
-from hvd_sparse.reducer.feedback_files import Index, RankState
-from hvd_sparse.reducer.group_folders import Group, find_replaced, find_save
-from hvd_sparse.reducer.planner import RATES, Counter, Position
-from hvd_sparse.reducer.reducer import Reducer
-from hvd_sparse.reducer.team import Team
+from hvd_sparse.reducer.planner import RATES, CountedBy, Position
+from hvd_sparse.reducer.reducer import Reducer, ReducerState
 from hvd_sparse.transport.wait import Waiter
 
+Folder = str | os.PathLike[str]
 Shapes = dict[str, list[int]]
 _WRAPPERS = re.compile(r"(?:^|(?<=\.))(?:_orig_mod|module)\.")  # torch.compile's and DDP's
 
@@ -32,7 +33,7 @@ _WRAPPERS = re.compile(r"(?:^|(?<=\.))(?:_orig_mod|module)\.")  # torch.compile'
 class _Writer(NamedTuple):
     """Who made a save in this process, and when."""
 
-    engine: weakref.ref[Reducer]
+    reducer: weakref.ref[Reducer]
     saved_at_ns: int
 
 
@@ -52,7 +53,7 @@ class Shard(NamedTuple):
     lone_number: int  # and in the first parameter's mesh, by which shards once saved alone
 
 
-class _Folder(NamedTuple):
+class _Target(NamedTuple):
     """What the first rank finds where it is about to save."""
 
     path: str
@@ -66,53 +67,47 @@ class _Folder(NamedTuple):
 class Saved(NamedTuple):
     """A rank's part of a save, under today's names."""
 
-    position: Position
-    order: list[str]
-    feedback: Feedback
-    own: dict[str, Any] | None = None  # with local steps, if as many ranks saved
+    state: ReducerState  # its position's settings include those of `Extras`
+    optimizer_steps: dict[str, int]
+    own: dict[str, Any] | None  # if as many ranks saved
 
 
-class Local(NamedTuple):
-    """What local steps add to a save."""
+class Extras(NamedTuple):
+    """What a save holds beside the reducer's own state."""
 
-    step: int
-    settings: dict[str, Any]
-    own: Callable[[], dict[str, Any]]  # dicts by name
+    settings: dict[str, Any]  # JSON values, alike on all ranks
+    step: int | None = None  # in place of the reducer's
+    own: Callable[[], dict[str, Any]] | None = None  # this rank's, as dicts by parameter name
+    optimizer_steps: dict[str, int] | None = None
+    gradients: Sequence[Tensor] = ()  # not saved, but they show whether a step is under way
 
 
 def save(
-    engine: Reducer,
-    shapes: Shapes,
-    directory: str | os.PathLike[str],
-    *,
-    optimizer_steps: dict[str, int] | None = None,
-    gradients: Sequence[Tensor] = (),
-    local: Local | None = None,
-    shard: Shard | None = None,
+    reducer: Reducer, shapes: Shapes, directory: Folder, extras: Extras, shard: Shard | None = None
 ) -> None:
-    """Saves the engine's feedback. Every rank must call it, those of all shards too.
+    """Saves the reducer's feedback. Every rank must call it, those of all shards too.
 
-    1. All ranks check that they are between two steps, for which they look at `gradients`.
+    1. All ranks check that they are between two steps.
     2. The first rank names the save, and removes what killed saves have left.
     3. Each rank writes its own file.
     4. The first rank renames the index into place. Until then, the previous save loads.
     5. All ranks remove the previous save.
     """
     failure = "Cannot save the feedback ({}): {}. Any previous save is whole."
-    team, group = _meet(engine, shard, "save_feedback", failure)
-    _check_between_steps(team, engine, gradients)
-    transport, planner = team.axes[0].transport, engine.planner
+    team, group = _meet(reducer, shard, "save_feedback", failure)
+    _check_between_steps(team, reducer, extras.gradients)
+    transport = team.axes[0].transport
     given = Path(directory)
     root = given / group.subfolder
     own_root = files.shard_folder(root, shard.number) if shard else root
-    folder = _Folder(*team.ask_first("draft", lambda: _make_room(engine, given, group, shapes)))
+    folder = _Target(*team.ask_first("draft", lambda: _make_room(reducer, given, group, shapes)))
     index = Index(
         save=folder.name,
         ranks=transport.size,
-        step=local.step if local else planner.counted_steps(),
-        order=planner.order,
+        step=reducer.counted_steps() if extras.step is None else extras.step,
+        order=reducer.order,
         shapes=shapes,
-        settings=planner.position.settings | ({files.LOCAL_STEPS: local.settings} if local else {}),
+        settings=reducer.position.settings | extras.settings,
         job_size=group.job_size,
         group=group.ranks if group.subfolder else [],
         mesh=shard.mesh if shard else [],
@@ -124,13 +119,14 @@ def save(
             own_root, index._replace(save=folder.previous or ""), transport.rank
         )
         _check_same_checkpoint(root, str(earlier.relative_to(root)), folder)
-        state = RankState(engine.saved_state()[1], local and local.own(), optimizer_steps or {})
+        own = extras.own() if extras.own else None
+        state = RankState(reducer.state_dict()["feedback"], own, extras.optimizer_steps or {})
         files.write_rank(own_root, index, transport.rank, state)
 
     def commit() -> bool:
         files.write_index(root, index)
         _writers.pop(folder.previous, None)
-        _writers[index.save] = _Writer(weakref.ref(engine), time.monotonic_ns())
+        _writers[index.save] = _Writer(weakref.ref(reducer), time.monotonic_ns())
         try:
             for holder in {root, given}:
                 files.sync(holder)
@@ -168,11 +164,9 @@ def save(
         )
 
 
-def load(
-    engine: Reducer, shapes: Shapes, directory: str | os.PathLike[str], shard: Shard | None = None
-) -> Saved:
+def load(reducer: Reducer, shapes: Shapes, directory: Folder, shard: Shard | None = None) -> Saved:
     """Reads this rank's part of a save, and changes nothing yet. Every rank must call it."""
-    team, group = _meet(engine, shard, "load_feedback", "Cannot load the feedback ({}): {}.")
+    team, group = _meet(reducer, shard, "load_feedback", "Cannot load the feedback ({}): {}.")
     transport = team.axes[0].transport
     fits = functools.partial(_fits, shapes)
     found = team.ask_first("find", lambda: find_save(Path(directory), group, fits))
@@ -194,7 +188,7 @@ def load(
                 wanted = (piece for piece in pieces if is_own or piece.role not in SHARED_ROLES)
                 feedback.setdefault(name, []).extend(wanted)
         if index.ranks != transport.size and files.LOCAL_STEPS not in index.settings:
-            _keep_the_average(engine, feedback, index.ranks, transport.size)
+            _keep_the_average(reducer, feedback, index.ranks, transport.size)
         return bool(with_roles(feedback, *SHARED_ROLES))
 
     def borrow_shared() -> None:
@@ -211,26 +205,26 @@ def load(
     _writers.pop(index.save, None)  # whoever carries a save on may replace it
     if isinstance(rates := index.settings.get(RATES), dict):
         index.settings[RATES] = renamed(rates)
-    position = Position(index.step, Counter.SAVED_FEEDBACK, settings=index.settings)
+    position = Position(index.step, CountedBy.SAVED_FEEDBACK, settings=index.settings)
     position.saved_ranks = index.ranks if index.order else 0
-    position.optimizer_steps = renamed(optimizer_steps)
     order = list(renamed(dict.fromkeys(index.order)))
     own = {part: renamed(by_name) for part, by_name in own.items()}
-    return Saved(position, order, renamed(feedback), own or None)
+    state = ReducerState(position=position, order=order, feedback=renamed(feedback))
+    return Saved(state, renamed(optimizer_steps), own or None)
 
 
-def _meet(engine: Reducer, shard: Shard | None, method: str, failure: str) -> tuple[Team, Group]:
+def _meet(reducer: Reducer, shard: Shard | None, method: str, failure: str) -> tuple[Team, Group]:
     """Waits until no rank of the save has a reduction under way."""
-    team = Team([engine.waiter(), *(shard.axes if shard else ())], method, failure)
+    team = Team([reducer.waiter(), *(shard.axes if shard else ())], method, failure)
 
     def arrive() -> int:
-        _come_to_rest(engine)
+        _come_to_rest(reducer)
         return team.job_rank
 
     return team, Group(sorted(team.run("meet", arrive)), team.axes[0].transport.job_size)
 
 
-def _check_between_steps(team: Team, engine: Reducer, gradients: Sequence[Tensor]) -> None:
+def _check_between_steps(team: Team, reducer: Reducer, gradients: Sequence[Tensor]) -> None:
     """Raises `MidStepError` if a step may yet apply the latest result.
 
     The residuals then hold a part of gradients that a resumed job computes again, and no longer
@@ -239,11 +233,11 @@ def _check_between_steps(team: Team, engine: Reducer, gradients: Sequence[Tensor
     """
 
     def look() -> str:
-        if not engine.expects_commit:
+        if not reducer.expects_commit:
             return "at rest"
         if not all(gradient.isfinite().all() for gradient in gradients):
             return "overflowed"  # in one shard or model, for which a GradScaler skips them all
-        is_held = engine.residuals.pieces() or engine.delayed.feedback()
+        is_held = reducer.has_feedback
         return "unused" if is_held and any(gradient.any() for gradient in gradients) else "at rest"
 
     found = team.run("look", look)
@@ -288,9 +282,9 @@ def _read_index(team: Team, root: Path, shard: Shard | None) -> tuple[Path, Inde
     return own_root, index._replace(shard=shard.number)
 
 
-def _keep_the_average(engine: Reducer, feedback: Feedback, saved_ranks: int, ranks: int) -> None:
+def _keep_the_average(reducer: Reducer, feedback: Feedback, saved_ranks: int, ranks: int) -> None:
     """Scales sums over the saved ranks, which an average will now divide by another number."""
-    config = engine.planner.config
+    config = reducer.config
     factor = config.scale_for(saved_ranks) / config.scale_for(ranks)
     for pieces in feedback.values():
         for piece in pieces:
@@ -298,13 +292,13 @@ def _keep_the_average(engine: Reducer, feedback: Feedback, saved_ranks: int, ran
                 piece.values.mul_(factor)
 
 
-def _come_to_rest(engine: Reducer) -> None:
-    if engine.round is not None:
+def _come_to_rest(reducer: Reducer) -> None:
+    if reducer.is_announced:
         raise FeedbackError(
             "a backward pass has begun a reduction. Call step() first, or to discard it,"
             " synchronize() and zero_grad()"
         )
-    engine.settle()
+    reducer.settle()
 
 
 def _match_names(root: Path, saved: Shapes, shapes: Shapes) -> dict[str, str]:
@@ -334,13 +328,17 @@ def _fits(shapes: Shapes, index: Index) -> bool:
     return False
 
 
-def _make_room(engine: Reducer, given: Path, group: Group, shapes: Shapes) -> _Folder:
-    """Refuses another engine's folder, and removes what killed saves have left."""
+def _make_room(reducer: Reducer, given: Path, group: Group, shapes: Shapes) -> _Target:
+    """Refuses another reducer's folder, and removes what killed saves have left."""
     root = given / group.subfolder
     current = files.current_save(root)
-    # An engine that was made after that save succeeds its writer, and is no rival.
+    # A reducer that was made after that save succeeds its writer, and is no rival.
     writer = _writers.get(current)
-    if writer and writer.saved_at_ns > engine.made_at_ns and writer.engine() not in (None, engine):
+    if (
+        writer
+        and writer.saved_at_ns > reducer.made_at_ns
+        and writer.reducer() not in (None, reducer)
+    ):
         raise FeedbackError(
             f"{given} holds the feedback of another optimizer of this script. Give each its own"
             " folder"
@@ -353,10 +351,10 @@ def _make_room(engine: Reducer, given: Path, group: Group, shapes: Shapes) -> _F
     if replaced is not None:
         saves += files.list_saves(given / replaced)
     held = files.ranks_held(root, current)
-    return _Folder(str(root.resolve()), files.new_save_name(), current, held, replaced, saves)
+    return _Target(str(root.resolve()), files.new_save_name(), current, held, replaced, saves)
 
 
-def _check_same_checkpoint(root: Path, earlier_file: str, first: _Folder) -> None:
+def _check_same_checkpoint(root: Path, earlier_file: str, first: _Target) -> None:
     """A rank's folder may differ from rank 0's, on its node's own disk, but not its save."""
     own = files.current_save(root)
     if str(root.resolve()) == first.path or (own is not None and own == first.previous):

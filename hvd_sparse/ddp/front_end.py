@@ -1,0 +1,234 @@
+"""Reports a script's steps to its session, where gradients are reduced within `backward()`.
+
+Such a script never says what becomes of a result, so hooks on its optimizers find that out. A step
+uses the result. If the next backward pass comes first, the script has either kept the result in
+`.grad`, to add to it, or zeroed and so discarded it.
+"""
+
+import functools
+import warnings
+from collections.abc import Callable, Collection, Mapping, Set
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hvd_sparse.checkpoint.saving import Folder
+from hvd_sparse.sync.every_step import Flushed
+from hvd_sparse.sync.parameters import Gradients, replace_closure
+from hvd_sparse.sync.script_changes import calling_scaler
+from hvd_sparse.sync.session import Session
+from hvd_sparse.sync.snapshots import Snapshot, has_values
+
+MOST_DISCARDS_IN_A_ROW = 10
+_SUPPORTS_SCALING = "_step_supports_amp_scaling"
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """From within a backward pass, runs it after the callbacks that are queued so far."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+class _ScalerProbe:
+    """Stands for an optimizer's false `_step_supports_amp_scaling`, which a `GradScaler` reads.
+
+    No hook runs in a step that the scaler skips, so only this can tell of one.
+    """
+
+    def __init__(self, session: Session, optimizer_index: int) -> None:
+        self.session = session
+        self._optimizer_index = optimizer_index
+
+    def __bool__(self) -> bool:
+        self.session.scaler_steps(self._optimizer_index)
+        return False
+
+
+class FrontEnd:
+    """Reports what the optimizers do. A subclass reports the backward pass."""
+
+    def __init__(self, session: Session) -> None:
+        self.session = session
+        self._discards_in_a_row = 0
+        self._undecided: set[int] = set()  # the optimizers that have not used the latest result
+        self._zero_results: dict[str, Snapshot] = {}  # whose values cannot show a zero_grad()
+        self._is_reviewed = True
+        self._is_uncounted = False  # the next step ends one of the reducer's
+        self._updating: set[int] = set()
+        self._handles = []
+        parameters = session.parameters
+        for index, optimizer in enumerate(parameters.optimizers):
+            before = torch.compiler.disable(functools.partial(self._before_step, index))
+            after = torch.compiler.disable(functools.partial(self._after_step, index))
+            self._handles += [
+                optimizer.register_step_pre_hook(before),
+                optimizer.register_step_post_hook(after),
+                optimizer.register_load_state_dict_post_hook(
+                    lambda _: session.optimizer_state_was_loaded()
+                ),
+            ]
+            for stepped in (optimizer, parameters.wrappers[index]):
+                is_told = getattr(stepped, _SUPPORTS_SCALING, False)
+                if session.sync.lets_replicas_differ and not is_told:
+                    vars(stepped)[_SUPPORTS_SCALING] = _ScalerProbe(session, index)
+        session.order_hooks()
+
+    def detach(self) -> None:
+        """Leaves the model and its optimizers alone from now on."""
+        session = self.session
+        session.detach()
+        session.reducer.drop_deferred()
+        while self._handles:
+            self._handles.pop().remove()
+        for optimizer in (*session.parameters.optimizers, *session.parameters.wrappers):
+            probe = vars(optimizer).get(_SUPPORTS_SCALING)
+            if isinstance(probe, _ScalerProbe) and probe.session is session:
+                del vars(optimizer)[_SUPPORTS_SCALING]
+
+    def flush(self, gradients: Gradients) -> Flushed:
+        if (flushed := self.session.flush(gradients)) is Flushed.GRADIENT:
+            self._await_decisions()
+            self._note_zero_results()
+        return flushed
+
+    def load_feedback(self, directory: Folder) -> None:
+        self.session.load_feedback(directory)
+        self._undecided = set()
+
+    # For the subclasses, in the order of a backward pass.
+
+    def _review_last_result(self) -> None:
+        """Decides what no step has decided. It must come before any new gradient is added."""
+        if not self._undecided and self._is_reviewed:
+            return
+        session, parameters = self.session, self.session.parameters
+        with session.lock, torch.no_grad():
+            undecided = [parameters.names_in(parameters.wrappers[i]) for i in self._undecided]
+            self._undecided = set()
+            self._is_reviewed = True
+            dropped = [names for names in undecided if not self._are_kept(names)]
+            if len(dropped) == len(parameters.optimizers):
+                self._discard()
+            else:
+                session.reducer.commit()
+                if dropped:
+                    session.discard({name for names in dropped for name in names})
+
+    def _reduce(self, **options: bool) -> None:
+        self.session.backward_done(**options)
+        self._await_decisions()
+        self._is_uncounted = True
+
+    def _withhold(self, unused: Set[str], results: Mapping[str, Tensor]) -> set[str]:
+        """Reports the parameters that no rank used. Returns those that get their result anyway.
+
+        An optimizer that has no other parameters has no turn, and so no result to use or drop.
+        """
+        parameters = self.session.parameters
+        used, idle = parameters.active().keys() - unused, set[str]()
+        for index, wrapper in enumerate(parameters.wrappers):
+            if used.isdisjoint(names := parameters.names_in(wrapper)):
+                self._undecided.discard(index)
+                idle.update(names)
+        return self.session.parameters_were_unused(unused, results, idle)
+
+    def _results_written(self) -> None:
+        self.session.results_written()
+        self._note_zero_results()
+
+    def _skip_step(self) -> None:
+        """For a rank that only served the others' step, which is theirs to use or not."""
+        self._undecided = set()
+        self.session.reducer.commit()
+        self.session.has_joined()
+        self._count_step()
+
+    # What becomes of a result.
+
+    def _await_decisions(self) -> None:
+        self._undecided = set(range(len(self.session.parameters.optimizers)))
+        self._zero_results = {}
+
+    def _note_zero_results(self) -> None:
+        parameters = self.session.parameters.all()
+        self._zero_results = {
+            name: Snapshot.of(gradient, probes=False)
+            for name in self.session.reducer.result.empty
+            if (gradient := parameters[name].grad) is not None
+        }
+
+    def _are_kept(self, names: Collection[str]) -> bool:
+        gradients = self.session.parameters.gradients()
+        for name in gradients.templates.keys() & names:
+            if (gradient := gradients.get(name)) is None:
+                continue
+            if (zeros := self._zero_results.get(name)) is None:
+                if has_values(gradient):
+                    return True
+            elif not zeros.was_written_to(self.session.parameters.all()[name].grad):
+                return True
+        return False
+
+    def _discard(self) -> None:
+        self.session.discard()
+        is_finite = self.session.reducer.result.is_known_finite
+        self._discards_in_a_row += is_finite
+        if self._discards_in_a_row == MOST_DISCARDS_IN_A_ROW and is_finite:
+            warnings.warn(
+                f"No step() of the optimizer that compress() got has used the last"
+                f" {MOST_DISCARDS_IN_A_ROW} gradients, so their error feedback, and any delayed"
+                " gradient, was dropped. If the model has a new optimizer, call compress() again.",
+                stacklevel=1,
+            )
+
+    # The optimizers' hooks.
+
+    def _before_step(self, index: int, _: object, args: Any, kwargs: Any) -> Any:
+        def evaluate(closure: Callable[[], Any]) -> Any:
+            self.session.before_closure()
+            loss = closure()
+            self._use_result(index)
+            self.session.gradients_are_final(index)
+            return loss
+
+        replaced = replace_closure(args[1:], kwargs, lambda own: functools.partial(evaluate, own))
+        if replaced is None:
+            self._use_result(index)
+            return None
+        return (args[0], *replaced[0]), replaced[1]
+
+    def _use_result(self, index: int) -> None:
+        reducer = self.session.reducer
+        reducer.meter.charge("script" if reducer.has_result else "forward")
+        self._undecided.discard(index)
+        self.session.before_step(index)
+        self._updating.add(index)
+        self._discards_in_a_row = 0
+        self._is_reviewed = False
+
+    def _after_step(self, index: int, *_: object) -> None:
+        self.session.after_update()
+        if index in self._updating:  # a subclass's step() may run the hooks twice
+            self._updating.remove(index)
+            self.session.after_step(index)
+        self._count_step()
+
+    def _count_step(self) -> None:
+        if self._is_uncounted:
+            self._is_uncounted = False
+            self.session.reducer.end_step()
+
+
+class OneProcessFrontEnd(FrontEnd):
+    """For a model with no wrapper, which only applies what a larger job left unsent."""
+
+    def _use_result(self, index: int) -> None:
+        session = self.session
+        if not self._undecided:
+            session.backward_begins(session.parameters.gradients())
+            # The residuals are at the loss scale, but only a fused optimizer's gradients still are.
+            optimizer = session.parameters.optimizers[index]
+            if (scaler := calling_scaler()) and getattr(optimizer, "grad_scale", None) is None:
+                session.reducer.scale_residuals(torch.tensor(1 / scaler.get_scale(), device="cpu"))
+            self._reduce()
+        super()._use_result(index)

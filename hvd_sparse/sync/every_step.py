@@ -1,0 +1,156 @@
+"""The default sync strategy, which reduces each gradient before the optimizer applies it.
+
+The other strategies derive from it, since each begins with a warm-up in which it does the same.
+A strategy knows no front end. The session tells it of the events of a training loop.
+"""
+
+import enum
+from collections.abc import Collection, Mapping, Set
+from typing import Any
+
+from torch import Tensor
+
+from hvd_sparse.checkpoint.feedback_files import LOCAL_STEPS
+from hvd_sparse.checkpoint.saving import Extras, Saved
+from hvd_sparse.codecs import Spec
+from hvd_sparse.reducer.reducer import Reducer, Result
+from hvd_sparse.reducer.rules import Rules
+from hvd_sparse.sync import notices
+from hvd_sparse.sync.momentum import Momentum
+from hvd_sparse.sync.options import Options
+from hvd_sparse.sync.parameters import Gradients, Parameters
+from hvd_sparse.transport.base import Transport
+
+_UNUSED = "unused"  # its key in saved feedback
+
+
+class Flushed(enum.Enum):
+    """What a flush has done."""
+
+    NOTHING = enum.auto()
+    GRADIENT = enum.auto()  # `.grad` holds a gradient that is yet to be applied
+    PARAMETERS = enum.auto()  # the replicas' parameters were made identical
+
+
+class EveryStep:
+    """Syncs the gradients in every step."""
+
+    overlaps = True  # gradients are launched during the backward pass
+    lets_replicas_differ = False  # between two syncs
+
+    def __init__(self, parameters: Parameters, options: Options, reducer: Reducer) -> None:
+        self.parameters = parameters
+        self.options = options
+        self.reducer = reducer  # of the gradients
+        self.compressing = reducer  # the one that has the script's method, and reaches all ranks
+        self.momenta = [Momentum(optimizer, parameters.all) for optimizer in parameters.optimizers]
+        self.announcer = notices.Announcer(parameters.optimizers)
+        self.lossy_specs: Mapping[str, Spec] = {}  # the methods that the momenta follow
+        # The parameters whose deferred result stands for no gradient, since no rank used them.
+        # Even this strategy can have such a result, from a checkpoint.
+        self._unused: set[str] = set()
+
+    def before_reduction(self) -> None:
+        """Settles which ranks the gradients reach. It may be called several times."""
+
+    def after_reduction(self, result: Result) -> None:
+        self._unused = set()
+        self._follow_plan(is_due=result.is_compressed)
+
+    def before_step(self) -> None:
+        """An optimizer is about to update its parameters."""
+
+    def after_step(self, optimizer_index: int, *, was_applied: bool) -> None:
+        """That optimizer has had its turn, even if a `GradScaler` skipped it."""
+
+    def withhold(self, unused: Set[str], results: Mapping[str, Tensor], idle: Set[str]) -> set[str]:
+        """Takes back the `results` of parameters that no rank used, which get no gradient.
+
+        `idle` are those whose optimizer has no turn. Returns any that get their result anyway.
+        """
+        if self.reducer.result.is_finite:
+            self.reducer.add_residuals(results)
+        return set()
+
+    def discard(self, names: Collection[str] | None) -> None:
+        """The script has dropped the latest result, of these parameters or of all."""
+        self.reducer.rollback(names)
+
+    def flush(self, gradients: Gradients) -> Flushed:
+        """Puts a deferred result into `.grad`."""
+        reducer = self.reducer
+        if not reducer.has_deferred:
+            return Flushed.NOTHING
+        if reducer.is_pending:
+            raise RuntimeError(
+                "flush() was called after backward(). Call it after step(), and before the next"
+                " backward()."
+            )
+        self.discard(None)
+        if reducer.flush(gradients) is None:
+            return Flushed.NOTHING
+        # The methods are not read from the plan, which a job that has just resumed lacks.
+        config = reducer.next_config(gradients.templates)
+        self._follow(config.lossy_specs(gradients.templates))
+        for momentum in self.momenta:
+            momentum.set_due(True)
+        held = {name: gradients.get(name) for name in self._unused & gradients.templates.keys()}
+        results = {name: result for name, result in held.items() if result is not None}
+        EveryStep.withhold(self, results.keys(), results, set())
+        for name in results:
+            self.parameters.all()[name].grad = None
+        return Flushed.GRADIENT
+
+    def set_compression(self, rules: Rules) -> None:
+        self.options = self.options.with_rules(rules)
+        self.compressing.set_compression(rules)
+
+    def set_transport(self, transport: Transport | None) -> None:
+        """Every rank must call it, as when an elastic job has restarted."""
+        self.reducer.set_transport(transport)
+
+    def check_successor(self, parameters: Parameters, options: Options) -> None:
+        """Raises if a session with these parameters and options may not replace this one."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """Returns views of all that is needed to go back to this point within the process."""
+        return {"gradients": self.reducer.state_dict()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.reducer.load_state_dict(state["gradients"])
+
+    def to_save(self) -> tuple[Reducer, Extras]:
+        """Returns the reducer that a checkpoint holds, and what it holds besides. It may wait."""
+        return self.reducer, Extras({_UNUSED: sorted(self._unused)} if self._unused else {})
+
+    def resume(self, saved: Saved) -> None:
+        """Goes on from a checkpoint. Every rank must call it."""
+        settings = saved.state["position"].settings
+        self._unused = set(settings.pop(_UNUSED, ()))
+        if LOCAL_STEPS in settings:
+            # Unsent changes of the weights have no place among gradients.
+            notices.warn_of_lost_local_state(self.reducer.waiter().transport.rank)
+            saved.state["position"].settings, saved.state["position"].saved_ranks = {}, 0
+            saved.state["order"], saved.state["feedback"] = [], {}
+        self.reducer.load_state_dict(saved.state)
+
+    def detach(self) -> None:
+        for momentum in self.momenta:
+            momentum.detach()
+
+    def _follow_plan(self, *, is_due: bool) -> None:
+        """Lets the optimizers follow the methods in force, and tells the user of new ones."""
+        reducer = self.compressing
+        if reducer.plan is not None and self.lossy_specs is not reducer.lossy_specs:
+            self._follow(reducer.lossy_specs)
+            warmup_steps = self.reducer.config.warmup_steps
+            self.announcer.announce(reducer, self.options, warmup_steps, self.momenta)
+        for momentum in self.momenta:
+            momentum.set_due(is_due)
+
+    def _follow(self, lossy_specs: Mapping[str, Spec]) -> None:
+        self.lossy_specs = lossy_specs
+        parameters = self.parameters.all()
+        compressed = [(parameters[n], spec) for n, spec in lossy_specs.items() if n in parameters]
+        for momentum in self.momenta:
+            self.options.apply_to(momentum, compressed)
