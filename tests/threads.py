@@ -2,15 +2,14 @@
 
 import functools
 from concurrent.futures import ThreadPoolExecutor
-from unittest import mock
 
+import internals
 import ranks
 import torch
 from torch import nn
 
 import hvd_sparse.torch as hvd
 from hvd_sparse.codecs.recipes import Recipe
-from hvd_sparse.reducer import config
 from hvd_sparse.transport.local import make_local_transports
 
 RANKS = 2
@@ -24,11 +23,9 @@ adamw = functools.partial(torch.optim.AdamW, lr=0.01, weight_decay=0.5)
 
 def recipe(**figures):
     """Holds the tests apart from the tuning of the real recipes."""
-
-    def recipe_for(spec, family=None):
-        return Recipe(**figures) if spec.needs_feedback else Recipe()
-
-    return mock.patch.object(config, "recipe_for", recipe_for)
+    return internals.use_recipes(
+        lambda spec: Recipe(**figures) if spec.needs_feedback else Recipe()
+    )
 
 
 def noise(shape, seed):

@@ -178,9 +178,3 @@ def in_threads(work, each_rank):
 def on_ranks(hosts, work, native=True):
     """Runs `work(transport)` on in-process ranks. `hosts` has one letter for each."""
     return in_threads(work, make_local_transports(hosts, native=native))
-
-
-def files_in(folder):
-    return {
-        path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()
-    }

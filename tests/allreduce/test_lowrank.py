@@ -3,12 +3,12 @@
 import math
 from concurrent.futures import ThreadPoolExecutor
 
+import internals
 import pytest
 import torch
 
 import hvd_sparse.torch as hvd
 from hvd_sparse import CompressedAllreduce, DisagreementError, parse_spec
-from hvd_sparse.reducer.planner import Counter, Position
 from hvd_sparse.transport.local import make_local_transports
 
 
@@ -162,9 +162,7 @@ def test_replicas_stay_identical_when_one_has_no_basis():
     optimizers = [wrap(*pair) for pair in zip(models, transports, strict=True)]
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(train, range(2)))
-        optimizers[1]._sync.engine.restore(
-            Position(3, Counter.SAVED_FEEDBACK), [], {}
-        )  # as for a newcomer
+        internals.become_newcomer(optimizers[1], step=3)
         list(pool.map(train, range(2)))
     for one, other in zip(*(model.parameters() for model in models), strict=True):
         assert torch.equal(one, other)

@@ -8,7 +8,9 @@ tests/ddp/, by framework_lightning_cases.py and saving_cases.py.
 import io
 from pathlib import Path
 
+import internals
 import pytest
+import saves
 import torch
 from safetensors.torch import load_file
 from trainee import Ledger, drain, on_ranks
@@ -40,15 +42,13 @@ def as_lists(feedback):
     }
 
 
-def test_each_rank_gets_what_it_saved():
+def test_each_rank_gets_what_it_saved(tmp_path):
     def run(transport):
         optimizer = Ledger(SHAPES, transport).optimizer
         optimizer.load_feedback(FOLDER)
-        position, (order, feedback) = (
-            optimizer._sync.engine.planner.position,
-            optimizer._sync.engine.saved_state(),
-        )
-        assert (position.step, order, position.settings) == (STEP, ORDER, SETTINGS)
+        optimizer.save_feedback(tmp_path)
+        index, feedback = saves.read_index(tmp_path), saves.read_pieces(tmp_path, transport.rank)
+        assert (index["step"], index["order"], index["settings"]) == (STEP, ORDER, SETTINGS)
         assert as_lists(feedback) == as_lists(pieces_of(transport.rank))
 
     on_ranks("ab", run)
@@ -70,7 +70,7 @@ def with_local_steps(transport):
     return weight, hvd.DistributedOptimizer(adamw, [("w", weight)], "balanced", **options)
 
 
-def test_each_rank_gets_its_local_steps_back():
+def test_each_rank_gets_its_local_steps_back(tmp_path):
     folder = FOLDER.with_name("format-2")
 
     def run(transport):
@@ -78,16 +78,15 @@ def test_each_rank_gets_its_local_steps_back():
         own = torch.load(io.BytesIO(tensors.pop("own").numpy().tobytes()))
         weight, optimizer = with_local_steps(transport)
         optimizer.load_feedback(folder)
-        local = optimizer._sync.local
         found = {
             "weights": {"w": weight.detach()},
             "optimizer": {"w": optimizer.state[weight]},
-            "shared": local.shared.weights,
-            "momenta": local.shared.momenta,
-            "decays": local.shared.decays,
+            **internals.outer_state(optimizer),
         }
         torch.testing.assert_close(found, {part: own[part] for part in found}, rtol=0, atol=0)
-        assert (local.period.steps, optimizer.state[weight]["step"]) == (2, 6)
+        optimizer.save_feedback(tmp_path)
+        since_the_sync = saves.read_index(tmp_path)["settings"]["local_steps"]["steps"]
+        assert (since_the_sync, optimizer.state[weight]["step"]) == (2, 6)
         unsent = float(torch.cat(list(tensors.values())).norm())
         assert optimizer.stats().residual_norm == pytest.approx(unsent) != 0
         before = weight.tolist()

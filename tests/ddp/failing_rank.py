@@ -3,12 +3,12 @@
 No launcher ends it, so its exit status is its own.
 """
 
-import dataclasses
 import os
 import signal
 import sys
 import time
 
+import internals
 import torch.distributed as dist
 from ddp_training import Job
 
@@ -23,8 +23,7 @@ FAULTS = {
 def meet_a_fault(fault, store):
     job = Job("safe").train()
     # Only now, since a busy machine may take longer to start.
-    planner = job.exchange._sync.engine.planner
-    planner.config = dataclasses.replace(planner.config, timeout_s=TIMEOUT_S)
+    internals.set_timeout(job.exchange, TIMEOUT_S)
     store.set(f"trained {dist.get_rank()}", "")
     if dist.get_rank() == dist.get_world_size() - 1:
         if fault != "exited":  # a signal would take along what this step has yet to send
@@ -39,7 +38,7 @@ def meet_a_fault(fault, store):
 
 def leave_work_in_flight(ending):
     job = Job("extreme", staleness=1).train()
-    assert job.exchange._sync.has_delayed_gradient
+    assert internals.has_delayed_gradient(job.exchange)
     if ending == "destroyed":
         dist.destroy_process_group()
     elif ending == "dropped":

@@ -7,6 +7,7 @@ import time
 import warnings
 from pathlib import Path
 
+import internals
 import pytest
 import ranks
 import sharded_programs
@@ -202,9 +203,10 @@ def case_buckets_leave_during_the_backward_pass():
 
     def watch(_, __, output):
         if output.requires_grad:
-            output.register_hook(lambda _: in_flight.append(len(engine.round.in_flight)))
+            output.register_hook(
+                lambda _: in_flight.append(internals.buckets_in_flight(run.exchange))
+            )
 
-    engine = run.exchange._sync.engine
     run.model.experts[1:].requires_grad_(False)
     run.step(plain_step(0))
     run.model.experts[0].register_full_backward_pre_hook(pause)

@@ -5,8 +5,8 @@ import copy
 import functools
 import math
 import time
-from unittest import mock
 
+import internals
 import pytest
 import ranks
 import torch
@@ -33,7 +33,6 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
-from hvd_sparse.allreduce.chunked import ChunkedBucket
 from hvd_sparse.ddp import compress
 from hvd_sparse.transport.wait import advance_all
 
@@ -58,18 +57,9 @@ def case_gradients_are_reduced_when_backward_returns():
 
 def case_buckets_leave_during_the_backward_pass():
     job, started, seen = Job("safe").train(), [], []
-    start = ChunkedBucket.start
-
-    def record(exchange, *arguments):
-        started.append(exchange)
-        start(exchange, *arguments)
-
-    def let_the_roll_call_return(_):
-        job.exchange._sync.engine.round.wait_for_status()
-
-    job.module[2][0].weight.register_hook(let_the_roll_call_return)
+    job.module[2][0].weight.register_hook(lambda _: internals.wait_for_status(job.exchange))
     job.module[0][0].bias.register_hook(lambda _: seen.append(len(started)))
-    with mock.patch.object(ChunkedBucket, "start", record):
+    with internals.watch_launches(started.append):
         job.train([STEPS])
     assert seen == [len(started) - 1]
     assert len(started) > 2
@@ -262,7 +252,7 @@ def case_several_optimizers():
             optimizer.step()
     one = slopes("sign").train(loss=lambda model, step: model(step))
     assert_same(job, one)
-    assert job.exchange._sync.engine.planner.position.step == STEPS
+    assert internals.state_of(job.exchange)[0] == STEPS
 
 
 def case_gradients_of_an_optimizer_that_does_not_step_are_discarded():
@@ -386,9 +376,8 @@ def case_feedback_follows_a_scale_that_another_model_has_lowered():
 
 def case_later_phases_of_a_delayed_gradient_overlap_the_next_step():
     job = Job("extreme", staleness=1).train()
-    (in_flight,) = job.exchange._sync.engine.transport.background[-1:]
     deadline = time.monotonic() + 60
-    while not in_flight.is_over():
+    while not internals.is_delayed_gradient_complete(job.exchange):
         advance_all()  # as any hook does
         assert time.monotonic() < deadline
         time.sleep(0.001)

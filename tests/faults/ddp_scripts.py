@@ -6,6 +6,7 @@ import os
 import signal
 import time
 
+import internals
 import psutil
 import rank_tools
 import ranks
@@ -70,7 +71,7 @@ def ends(ending, shuts_down, work, delay_s=0.05):
         KEPT.extend(DdpUser(**options) for options in SETTINGS[:2])
         for user in KEPT * 3:
             user.step()
-        assert KEPT[-1].exchange._sync.has_delayed_gradient
+        assert internals.has_delayed_gradient(KEPT[-1].exchange)
         note(ready=os.getpid())
         order_signal(ending, dist.get_world_size(), delay_s)
         if work == "looping":

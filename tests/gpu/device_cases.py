@@ -11,6 +11,7 @@ import sys
 import warnings
 from unittest import mock
 
+import internals
 import numpy as np
 import torch
 from device_job import CPU, KINDS, Job, assert_same, bits, draw, forbidding_waits, watching_launches
@@ -18,7 +19,6 @@ from device_job import CPU, KINDS, Job, assert_same, bits, draw, forbidding_wait
 from hvd_sparse import DisagreementError
 from hvd_sparse.allreduce import triton_coder
 from hvd_sparse.allreduce.feedback import SENDER, Piece
-from hvd_sparse.allreduce.residuals import Residuals
 from hvd_sparse.bench.simulated_gpu import SimulatedGpu
 from hvd_sparse.codecs.basis import eliminate
 from hvd_sparse.devices import device_of
@@ -175,9 +175,10 @@ def case_the_elimination_kernel_equals_the_torch_code(device):
 
 def case_residuals_are_scaled_on_the_device_with_and_without_triton(device):
     for triton in "10":
-        residuals = Residuals()
         held = {name: draw((size,), size) for name, size in (("a", 70_001), ("b", 5), ("c", 9))}
-        residuals.replace({n: [Piece(SENDER, 0, v.to(device, copy=True))] for n, v in held.items()})
+        residuals = internals.residuals_holding(
+            {n: [Piece(SENDER, 0, v.to(device, copy=True))] for n, v in held.items()}
+        )
         with mock.patch.dict(os.environ, HVD_SPARSE_TRITON=triton):
             residuals.scale_on_device(torch.tensor([1, 0.25], device=device), ("b", "a"))
             residuals.scale_on_device(torch.tensor(2.0, device=device), None)

@@ -5,6 +5,7 @@ from collections import defaultdict
 from typing import NamedTuple
 from unittest import mock
 
+import internals
 import pytest
 import torch
 
@@ -14,7 +15,6 @@ from hvd_sparse.allreduce.triton_coder import TritonCoder
 from hvd_sparse.bench import launches
 from hvd_sparse.bench.simulated_gpu import META, Cuda, SimulatedGpu, Watch
 from hvd_sparse.bench.simulated_peers import Cluster, HorovodLike
-from hvd_sparse.reducer.config import Config
 
 SHAPES = [(1024, 2048), (2048,), (2048, 1024), (1024,), (1024, 2048), (64, 64)]
 
@@ -105,13 +105,9 @@ def follow_steps(front_end, method, cluster, staleness=0):
         gpu.addressed = defaultdict(list, {"writes" if source else "reads": tensors})
         return real(coder, source, target, status, tensors, *rest, **options)
 
-    def delay(config, real=Config.__post_init__):
-        object.__setattr__(config, "staleness", staleness)
-        real(config)
-
     with (
         mock.patch.object(TritonCoder, "_run", run),
-        mock.patch.object(Config, "__post_init__", delay),
+        internals.use_staleness(staleness),
     ):
         launches.count(front_end, method, cluster, SHAPES, gpu)
     return gpu.cuda

@@ -4,6 +4,7 @@ import contextlib
 from unittest import mock
 
 import device_job
+import internals
 import pytest
 import ranks
 import torch
@@ -80,7 +81,8 @@ def case_a_bad_header_raises_in_synchronize_on_every_rank():
             for _ in range(2):
                 backward()
                 optimizer.step()
-            optimizer._sync.engine.planner.position.step += hvd.rank() == 1
+            if hvd.rank() == 1:
+                internals.skip_a_step(optimizer)
             backward()
             fault = (
                 "rank 0 is at step 2, not 3" if hvd.rank() == 1 else "rank 1 is at step 3, not 2"

@@ -14,7 +14,8 @@ from pathlib import Path
 
 import torch
 from fork_server import rebuild_autograd_engine
-from trainee import Ledger, drain, files_in, on_ranks
+from saves import files_in
+from trainee import Ledger, drain, on_ranks
 
 from hvd_sparse import FeedbackError
 

@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import ranks
+import saves
 import torch
 from torch import nn
 
@@ -27,11 +28,11 @@ handle_after = hvd.allreduce_async(torch.ones(1), name="after")
 hvd.synchronize(handle_after)
 ranks.assert_identical(model.parameters())
 
-link = optimizer._sync.engine.planner.plan.link
 found = {
-    "link": link and vars(link),
     "collectives": optimizer.stats().collectives / 4,
     "through_horovod": handle_after - handle_before - 1,
 }
+optimizer.save_feedback(folder := Path(sys.argv[1]).with_name("feedback"))
 if hvd.rank() == 0:
+    found["link"] = saves.read_index(folder)["settings"].get("link")
     Path(sys.argv[1]).write_text(json.dumps(found))

@@ -4,6 +4,7 @@ import logging
 import random
 from unittest import mock
 
+import internals
 import numpy as np
 import pytest
 import torch
@@ -137,7 +138,7 @@ def test_the_choice_is_saved_and_a_newcomer_adopts_it(tmp_path):
         rank = Rank(transport, compression="auto")
         rank.optimizer.load_feedback(tmp_path)
         if transport.rank == 1:
-            rank.optimizer._sync.engine.planner.position.settings.clear()
+            internals.settings_of(rank.optimizer).clear()
         assert rank.train(1).optimizer.stats().methods == ("bf16",)
         return rank
 

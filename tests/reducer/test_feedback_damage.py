@@ -3,21 +3,20 @@
 import json
 import math
 import shutil
-import zlib
 
+import internals
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from ranks import digest
 from safetensors import safe_open
-from safetensors.torch import save_file
+from saves import INDEX, rewrite
 from trainee import Ledger, in_threads, on_ranks
 
 from hvd_sparse import FeedbackError
 
 SHAPES = {"w": (96, 128), "b": (5,)}
-INDEX = "feedback-index.safetensors"
 FILES = st.sampled_from([INDEX, *(f"*/rank-0000{rank}.safetensors" for rank in range(3))])
 JSON = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=5),
@@ -73,12 +72,12 @@ class Scene:
         return in_threads(lambda ledger: work(ledger.optimizer), self._ledgers)
 
     def _state(self):
-        def of(engine):
-            order, feedback = engine.saved_state()
+        def of(optimizer):
+            step, order, feedback = internals.state_of(optimizer)
             pieces = sorted((p.role, p.start, digest([p.values])) for p in feedback["w"])
-            return engine.planner.position.step, order, pieces
+            return step, order, pieces
 
-        return [of(ledger.optimizer._sync.engine) for ledger in self._ledgers]
+        return [of(ledger.optimizer) for ledger in self._ledgers]
 
 
 @pytest.fixture(scope="module")
@@ -86,25 +85,9 @@ def scene(tmp_path_factory):
     return Scene(tmp_path_factory.mktemp("damage"))
 
 
-def craft(path, *, tensors=None, contents=None, text=None, **metadata):
-    """Rewrites a file with a checksum that is right, as docs/checkpoints.md defines it."""
-    with safe_open(path, "pt") as file:
-        old = file.metadata()
-        tensors = {key: file.get_tensor(key).clone() for key in file.keys()} | (tensors or {})  # noqa: SIM118
-    if text is None:
-        text = json.dumps(json.loads(old["contents"]) | (contents or {}))
-    data = text.encode() + b"".join(
-        key.encode() + tensors[key].reshape(-1).view(torch.uint8).numpy().tobytes()
-        for key in sorted(tensors)
-    )
-    save_file(
-        tensors, path, old | {"contents": text, "crc32": f"{zlib.crc32(data):08x}"} | metadata
-    )
-
-
 @pytest.mark.parametrize("pattern", [INDEX, "*/rank-00001.safetensors"])
 def test_another_writers_file_loads_and_may_have_more_fields(scene, pattern):
-    craft(scene.fresh_file(pattern), contents={"comment": "hello"}, producer="someone")
+    rewrite(scene.fresh_file(pattern), contents={"comment": "hello"}, producer="someone")
     assert scene.load() is None
 
 
@@ -113,7 +96,7 @@ def test_an_index_needs_no_settings(scene):
     with safe_open(path, "pt") as file:
         contents = json.loads(file.metadata()["contents"])
     del contents["settings"]
-    craft(path, text=json.dumps(contents))
+    rewrite(path, text=json.dumps(contents))
     assert scene.load() is None
 
 
@@ -151,7 +134,7 @@ def test_a_foreign_file(scene, pattern, body):
 @given(pattern=FILES, text=st.text() | JSON.map(json.dumps) | st.just("[" * 100_000))
 def test_crafted_contents(scene, pattern, text):
     path = scene.fresh_file(pattern)
-    craft(path, text=text)
+    rewrite(path, text=text)
     assert str(path) in scene.load()
 
 
@@ -173,13 +156,13 @@ WRONG_FIELDS = {
 @settings(examples, max_examples=12)
 @given(data=st.data())
 def test_a_crafted_index(scene, field, data):
-    craft(scene.fresh_file(INDEX), contents={field: data.draw(WRONG_FIELDS[field])})
+    rewrite(scene.fresh_file(INDEX), contents={field: data.draw(WRONG_FIELDS[field])})
     assert scene.load() is not None
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_an_index_that_leaves_ranks_out(scene, ranks):
-    craft(scene.fresh_file(INDEX), contents={"ranks": ranks})
+    rewrite(scene.fresh_file(INDEX), contents={"ranks": ranks})
     assert "belongs to another save or rank" in scene.load()
 
 
@@ -204,7 +187,7 @@ def test_an_index_that_leaves_ranks_out(scene, ranks):
     ],
 )
 def test_a_crafted_tensor(scene, key, values, cause):
-    craft(scene.fresh_file("*/rank-00001.safetensors"), tensors={key: values})
+    rewrite(scene.fresh_file("*/rank-00001.safetensors"), tensors={key: values})
     assert cause in scene.load()
 
 
@@ -218,7 +201,7 @@ def test_a_crafted_tensor(scene, key, values, cause):
     ],
 )
 def test_another_version_or_format(scene, metadata, cause):
-    craft(scene.fresh_file(INDEX), **metadata)
+    rewrite(scene.fresh_file(INDEX), **metadata)
     assert cause in scene.load()
 
 

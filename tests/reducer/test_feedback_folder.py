@@ -11,7 +11,8 @@ import launch
 import pytest
 import torch
 from interrupted_saves import SHAPES, loaded, save
-from trainee import Ledger, Trainee, files_in, on_ranks
+from saves import files_in
+from trainee import Ledger, Trainee, on_ranks
 
 from hvd_sparse import FeedbackError, StallError
 

@@ -2,7 +2,8 @@
 
 import pytest
 import torch
-from trainee import Ledger, Trainee, assert_same_sum, files_in, on_ranks
+from saves import files_in
+from trainee import Ledger, Trainee, assert_same_sum, on_ranks
 
 import hvd_sparse.torch as hvd
 from hvd_sparse import FeedbackError

@@ -5,16 +5,18 @@ import logging
 import sys
 from unittest import mock
 
+import internals
 import launch
 import pytest
+import saves
 import torch
 from threads import SHAPES, Rank, assert_close, assert_same, on_ranks, replicas, slope, target
 
 from hvd_sparse import DisagreementError, parse_spec
 from hvd_sparse.allreduce.splits import Entry
-from hvd_sparse.reducer import buckets, link, plan
+from hvd_sparse.reducer import buckets, link
 from hvd_sparse.reducer.autotune import LevelSearch
-from hvd_sparse.reducer.link import Link, Survey
+from hvd_sparse.reducer.link import Link
 from hvd_sparse.reducer.metrics import Sample
 from hvd_sparse.transport import mesh
 
@@ -62,7 +64,7 @@ def test_the_figures_that_are_printed_pin_the_same_link(pin):
 
 def test_ranks_with_different_pins_are_named():
     with (
-        mock.patch.object(plan, "read_pin", side_effect=["short", ""]),
+        internals.use_link_pins("short", ""),
         pytest.raises(DisagreementError, match="HVD_SPARSE_LINK"),
     ):
         train(1, hosts="ab")
@@ -114,10 +116,6 @@ def test_without_a_mesh_a_long_link_works_and_says_what_it_costs(pin, caplog):
     assert caplog.text.count("several round trips") == 1
 
 
-def measuring(found):
-    return mock.patch.object(plan, "survey", return_value=Survey(found, None))
-
-
 @pytest.mark.parametrize("before", [None, Link(0.04, 12.5e6)], ids=["short", "long"])
 def test_a_run_resumes_on_the_route_that_it_had(tmp_path, pin, before):
     def run(transport, resumes):
@@ -132,18 +130,15 @@ def test_a_run_resumes_on_the_route_that_it_had(tmp_path, pin, before):
                 torch.save(replica.model.state_dict(), tmp_path / "model")
         return replica.train(2)
 
-    with measuring(before):
+    later = tmp_path / "later"
+    with internals.use_measured_link(before):
         unbroken = replicas(lambda transport: run(transport, False), **FOUR)
-    with measuring(None if before else Link(0.04, 12.5e6)):
+    with internals.use_measured_link(None if before else Link(0.04, 12.5e6)):
         assert_same(replicas(lambda transport: run(transport, True), **FOUR), unbroken)
-        on_three = on_ranks(
-            lambda transport: run(transport, True).optimizer._sync.engine.planner, "abc"
-        )
-        assert (on_three[0].plan.link is None) == bool(before)
-        on_four = on_ranks(
-            lambda transport: run(transport, True).optimizer._sync.engine.planner, "abcd"
-        )
-        assert (on_four[0].plan.latency_s == 0) == bool(before)  # auto goes by the link as it is
+        on_ranks(lambda transport: run(transport, True).optimizer.save_feedback(later), "abc")
+        assert (saves.read_index(later)["settings"]["link"] == {"ranks": 3}) == bool(before)
+        on_four = replicas(lambda transport: run(transport, True), **FOUR).optimizer
+        assert (internals.latency_s(on_four) == 0) == bool(before)  # auto goes by the link as it is
         pin(LONG)  # a pin comes before a save
         with pytest.raises(AssertionError):
             assert_same(replicas(lambda transport: run(transport, True), **FOUR), unbroken)

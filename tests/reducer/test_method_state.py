@@ -1,6 +1,8 @@
 """State that is no undelivered sum: momentum, a basis, and the optimizer's settings."""
 
+import internals
 import pytest
+import saves
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -8,7 +10,6 @@ from trainee import Ledger, noise, on_ranks
 
 from hvd_sparse import FeedbackError
 from hvd_sparse.allreduce.feedback import BASIS, CARRIED_OVER, MOMENTUM, Piece, add_up, take_over
-from hvd_sparse.reducer.planner import Counter, Position
 
 SHAPES, VALUES, CPU = {"w": (96, 128)}, 96 * 128, torch.device("cpu")
 BASES = [Piece(BASIS, 0, noise(3 * VALUES, seed=50)), Piece(BASIS, 1, noise(5, seed=51))]
@@ -19,20 +20,18 @@ def momentum_of(rank):
     return noise(VALUES, seed=rank)
 
 
-def holding_state(transport):
-    ledger = Ledger(SHAPES, transport)
-    pieces = [
-        Piece(MOMENTUM, 0, momentum_of(transport.rank)),
-        Piece(CARRIED_OVER, 7, torch.ones(1)),
-        *BASES,
-    ]
-    ledger.optimizer._sync.engine.restore(Position(3, Counter.SAVED_FEEDBACK), [], {"w": pieces})
-    ledger.optimizer._sync.engine.planner.position.settings.update(SETTINGS)
-    return ledger
+def save_state(folder, hosts):
+    """Makes a save in which each rank has its momentum, the bases and one unsent value."""
+    on_ranks(hosts, lambda transport: Ledger(SHAPES, transport).optimizer.save_feedback(folder))
+    saves.rewrite(folder / saves.INDEX, contents={"step": 3, "settings": SETTINGS})
+    for rank in range(len(hosts)):
+        own = [Piece(MOMENTUM, 0, momentum_of(rank)), Piece(CARRIED_OVER, 7, torch.ones(1))]
+        tensors = {f"{role}/{start}/w": values for role, start, values in own + BASES}
+        saves.rewrite(saves.rank_file(folder, rank), tensors=tensors)
 
 
-def momentum_and_bases(ledger):
-    pieces = ledger.optimizer._sync.engine.saved_state()[1]["w"]
+def momentum_and_bases(folder, rank):
+    pieces = saves.read_pieces(folder, rank)["w"]
     return add_up(pieces, VALUES, CPU, [MOMENTUM]), [p for p in pieces if p.role == BASIS]
 
 
@@ -50,14 +49,12 @@ def test_state_outlives_any_series_of_sizes(tmp_path_factory, first, sizes):
         ledger = Ledger(SHAPES, transport)
         ledger.optimizer.load_feedback(folder)
         ledger.optimizer.save_feedback(folder)
-        assert ledger.optimizer._sync.engine.planner.position.settings == SETTINGS
-        momentum, bases = momentum_and_bases(ledger)
+        assert saves.read_index(folder)["settings"] == SETTINGS
+        momentum, bases = momentum_and_bases(folder, transport.rank)
         assert_are_the_bases(bases)
         return momentum
 
-    on_ranks(
-        "a" * first, lambda transport: holding_state(transport).optimizer.save_feedback(folder)
-    )
+    save_state(folder, "a" * first)
     before = [momentum_of(rank) for rank in range(first)]
     for size in sizes:
         after = on_ranks("a" * size, load_and_save)
@@ -68,13 +65,17 @@ def test_state_outlives_any_series_of_sizes(tmp_path_factory, first, sizes):
 
 
 @pytest.mark.parametrize("hosts", ["a", "ab", "aabb"])
-def test_state_is_never_delivered(hosts):
+def test_state_is_never_delivered(hosts, tmp_path):
+    save_state(tmp_path, hosts)
+
     def run(transport):
-        ledger = holding_state(transport)
+        ledger = Ledger(SHAPES, transport)
+        ledger.optimizer.load_feedback(tmp_path)
         for _ in range(2):
             ledger.step({"w": 0.0})
         if transport.size == 1:
-            momentum, bases = momentum_and_bases(ledger)
+            ledger.optimizer.save_feedback(tmp_path)
+            momentum, bases = momentum_and_bases(tmp_path, 0)
             assert torch.equal(momentum, momentum_of(0))
             assert_are_the_bases(bases)
         return ledger.delivered()["w"].view(-1)
@@ -103,7 +104,7 @@ def test_a_basis_replaces_one_of_its_length():
 def test_settings_that_are_no_json_fail_on_every_rank(tmp_path):
     def run(transport):
         optimizer = Ledger(SHAPES, transport).optimizer
-        optimizer._sync.engine.planner.position.settings["lr"] = torch.ones(1)
+        internals.settings_of(optimizer)["lr"] = torch.ones(1)
         with pytest.raises(FeedbackError, match="not JSON serializable"):
             optimizer.save_feedback(tmp_path)
 

@@ -3,10 +3,11 @@
 import copy
 import functools
 import threading
-from unittest import mock
 
+import internals
 import pytest
 import ranks
+import saves
 import torch
 from threads import (
     Rank,
@@ -24,9 +25,7 @@ from threads import (
 
 import hvd_sparse.torch as hvd
 from hvd_sparse import DisagreementError
-from hvd_sparse.allreduce.chunked import ChunkedBucket
 from hvd_sparse.codecs.recipes import STALE_STEPS_AHEAD, STALE_WARMUP_STEPS
-from hvd_sparse.reducer.planner import Counter, Position
 
 SPECS = ["quant:4", "sign", "topk:0.05", "dgc:0.05,ramp=4", "lowrank:2,bits=4", "dither:4"]
 stale = functools.partial(Rank, staleness=1, momentum="keep")
@@ -78,24 +77,23 @@ def test_the_same_gradients_arrive_a_step_later(spec, hosts, native):
     assert_same(late, prompt)
 
 
-def test_a_step_ends_before_the_peer_has_sent_and_the_front_layers_go_first():
-    real, started, first_is_done = ChunkedBucket.start, [], threading.Event()
+def test_a_step_ends_before_the_peer_has_sent_and_the_front_layers_go_first(tmp_path):
+    started, first_is_done = [], threading.Event()
 
-    def start(self, *arguments):
-        if self._splits[0].route.neighbours == [0]:
-            started.append(self.names[0])
+    def before_launch(bucket):
+        if bucket.rank == 0:
+            started.append(bucket.names[0])
         else:
             assert first_is_done.wait(30)
-        real(self, *arguments)
 
     def train(transport):
         rank = stale(transport, groups=3).train(1)
         first_is_done.set()
-        return rank.train(1).optimizer._sync.engine.saved_state()[0]
+        rank.train(1).optimizer.save_feedback(tmp_path)
 
-    with mock.patch.object(ChunkedBucket, "start", start):
-        arrived, _ = on_ranks(train)
-    assert started == 2 * arrived[::-1]
+    with internals.watch_launches(before_launch):
+        on_ranks(train)
+    assert started == 2 * saves.read_index(tmp_path)["order"][::-1]
 
 
 @pytest.mark.parametrize("spec", ["sign", "lowrank:2", "none"])
@@ -152,9 +150,8 @@ def test_another_job_applies_the_saved_gradient_once(hosts, staleness, tmp_path)
 def test_a_newcomer_makes_all_ranks_drop_it():
     def train(transport):
         rank = stale(transport, compression="none").train(2)
-        rank.optimizer._sync.settle()
         if transport.rank == 1:
-            rank.optimizer._sync.engine.restore(Position(2, Counter.SAVED_FEEDBACK), [], {})
+            internals.become_newcomer(rank.optimizer, step=2)
         before = ranks.digest(rank.model.values())
         assert ranks.digest(rank.train(1).model.values()) == before
         return rank.train(2)

@@ -11,7 +11,9 @@ from html.parser import HTMLParser
 from pathlib import Path
 from unittest import mock
 
+import internals
 import pytest
+import saves
 import threads
 import torch
 from threads import Rank, on_ranks
@@ -29,11 +31,13 @@ PAUSE_S = 0.03
 LOCAL = "Try local_steps=4"
 
 
-def test_stats_count_what_the_exchange_did():
+def test_stats_count_what_the_exchange_did(tmp_path):
     def work(transport):
         rank = Rank(transport, compression={"body": "topk:0.01", "*": "none"}, groups=3).train(4)
-        pieces = rank.optimizer._sync.engine.saved_state()[1]["body"]
-        return rank.optimizer.stats(), torch.cat([piece.values for piece in pieces]).norm()
+        stats = rank.optimizer.stats()
+        rank.optimizer.save_feedback(tmp_path)
+        pieces = saves.read_pieces(tmp_path, transport.rank)["body"]
+        return stats, torch.cat([piece.values for piece in pieces]).norm()
 
     (stats, residual), _, _ = on_ranks(work, hosts="aaa")
     assert (stats.steps, stats.collectives) == (4, 4 * (1 + 3 * 2))
@@ -270,7 +274,7 @@ def test_the_trace_is_bounded_and_whole_after_every_step(tmp_path, monkeypatch):
             assert json.loads(text)["traceEvents"]
             sizes.append(len(text))
         assert sizes[0] < sizes[-2] == sizes[-1] <= 10_000
-        assert rank.optimizer._sync.engine.meter.spans == []
+        assert internals.trace_spans(rank.optimizer) == []
 
     with pytest.warns(UserWarning, match="The trace ends here.* reached its limit"):
         on_ranks(work)

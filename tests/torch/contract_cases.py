@@ -5,6 +5,7 @@ import inspect
 import warnings
 
 import horovod.torch as horovod
+import internals
 import pytest
 import ranks
 import torch
@@ -273,9 +274,10 @@ def case_join_after_dropping_buckets_that_only_one_rank_has_sent():
         loop(model, optimizer, range(2))
         # The barrier brings the roll call back, but only the first rank looks at it in time.
         model[2][0].weight.register_post_accumulate_grad_hook(lambda _: hvd.barrier())
-        optimizer._sync.overlaps = hvd.rank() == 0
+        if hvd.rank() > 0:
+            internals.stop_overlapping(optimizer)
         loss_of(model, 9).backward()
-        assert bool(optimizer._sync.engine.round.started) == (hvd.rank() == 0)
+        assert bool(internals.buckets_in_flight(optimizer)) == (hvd.rank() == 0)
         optimizer.load_state_dict(optimizer.state_dict())
         hvd.join()
     assert hvd.allreduce(torch.ones(1), op=hvd.Sum) == hvd.size()

@@ -4,6 +4,7 @@ import functools
 import warnings
 from unittest import mock
 
+import internals
 import ranks
 from contract_cases import *  # noqa: F403
 from gan_cases import *  # noqa: F403
@@ -18,7 +19,6 @@ from sparse_cases import *  # noqa: F403
 from staleness_cases import *  # noqa: F403
 
 import hvd_sparse.torch as hvd
-from hvd_sparse.reducer import plan
 from hvd_sparse.transport.horovod import transport_of
 
 # Where the schedule, the back end or the number of ranks could matter.
@@ -69,8 +69,7 @@ for _name in PORTABLE:
 
 def main(init=hvd.init):
     warnings.simplefilter("error", UserWarning)
-    # So that a small model fills several buckets.
-    with mock.patch.multiple(plan, LAST_BUCKET_VALUES=10_000, BUCKET_VALUES=20_000):
+    with internals.use_small_buckets():
         ranks.main(globals(), init)
 
 

@@ -6,6 +6,7 @@ import time
 from unittest import mock
 
 import horovod.torch as horovod
+import internals
 import ranks
 import torch
 from gan_cases import two_halves
@@ -78,7 +79,7 @@ def case_a_join_that_one_rank_is_too_briefly_in_to_say_so():
     hvd.join()  # Horovod's own, in an earlier case, has left the ranks' counts of calls apart
     model = seeded(two_halves)
     optimizer = ours(sgd(model.parameters()), model, staleness=1, warmup_steps=0)
-    transport = optimizer._sync.engine.transport
+    transport = internals.transport_of(optimizer)
     with mock.patch.object(transport, "has_joined", return_value=False) as has_joined:
         for step in range(4):
             optimizer.zero_grad()

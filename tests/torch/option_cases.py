@@ -6,6 +6,7 @@ from unittest import mock
 
 import balanced_training
 import horovod.torch as horovod
+import internals
 import pytest
 import ranks
 import torch
@@ -34,7 +35,6 @@ from training import (
 )
 
 import hvd_sparse.torch as hvd
-from hvd_sparse.allreduce.chunked import ChunkedBucket
 from hvd_sparse.torch import arguments
 from hvd_sparse.transport.wait import advance_all
 
@@ -144,11 +144,7 @@ def case_stats():
 
 def case_buckets_leave_during_the_backward_pass():
     """The pass stops short of the first layer, until a bucket has made its whole way."""
-    started, start, reached = [], ChunkedBucket.start, []
-
-    def record(exchange, *args):
-        start(exchange, *args)
-        started.append(exchange)
+    started, reached = [], []
 
     def meet(_):
         # The roll call began earlier, so it is over once Horovod has gone round twice more.
@@ -157,7 +153,7 @@ def case_buckets_leave_during_the_backward_pass():
 
     def wait_for_a_bucket(_):
         deadline = time.monotonic() + 60
-        while not started[0].is_over:
+        while not started[0].is_complete():
             advance_all()
             assert time.monotonic() < deadline
             time.sleep(0.001)
@@ -165,7 +161,7 @@ def case_buckets_leave_during_the_backward_pass():
 
     model, optimizer = wrapped()
     loop(model, optimizer, range(1))
-    with mock.patch.object(ChunkedBucket, "start", record):
+    with internals.watch_launches(started.append):
         for step in range(1, STEPS):
             started.clear()
             optimizer.zero_grad()

@@ -1,9 +1,9 @@
 """Where a recipe meets Horovod, GradScaler or torch.compile. tests/training has the rest."""
 
 import functools
-from unittest import mock
 
 import horovod.torch as horovod
+import internals
 import ranks
 from join_cases import evened, uneven
 from model_cases import compiled_steps
@@ -13,11 +13,8 @@ from training import SPEC, adam, assert_equal, by_hand, loop, mlp, ours, seeded,
 
 import hvd_sparse.torch as hvd
 from hvd_sparse.codecs.recipes import Recipe
-from hvd_sparse.reducer import config
 
-with_a_recipe = mock.patch.object(
-    config, "recipe_for", lambda spec, _: Recipe() if spec.lossless else Recipe(0.5, 0.9)
-)
+with_a_recipe = internals.use_recipes(lambda spec: Recipe() if spec.lossless else Recipe(0.5, 0.9))
 
 
 def capped_by_hand(optimizer, model):

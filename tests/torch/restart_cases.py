@@ -18,7 +18,8 @@ import ranks
 import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
-from trainee import OPTIMIZERS, SPECS, Ledger, Model, Trainee, assert_same_sum, drain, files_in
+from saves import files_in
+from trainee import OPTIMIZERS, SPECS, Ledger, Model, Trainee, assert_same_sum, drain
 
 import hvd_sparse.torch as hvd
 from hvd_sparse import FeedbackError

@@ -2,9 +2,10 @@
 
 import math
 import warnings
-from unittest import mock
 
+import internals
 import pytest
+import saves
 import torch
 from threads import Rank, bowl, on_ranks, recipe, sgd, slope
 
@@ -15,7 +16,9 @@ from hvd_sparse.reducer import guard
 STEPS = 100
 
 
-def watched(loss=bowl, lr=1e-4, compression="topk:0.01", momentum="keep", steps=STEPS):
+def watched(
+    loss=bowl, lr=1e-4, compression="topk:0.01", momentum="keep", steps=STEPS, save_in=None
+):
     """Returns the first rank, and the warnings of both."""
 
     def work(transport):
@@ -25,6 +28,8 @@ def watched(loss=bowl, lr=1e-4, compression="topk:0.01", momentum="keep", steps=
         for step in range(steps):
             rank.group["lr"] = lr(step) if callable(lr) else lr
             rank.train(1)
+        if save_in:
+            rank.optimizer.save_feedback(save_in)
         return rank
 
     with warnings.catch_warnings(record=True) as caught, recipe(momentum_cap=0.5, decay=0.9):
@@ -65,9 +70,9 @@ def test_it_fires_where_the_runaway_ends_in_nan_and_its_advice_helps():
     assert not messages
 
 
-def test_a_residual_of_many_gradients_is_healthy():
-    rank, messages = watched(lambda model, *_: slope(model, 0, 0))
-    pieces = rank.optimizer._sync.engine.saved_state()[1]["body"]
+def test_a_residual_of_many_gradients_is_healthy(tmp_path):
+    rank, messages = watched(lambda model, *_: slope(model, 0, 0), save_in=tmp_path)
+    pieces = saves.read_pieces(tmp_path, 0)["body"]
     residual = add_up(pieces, rank.model["body"].numel(), torch.device("cpu"))
     assert residual.square().mean().sqrt() > 30 * math.sqrt(2)  # the gradient's is that root
     assert not messages
@@ -105,7 +110,7 @@ def test_it_is_silent_while_rescale_inflates_the_residual():
 
 
 def test_it_measures_only_now_and_then():
-    with mock.patch.object(guard, "_norms", wraps=guard._norms) as norm:
+    with internals.count_guard_measurements() as norm:
         watched(steps=1)
         first = len(norm.call_args_list)
         watched(steps=guard.INTERVAL_STEPS)

@@ -3,6 +3,7 @@
 import functools
 
 import pytest
+import saves
 import torch
 from threads import Rank, adamw, digest, local, on_ranks, replicas, sgd, slope
 
@@ -68,10 +69,16 @@ def test_other_nodes_go_on_from_the_scripts_checkpoint(tmp_path, hosts):
 
 def test_a_job_without_local_steps_takes_only_the_count_of_steps(tmp_path):
     on_ranks(lambda transport: save(local(transport).train(6), transport, tmp_path))
+
+    def work(transport):
+        rank = resumed(transport, tmp_path, local_steps=1)
+        rank.optimizer.save_feedback(tmp_path / "again")
+        return rank
+
     with pytest.warns(UserWarning, match="saved with local_steps"):
-        rank = replicas(lambda transport: resumed(transport, tmp_path, local_steps=1))
+        rank = replicas(work)
     assert rank.optimizer.stats().residual_norm == 0
-    assert rank.optimizer._sync.engine.planner.position.step == 6
+    assert saves.read_index(tmp_path / "again")["step"] == 6
 
 
 def test_gradients_that_a_job_without_local_steps_left_unsent_arrive(tmp_path):

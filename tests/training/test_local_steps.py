@@ -1,11 +1,10 @@
 """`local_steps` on in-process ranks. test_programs.py has its loops on real ones."""
 
 import copy
-import dataclasses
 import functools
-import time
 import warnings
 
+import internals
 import pytest
 import torch
 from threads import (
@@ -26,9 +25,6 @@ from threads import (
 import hvd_sparse.torch as hvd
 from hvd_sparse import DisagreementError, ExchangeError, LoadBalancingBatchSampler, StallError, cli
 from hvd_sparse.codecs.recipes import Recipe
-from hvd_sparse.reducer import config
-from hvd_sparse.sync import local_state
-from hvd_sparse.transport.wait import advance_all
 
 
 def flushed(rank):
@@ -109,8 +105,9 @@ def same_slope(model, step, rank):
 
 
 @pytest.fixture
-def no_outer_momentum(monkeypatch):
-    monkeypatch.setattr(config, "local_recipe", lambda _: Recipe(momentum_cap=0.5))
+def no_outer_momentum():
+    with internals.use_local_recipe(Recipe(momentum_cap=0.5)):
+        yield
 
 
 @pytest.mark.parametrize(
@@ -120,10 +117,10 @@ def no_outer_momentum(monkeypatch):
         ("none", {"lr": 0.01 * 0.5, "momentum": 0.5}),
     ],
 )
+@internals.use_local_recipe(Recipe(0.5, outer_momentum=0.25))
 def test_the_outer_step_is_nesterovs_under_a_strong_method_and_else_a_moving_average(
-    monkeypatch, compression, outer_options
+    compression, outer_options
 ):
-    monkeypatch.setattr(config, "local_recipe", lambda _: Recipe(0.5, outer_momentum=0.25))
     plain = functools.partial(sgd, momentum=0)
     rank = replicas(
         lambda transport: local(transport, plain, compression, loss=same_slope).train(12)
@@ -158,7 +155,7 @@ def test_adams_steps_are_as_long_as_dense_ones_whether_nodes_agree_or_not(loss):
 def test_sgd_keeps_its_pace_and_the_scripts_settings():
     def work(transport):
         rank = local(transport, functools.partial(sgd, momentum=0), "none", loss=slope).train(24)
-        assert rank.optimizer._sync.local.shared.rate > 1.02
+        assert internals.outer_learning_rate(rank.optimizer) > 1.02
         assert rank.group["lr"] == 0.01
         return rank
 
@@ -206,8 +203,8 @@ def test_weight_decay_does_not_swallow_a_tiny_rate():
 def test_the_outer_rate_sees_changes_before_they_are_summed_in_place():
     def work(transport):
         rank = local(transport, compression="none", loss=pure_noise, dtype=torch.float64)
-        rank.optimizer._sync.local.engine.poll = lambda: time.sleep(0.01) or advance_all()
-        return rank.train(40).optimizer._sync.local.shared.rate
+        internals.complete_outer_buckets_early(rank.optimizer)
+        return internals.outer_learning_rate(rank.train(40).optimizer)
 
     assert on_ranks(work, "aaaa")[0] > 1.5
 
@@ -230,7 +227,7 @@ def test_a_newcomer_takes_part_in_a_flush():
 
     def work(transport):
         rank = veterans[transport.rank] if transport.rank < 2 else local(transport)
-        rank.optimizer._sync.local.restart(transport)
+        internals.restart_local_steps(rank.optimizer, transport)
         return flushed(rank)
 
     replicas(work, hosts="abc")
@@ -238,8 +235,7 @@ def test_a_newcomer_takes_part_in_a_flush():
 
 def test_a_rank_that_rolls_back_does_not_leave_its_node_waiting():
     ahead, behind, _ = on_ranks(lambda transport: local(transport).train(4), "aab")
-    steps = behind.optimizer._sync.local
-    local_state.roll_back(steps, local_state.copy_of(steps))
+    internals.roll_back_local_steps(behind.optimizer)
     with pytest.raises(ExchangeError, match="has died"):
         ahead.train(1)
 
@@ -258,8 +254,7 @@ def test_a_node_skips_a_batch_by_stepping_without_it_and_is_told_so_otherwise():
         return rank
 
     first = replicas(work)
-    planner = first.optimizer._sync.local.engine.planner
-    planner.config = dataclasses.replace(planner.config, timeout_s=0.1)
+    internals.set_timeout(first.optimizer, 0.1)
     with pytest.raises(StallError, match=r"call zero_grad\(\) and then step"):
         first.train(4)
 

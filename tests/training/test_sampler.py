@@ -8,6 +8,7 @@ import time
 from collections import deque
 from types import SimpleNamespace
 
+import internals
 import pytest
 import torch
 from balanced_training import (
@@ -25,7 +26,6 @@ from torch.utils.data import DataLoader
 
 import hvd_sparse.torch as hvd
 from hvd_sparse import DisagreementError, LoadBalancingBatchSampler
-from hvd_sparse.reducer import metrics
 from hvd_sparse.training import load_balancer
 from hvd_sparse.training.shares import apportion
 from hvd_sparse.transport.local import make_local_transports
@@ -39,8 +39,9 @@ def _clock_of_each_rank(monkeypatch):
     def monotonic():
         return time.monotonic() + getattr(clock, "ahead_s", 0.0)
 
-    for module in (load_balancer, metrics):
-        monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=monotonic))
+    monkeypatch.setattr(load_balancer, "time", SimpleNamespace(monotonic=monotonic))
+    with internals.use_clock(monotonic):
+        yield
 
 
 def prefetched(batches, lead):
@@ -75,7 +76,7 @@ class Rank:
                 clock.ahead_s = getattr(clock, "ahead_s", 0.0) + seconds
                 self.optimizer.zero_grad()
                 self.sampler.weigh(mean_loss(self.model, inputs)).backward()
-                with self.optimizer._sync.engine.meter.charging("wait"):
+                with internals.count_as_waiting(self.optimizer):
                     clock.ahead_s += SAMPLE_S * wait
                 self.optimizer.step()
                 self.batches.append(indices.tolist())

@@ -8,6 +8,7 @@ import time
 from datetime import timedelta
 from unittest import mock
 
+import internals
 import psutil
 import pytest
 import ranks
@@ -87,7 +88,7 @@ def case_the_default_timeout_is_the_groups_own():
 
     def timeout_s(**options):
         exchange = hvd_sparse.ddp.compress(model, optimizer, **options)
-        return exchange._sync.engine.waiter().timeout_s
+        return internals.timeout_s(exchange)
 
     model, optimizer = wrap(dist.new_group(timeout=timedelta(seconds=77)))
     assert timeout_s() == 77

@@ -1,0 +1,196 @@
+"""All that the tests know of the reducer's and the session's private parts.
+
+A test uses public names where it can, and saves.py for what a save shows. The rest is here, so a
+change of the core has one file to adapt. A `handle` is a `DistributedOptimizer`, or what
+`ddp.compress` has returned.
+"""
+
+import dataclasses
+import time
+from types import SimpleNamespace
+from unittest import mock
+
+from hvd_sparse.allreduce.chunked import ChunkedBucket
+from hvd_sparse.allreduce.residuals import Residuals
+from hvd_sparse.reducer import config, guard, link, metrics, plan
+from hvd_sparse.reducer.planner import Counter, Position
+from hvd_sparse.sync import local_state
+from hvd_sparse.transport.wait import advance_all
+
+
+def _reducer(handle):
+    return handle._sync.engine
+
+
+# Reading the state.
+
+
+def state_of(handle):
+    """Returns the step, the order of the tensors and the feedback, with no call to the peers."""
+    reducer = _reducer(handle)
+    return reducer.planner.position.step, *reducer.saved_state()
+
+
+def settings_of(handle):
+    """Returns the live dict that a save writes as its `settings`."""
+    return _reducer(handle).planner.position.settings
+
+
+def transport_of(handle):
+    return _reducer(handle).transport
+
+
+def timeout_s(handle):
+    return _reducer(handle).waiter().timeout_s
+
+
+def latency_s(handle):
+    """Returns the latency that `compression="auto"` allows for."""
+    return _reducer(handle).planner.plan.latency_s
+
+
+def trace_spans(handle):
+    """Returns the spans that are held in memory for the trace."""
+    return _reducer(handle).meter.spans
+
+
+def has_delayed_gradient(handle):
+    return handle._sync.has_delayed_gradient
+
+
+def is_delayed_gradient_complete(handle):
+    """Tells whether all its phases are over, and advances none of them."""
+    return _reducer(handle).transport.background[-1].is_over()
+
+
+def buckets_in_flight(handle):
+    """Counts the buckets that the present backward pass has launched."""
+    return len(_reducer(handle).round.in_flight)
+
+
+def outer_state(handle):
+    """With local steps, returns the outer optimizer's state, under its keys in a save."""
+    outer = handle._sync.local.shared
+    return {"shared": outer.weights, "momenta": outer.momenta, "decays": outer.decays}
+
+
+def outer_learning_rate(handle):
+    return handle._sync.local.shared.rate
+
+
+# Changing one rank, as no script can.
+
+
+def set_timeout(handle, seconds):
+    """With local steps, it is the timeout of the sync between nodes."""
+    local = handle._sync.local
+    planner = (_reducer(handle) if local is None else local.engine).planner
+    planner.config = dataclasses.replace(planner.config, timeout_s=seconds)
+
+
+def become_newcomer(handle, step):
+    """Leaves this rank at `step` with no feedback, like a rank that has just joined."""
+    handle._sync.settle()
+    _reducer(handle).restore(Position(step, Counter.SAVED_FEEDBACK), [], {})
+
+
+def skip_a_step(handle):
+    """Puts this rank's count of steps one ahead, and keeps its plan."""
+    _reducer(handle).planner.position.step += 1
+
+
+def wait_for_status(handle):
+    """During a backward pass, waits for the step's status allreduce."""
+    _reducer(handle).round.wait_for_status()
+
+
+def stop_overlapping(optimizer):
+    """Keeps this rank from launching buckets before `synchronize()`."""
+    optimizer._sync.overlaps = False
+
+
+def count_as_waiting(handle):
+    """Returns a context whose time counts as a wait for the peers."""
+    return _reducer(handle).meter.charging("wait")
+
+
+def complete_outer_buckets_early(handle):
+    """With local steps, lets each pseudo-gradient be summed before the next is computed."""
+    handle._sync.local.engine.poll = lambda: time.sleep(0.01) or advance_all()
+
+
+def restart_local_steps(handle, transport):
+    """Moves a rank to a new job, as elastic mode does."""
+    handle._sync.local.restart(transport)
+
+
+def roll_back_local_steps(handle):
+    """Commits and restores, as elastic mode does after a failure."""
+    local = handle._sync.local
+    local_state.roll_back(local, local_state.copy_of(local))
+
+
+def residuals_holding(feedback):
+    residuals = Residuals()
+    residuals.replace(feedback)
+    return residuals
+
+
+# Patches. Each is a context manager and a decorator, and acts on all ranks of this process.
+
+
+def use_recipes(recipe_for):
+    """`recipe_for(spec)` replaces the tuned recipes."""
+    return mock.patch.object(config, "recipe_for", lambda spec, family=None: recipe_for(spec))
+
+
+def use_local_recipe(recipe):
+    return mock.patch.object(config, "local_recipe", return_value=recipe)
+
+
+def use_staleness(staleness):
+    """Sets `staleness=` for code that does not pass it."""
+
+    def set_staleness(settings, check=config.Config.__post_init__):
+        object.__setattr__(settings, "staleness", staleness)
+        check(settings)
+
+    return mock.patch.object(config.Config, "__post_init__", set_staleness)
+
+
+def use_small_buckets():
+    """Lets a small model fill several buckets."""
+    return mock.patch.multiple(plan, LAST_BUCKET_VALUES=10_000, BUCKET_VALUES=20_000)
+
+
+def use_clock(monotonic):
+    """Replaces the clock by which a step's seconds are counted."""
+    return mock.patch.object(metrics, "time", SimpleNamespace(monotonic=monotonic))
+
+
+def use_link_pins(*pins):
+    """Gives each rank that asks the next of these, in place of HVD_SPARSE_LINK."""
+    return mock.patch.object(plan, "read_pin", side_effect=pins)
+
+
+def use_measured_link(found):
+    """`found` is a `Link`, or None for a link of low latency."""
+    return mock.patch.object(plan, "survey", return_value=link.Survey(found, None))
+
+
+def count_guard_measurements():
+    """Gives a mock that the divergence guard calls whenever it measures."""
+    return mock.patch.object(guard, "_norms", wraps=guard._norms)
+
+
+def watch_launches(before_launch):
+    """Calls `before_launch` with each bucket's `names`, this `rank`, and an `is_complete()`."""
+
+    def start(bucket, *arguments, launch=ChunkedBucket.start):
+        rank = bucket._splits[0].route.neighbours[0]
+        before_launch(
+            SimpleNamespace(names=bucket.names, rank=rank, is_complete=lambda: bucket.is_over)
+        )
+        launch(bucket, *arguments)
+
+    return mock.patch.object(ChunkedBucket, "start", start)
