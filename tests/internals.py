@@ -136,16 +136,23 @@ def residuals_holding(feedback):
     return residuals
 
 
-# Patches. Each is a context manager and a decorator, and acts on all ranks of this process.
+# Patches. Each is a context manager, and acts on all ranks of this process.
 
 
 def use_recipes(recipe_for):
     """`recipe_for(spec)` replaces the tuned recipes."""
-    return mock.patch.object(config, "recipe_for", lambda spec, family=None: recipe_for(spec))
+
+    def for_any_family(spec, family=None):
+        return recipe_for(spec)
+
+    return mock.patch.object(config, "recipe_for", for_any_family)
 
 
 def use_local_recipe(recipe):
-    return mock.patch.object(config, "local_recipe", return_value=recipe)
+    def local_recipe(local_steps):
+        return recipe
+
+    return mock.patch.object(config, "local_recipe", local_recipe)
 
 
 def use_staleness(staleness):
