@@ -1,4 +1,4 @@
-"""The compiled code, for host tensors: a whole schedule, or the arithmetic alone."""
+"""The C++ code, for host tensors: a whole schedule, or the arithmetic alone."""
 
 import functools
 from collections.abc import Iterable, Mapping, Sequence
@@ -10,11 +10,13 @@ from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 from hvd_sparse import _native
 from hvd_sparse.allreduce.layout import Layout
 from hvd_sparse.allreduce.route import Route
-from hvd_sparse.allreduce.schedule import Outcome
+from hvd_sparse.allreduce.schedule import Caller
 from hvd_sparse.allreduce.wire import Frame, FramingCoder, Messages, Status, Verdict
 from hvd_sparse.devices import device_of
 from hvd_sparse.environment import chosen_isa
+from hvd_sparse.errors import TransportError
 from hvd_sparse.transport.base import Transport
+from hvd_sparse.transport.work import Work
 
 
 @functools.cache
@@ -44,10 +46,44 @@ def _capsules(tensors: Iterable[Tensor]) -> list[object]:
     return [to_dlpack(tensor) for tensor in tensors]
 
 
+class _CppWork(Work[str]):
+    """One allreduce on the C++ schedule. csrc/op/outcome.h explains its states."""
+
+    needs_polling = False  # the transport's thread launches the phases
+
+    def __init__(self, outcome: _native.Outcome, caller: Caller) -> None:
+        self._outcome = outcome
+        self._caller = caller
+
+    @property
+    def phase(self) -> str:
+        return self._outcome.phase
+
+    def sleep(self, seconds: float) -> None:
+        self._outcome.wait(seconds)
+
+    def _advance(self) -> None:
+        outcome, caller = self._outcome, self._caller
+        match outcome.state:
+            case _native.State.complete:
+                self.set_result(outcome.introductions)
+            case _native.State.failed:
+                raise TransportError(outcome.detail)
+            case _native.State.rejected:
+                self.set_error(caller.out_of_step(outcome.phase, outcome.detail))
+            case _native.State.joined:
+                self.set_error(caller.found_only(int(outcome.detail)))
+            case _native.State.disagreed:
+                self.set_error(caller.disagreement(outcome.introductions))
+            case _native.State.pending if not caller.transport.is_running():
+                raise TransportError  # whoever drives it can then let go
+
+
 class CppSchedule:
-    """A `Bucket` whose phases run in the transport's own callbacks, without Python."""
+    """A `Schedule` whose phases run in the transport's own callbacks, without Python."""
 
     collective_names: Sequence[str] = ()
+    holds_dense_buffers = False
 
     def __init__(
         self,
@@ -67,15 +103,16 @@ class CppSchedule:
             layout.fingerprint,
             chosen_isa(),
         )
+        self._outcome: _native.Outcome
 
-    def start(
-        self, inputs: Sequence[Tensor], step: int, introduction: _native.Introduction | None
-    ) -> Outcome:
-        momenta = _capsules(self._momenta)
-        return self._op.start(_capsules(inputs), momenta, step, introduction, threads())
+    @property
+    def completed_at(self) -> float:
+        return self._outcome.settled_at
 
-    def advance(self) -> bool:
-        return True  # the transport's thread does it
+    def start(self, inputs: Sequence[Tensor], caller: Caller) -> Work[str]:
+        tensors = _capsules(inputs), _capsules(self._momenta)
+        self._outcome = self._op.start(*tensors, caller.wire_step, caller.introduction, threads())
+        return _CppWork(self._outcome, caller)
 
     def collect(self) -> None:
         self._op.collect(False)

@@ -4,28 +4,29 @@
     project  they sum their coefficients in that basis, which give the result and the next probes
 
 Each sum is a `ChunkedBucket`. The second needs the first one's result and the gradient, so it
-starts on the caller's thread, in the first hook or wait that finds the first one done.
+is launched on the caller's thread, in the first hook or wait that finds the first one done.
 """
 
 import functools
-import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from hvd_sparse._native import Introduction, State
-from hvd_sparse.allreduce.chunked import (
+from hvd_sparse._native import Introduction
+from hvd_sparse.allreduce.bucket import (
     Bucket,
     Check,
-    ChunkedBucket,
-    Payloads,
+    Decoded,
+    Result,
     Transit,
     all_finite,
+    fit_their_types,
 )
-from hvd_sparse.allreduce.feedback import UNSENT_ROLES, Feedback, take_over
+from hvd_sparse.allreduce.chunked import ChunkedBucket
+from hvd_sparse.allreduce.feedback import UNSENT_ROLES, Feedback, merged, take_over
 from hvd_sparse.allreduce.matrix import Matrices, native_multiplies, orthogonalize_natively
 from hvd_sparse.allreduce.route import Nodes
 from hvd_sparse.allreduce.splits import Entry
@@ -34,35 +35,11 @@ from hvd_sparse.codecs.basis import draw_noise, orthogonalize
 from hvd_sparse.codecs.lowrank import LowRank, as_matrix
 from hvd_sparse.devices import StreamOrder, device_of
 from hvd_sparse.transport.base import Transport
-from hvd_sparse.transport.wait import Waiter, advance_all, drive
-
-
-def _fit_their_types(outputs: Sequence[Tensor]) -> Check:
-    """Checks that finite float32 values stayed finite in the outputs that are narrower."""
-    narrow = [output for output in outputs if output.element_size() < 4 and output.numel()]
-    if not narrow:
-        return lambda: True
-    norms = torch._foreach_norm(narrow, math.inf, dtype=torch.float32)
-    peaks = device_of(narrow[0].device).read(torch.stack(norms))
-    return lambda: bool(peaks.value().isfinite().all())
+from hvd_sparse.transport.work import Phases, Work, all_of, failed, spawn
 
 
 def _unbound(batches: Iterable[Tensor]) -> list[Tensor]:
     return [matrix for batch in batches for matrix in batch.unbind()]
-
-
-@dataclass(frozen=True)
-class Decoded:
-    """A sum that has arrived, and is held as flat float32 tensors."""
-
-    names: list[str]
-    sums: Sequence[Tensor]
-    check: Check
-
-    def write(self, outputs: Sequence[Tensor]) -> Check:
-        for output, values in zip(outputs, self.sums, strict=True):
-            output.copy_(values.view(output.shape))
-        return functools.partial(all_finite, [self.check, _fit_their_types(outputs)])
 
 
 class Iteration:
@@ -91,11 +68,11 @@ class Iteration:
         self._device = device_of(device)
         self._streams = StreamOrder(self._device)
         self._step = 0
-        self._is_projecting = False
         self._check_sketch: Check
-        self._error: Exception | None = None
 
-    def start(self, inputs: Sequence[Tensor], step: int, introduction: Introduction | None) -> None:
+    def start(
+        self, inputs: Sequence[Tensor], step: int, introduction: Introduction | None
+    ) -> Work[str]:
         self._step = step
         self._streams.take(self._tensors())
         if fresh := [batch for batch in self._batches if batch.lack_probes]:
@@ -105,39 +82,15 @@ class Iteration:
         sketches = [batch.sketch(gradients) for batch, gradients in self._by_batch(inputs)]
         self.sketching.start(_unbound(sketches), step, introduction)
         self._transport.reserve(self.projecting.collective_names, self.projecting.device)
-        self._is_projecting = False
         with self._streams.aside(self._tensors()):
             pass  # so that the projection follows this work, and nothing that comes after it
-
-    def advance(self) -> bool:
-        if not self._is_projecting and self._error is None:
-            self.sketching.advance()
-            state = self.sketching.state
-            if state is not State.complete:
-                return state is not State.pending or not self._transport.is_running()
-            try:
-                with self._streams.aside():
-                    self._project()
-            except (RuntimeError, MemoryError) as error:
-                self._error = error  # for this exchange's waiter; the caller may be another's
-        return not self._is_projecting or self.projecting.advance()
-
-    @property
-    def is_over(self) -> bool:
-        if self._is_projecting:
-            return self.projecting.is_over
-        has_failed = self.sketching.state not in (State.pending, State.complete)
-        return has_failed or self._error is not None
-
-    def wait(self, waiter: Waiter) -> None:
-        self.sketching.wait(waiter)
-        advance_all()
-        if not self._is_projecting:
-            raise waiter.failure(self.sketching.names, "project", str(self._error))
-        self.projecting.wait(waiter)
+        return spawn(self._phases())
 
     def write(self, outputs: Sequence[Tensor], scale: float) -> Check:
-        """After inf or NaN, its check leaves zeros in the outputs and all else in the residuals."""
+        """Writes the sum times `scale`, and finds the next step's probes.
+
+        After inf or NaN, its check leaves zeros in the outputs and all else in the residuals.
+        """
         self._streams.take(self._tensors())
         sums = [batch.new(batch.probes_shape) for batch in self._batches]
         check_factors = self.projecting.write(_unbound(sums), scale)
@@ -150,7 +103,7 @@ class Iteration:
         ]
         for batch, probes in zip(self._batches, self._orthogonalize(spans), strict=True):
             batch.set_probes(probes)
-        check_sketch, check_outputs = self._check_sketch, _fit_their_types(outputs)
+        check_sketch, check_outputs = self._check_sketch, fit_their_types(outputs)
 
         @functools.cache
         def check() -> bool:
@@ -171,21 +124,31 @@ class Iteration:
     def _tensors(self) -> list[Tensor]:
         return [tensor for batch in self._batches for tensor in batch.tensors()]
 
-    def _project(self) -> None:
+    def _phases(self) -> Phases[str]:
+        introductions: str = yield self.sketching.work
+        try:
+            with self._streams.aside():
+                projection = self._project()
+        except (RuntimeError, MemoryError) as error:
+            yield "project", failed(str(error))
+        yield projection
+        return introductions
+
+    def _project(self) -> Work[str]:
         sketches = [batch.new(batch.basis_shape) for batch in self._batches]
         self._check_sketch = self.sketching.write(_unbound(sketches), 1.0)
         self.sketching.clear()  # a worse basis loses nothing, so this needs no feedback
         for batch, sketch in zip(self._batches, sketches, strict=True):
             batch.note_reach(sketch)
         pairs = zip(self._batches, self._orthogonalize(sketches), strict=True)
-        self.projecting.start(_unbound(batch.project(basis) for batch, basis in pairs), self._step)
-        self._is_projecting = True
+        coefficients = _unbound(batch.project(basis) for batch, basis in pairs)
+        return self.projecting.start(coefficients, self._step)
 
     def _take_unsent(self) -> list[Tensor]:
-        """The basis will change, so what the factors' codec left must move to the residuals."""
+        """Takes what the factors' codec left, for the residuals, since the basis will change."""
         unsent = [batch.new(batch.probes_shape).zero_() for batch in self._batches]
         rows = dict(zip(self.projecting.names, _unbound(unsent), strict=True))
-        feedback = self.projecting.feedback()
+        feedback = self.projecting.state_dict()
         for role in UNSENT_ROLES:  # whose pieces may overlap
             own = [(name, p) for name, held in feedback.items() for p in held if p.role == role]
             if own:
@@ -195,7 +158,7 @@ class Iteration:
         return unsent
 
     def _orthogonalize(self, factors: Sequence[Tensor]) -> list[Tensor]:
-        """It may overwrite the factors."""
+        """Returns a basis for each factor, which it may overwrite."""
         noise = draw_noise(self._step, max(factor[0].numel() for factor in factors))
         if native_multiplies(self._device):
             return orthogonalize_natively(factors, noise)
@@ -247,36 +210,12 @@ class LowRankBucket(Bucket):
             )
             self._parts.append((self._rest, list(others)))
             self._sums.append(self._rest)
-        self.network_bytes = sum(exchange.network_bytes for exchange in self._sums)
-        self.collectives = sum(exchange.collectives for exchange in self._sums)
-
-    def start(
-        self, tensors: Sequence[Tensor], step: int, introduction: Introduction | None = None
-    ) -> None:
-        inputs = self._look_ahead(list(tensors))
-        for part, indices in self._parts:
-            part.start([inputs[index] for index in indices], step, introduction)
-
-    def drive(self) -> None:
-        drive(self)
-
-    def advance(self) -> bool:
-        are_over = [part.advance() for part, _ in self._parts]
-        return all(are_over)
-
-    @property
-    def is_over(self) -> bool:
-        return all(part.is_over for part, _ in self._parts)
+        self.network_bytes = sum(bucket.network_bytes for bucket in self._sums)
+        self.collectives = sum(bucket.collectives for bucket in self._sums)
 
     @property
     def holds_dense_buffers(self) -> bool:
         return self._rest is not None and self._rest.holds_dense_buffers
-
-    def wait(self, waiter: Waiter) -> None:
-        self.drive()
-        for part, _ in self._parts:
-            part.wait(waiter)
-        advance_all()  # which lets go of it, so that the next start is not driven yet
 
     def write(self, outputs: Sequence[Tensor], scale: float) -> Check:
         checks = [
@@ -285,53 +224,39 @@ class LowRankBucket(Bucket):
         ]
         return functools.partial(all_finite, checks)
 
-    def set_aside(self, scale: float) -> Decoded:
+    def set_aside(self, scale: float) -> Result:
         """Decodes at once, since the next `start` needs what that leaves in the residuals."""
         sizes = (entry.values for entry in self.entries)
         sums = [torch.empty(size, dtype=torch.float32, device=self.device) for size in sizes]
         return Decoded(self.names, sums, self.write(sums, scale))
 
     def transits(self) -> list[Transit]:
-        return [transit for exchange in self._sums for transit in exchange.transits()]
+        return [transit for bucket in self._sums for transit in bucket.transits()]
 
-    def introduced_facts(self) -> list[str]:
-        return self._sums[0].introduced_facts()
+    def state_dict(self) -> Feedback:
+        rest = self._rest.state_dict() if self._rest is not None else {}
+        return merged(rest, *(batch.state_dict() for batch in self._batches), super().state_dict())
 
-    def feedback(self) -> Feedback:
-        pieces = self._rest.feedback() if self._rest is not None else {}
-        for batch in self._batches:
-            pieces.update(batch.feedback())
-        return self._with_momenta(pieces)
-
-    def adopt(self, feedback: Feedback) -> None:
+    def add_state(self, state: Feedback) -> None:
         if self._rest is not None:
-            self._rest.adopt(feedback)
+            self._rest.add_state(state)
         for batch in self._batches:
-            batch.adopt(feedback)
-        for name, momenta in self._with_momenta({}).items():
-            take_over(momenta, feedback.get(name, ()))
+            batch.add_state(state)
+        for name, momenta in super().state_dict().items():
+            take_over(momenta, state.get(name, ()))
 
     def clear(self) -> None:
+        super().clear()
         if self._rest is not None:
             self._rest.clear()
         for batch in self._batches:
             batch.clear()
-        super().clear()
 
-
-AnyBucket = ChunkedBucket | LowRankBucket
-Result = Payloads | Decoded
-
-
-def make_bucket(
-    transport: Transport,
-    name: str,
-    entries: Sequence[Entry],
-    shapes: Sequence[Sequence[int]],
-    nodes: Nodes,
-    device: torch.device,
-    skips_owners: bool = False,
-) -> AnyBucket:
-    if any(isinstance(entry.spec, LowRank) for entry in entries):
-        return LowRankBucket(transport, name, entries, shapes, nodes, device, skips_owners)
-    return ChunkedBucket(transport, name, entries, nodes, device, skips_owners=skips_owners)
+    def _launch(
+        self, inputs: Sequence[Tensor], step: int, introduction: Introduction | None
+    ) -> Work[str]:
+        works = [
+            part.start([inputs[index] for index in indices], step, introduction)
+            for part, indices in self._parts
+        ]
+        return all_of(works)

@@ -143,7 +143,7 @@ class Matrices:
         """Undoes what `deliver` took out of the residuals."""
         self._subtract(self._coefficients.neg_())
 
-    def feedback(self) -> Feedback:
+    def state_dict(self) -> Feedback:
         feedback = {}
         for index, name in enumerate(self.names):
             pieces = feedback[name] = [Piece(SENDER, 0, self._residuals[index].view(-1))]
@@ -152,9 +152,9 @@ class Matrices:
                 pieces.append(Piece(BASIS, _ENERGIES, self._energies[index, 0]))
         return feedback
 
-    def adopt(self, feedback: Feedback) -> None:
+    def add_state(self, state: Feedback) -> None:
         for index, name in enumerate(self.names):
-            for piece in feedback.get(name, ()):
+            for piece in state.get(name, ()):
                 values = piece.values.to(self._residuals.device)
                 kind = (piece.role, piece.start, len(values))
                 if piece.is_unsent:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 import torch
 from torch import Tensor
 
+from hvd_sparse.allreduce.bucket import Bucket
 from hvd_sparse.allreduce.feedback import (
     CARRIED_OVER,
     UNSENT_ROLES,
@@ -16,7 +17,6 @@ from hvd_sparse.allreduce.feedback import (
     with_roles,
     without_basis,
 )
-from hvd_sparse.allreduce.lowrank import AnyBucket
 from hvd_sparse.allreduce.triton_coder import scaler_on
 from hvd_sparse.devices import device_of
 
@@ -29,13 +29,13 @@ class Residuals:
     """
 
     def __init__(self) -> None:
-        self.exchanges: list[AnyBucket] = []
+        self.exchanges: list[Bucket] = []
         self._stored: Feedback = {}
         self._scalers: dict[object, dict[torch.device, Callable[[Tensor], None]]] = {}
 
     def pieces(self) -> Feedback:
         """Views, which an exchange in flight may be writing to."""
-        return merged(self._stored, *(exchange.feedback() for exchange in self.exchanges))
+        return merged(self._stored, *(exchange.state_dict() for exchange in self.exchanges))
 
     def replace(self, feedback: Feedback) -> None:
         """Lets go of the exchanges, which may be in flight. The next ones take `feedback` over."""
@@ -43,7 +43,7 @@ class Residuals:
         self._stored = feedback
         self._scalers = {}
 
-    def move_into(self, build: Callable[[], list[AnyBucket]]) -> None:
+    def move_into(self, build: Callable[[], list[Bucket]]) -> None:
         """Carries everything over to new exchanges. If they cannot be built, nothing is lost.
 
         The feedback of a tensor that none of them holds is dropped: it must not drain later.
@@ -51,7 +51,7 @@ class Residuals:
         self.replace(self.pieces())
         exchanges = build()
         for exchange in exchanges:
-            exchange.adopt(self._stored)
+            exchange.load_state_dict(self._stored)
         self.exchanges = exchanges
         self._stored = {}
 
@@ -67,7 +67,7 @@ class Residuals:
             self._stored = merged(self._stored, feedback)
         for exchange in self.exchanges:
             if not feedback.keys().isdisjoint(exchange.names):
-                exchange.adopt(feedback)
+                exchange.add_state(feedback)
 
     def clear(self) -> None:
         self._stored = {}

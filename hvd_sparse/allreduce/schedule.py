@@ -1,48 +1,68 @@
-"""The interfaces of a bucket's schedule, native or portable, and of its arithmetic."""
+"""What the C++ and the Python schedule have in common, and the interface of their arithmetic."""
 
 from collections.abc import Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-from hvd_sparse._native import Introduction, State
+from hvd_sparse._native import Introduction
 from hvd_sparse.allreduce.wire import Messages, Status, Verdict
+from hvd_sparse.errors import DisagreementError
+from hvd_sparse.transport.base import Transport
+from hvd_sparse.transport.handshake import disagreement, read_introductions
+from hvd_sparse.transport.wait import describe
+from hvd_sparse.transport.work import Work
+
+OUT_OF_STEP_ADVICE = "Every rank must reduce the same tensors, and take or skip the same steps."
 
 
-class Outcome(Protocol):
-    """How one exchange is going. csrc/op/outcome.h explains the states."""
+class Caller(NamedTuple):
+    """Who has started a schedule, and at which step. It words the errors of both schedules."""
+
+    transport: Transport
+    step: int
+    names: Sequence[str]
+    introduction: Introduction | None
 
     @property
-    def state(self) -> State: ...
-    @property
-    def phase(self) -> str: ...
-    @property
-    def detail(self) -> str: ...
-    @property
-    def introductions(self) -> str: ...
-    @property
-    def settled_at(self) -> float: ...
-    def wait(self, seconds: float, /) -> object: ...
+    def wire_step(self) -> int:
+        return self.step % 2**32
+
+    def out_of_step(self, phase: str, fault: str) -> DisagreementError:
+        subject = describe(self.transport, self.step, self.names, phase)
+        return DisagreementError(f"{subject} is out of step: {fault}. {OUT_OF_STEP_ADVICE}")
+
+    def found_only(self, present: int) -> DisagreementError:
+        subject = describe(self.transport, self.step, self.names, "status allreduce")
+        return DisagreementError(
+            f"{subject} found only {present} of {self.transport.size} ranks: the others have called"
+            " hvd.join(). Use hvd.allreduce while ranks may have joined."
+        )
+
+    def disagreement(self, introductions: str) -> DisagreementError:
+        terms, _ = read_introductions(introductions)
+        return disagreement(self.names[0], terms, self.transport.ranks)
 
 
 class Schedule(Protocol):
-    """Takes one bucket through its phases. csrc/op/bucket.h has the contract.
+    """Takes one split of a bucket through its phases. csrc/op/bucket.h has the contract.
 
     Tensors are contiguous, one for each segment. No method waits for the device, so there
-    a complete exchange may still turn out faulty, as its verdict tells.
+    an allreduce that has completed may still turn out faulty, as its verdict tells.
     """
 
-    collective_names: Sequence[str]  # of the phases that Python starts, in their order
+    collective_names: Sequence[str]  # of the phases that Python launches, in their order
+    holds_dense_buffers: bool  # for `Bucket`, and only where the memory is a GPU's
 
-    def start(
-        self, inputs: Sequence[Tensor], step: int, introduction: Introduction | None
-    ) -> Outcome: ...
+    @property
+    def completed_at(self) -> float:
+        """When the latest allreduce completed, on the clock of `time.monotonic()`."""
 
-    def advance(self) -> bool:
-        """Starts the phases that are due, and tells whether the rest needs no further call."""
+    def start(self, inputs: Sequence[Tensor], caller: Caller) -> Work[str]:
+        """Encodes the inputs, and launches the first phase. The result is any introductions."""
 
     def collect(self) -> None:
-        """After `State.complete`, readies the result for `write`."""
+        """Once the work is done, readies the result for `write`."""
 
     def set_aside(self) -> Verdict:
         """In place of `collect`, keeps the result beyond the next `start`."""
@@ -55,7 +75,7 @@ class Schedule(Protocol):
 
 
 class Coder(Protocol):
-    """The arithmetic of the portable schedule, in compiled code, torch code or Triton's kernels.
+    """The arithmetic of the Python schedule, in C++, torch code or Triton's kernels.
 
     Each method checks its source's headers and writes its target's, and none waits for the device.
     Inf or NaN sets `overflow`. A lossy chunk that holds one travels as zeros, and stays whole in

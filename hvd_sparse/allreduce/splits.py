@@ -1,11 +1,13 @@
-"""Cuts a list of tensors into buckets whose bytes a transport can count."""
+"""Cuts a list of tensors into splits: parts of a bucket whose bytes one collective can count."""
 
 import zlib
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from torch import Tensor
+
 from hvd_sparse._native import MAX_RANKS
-from hvd_sparse.allreduce.layout import Segment
+from hvd_sparse.allreduce.layout import Layout, Segment
 from hvd_sparse.allreduce.route import Nodes
 from hvd_sparse.codecs import CHUNK_VALUES, ChunkSpec, Spec
 from hvd_sparse.codecs.packing import ceil_div
@@ -16,7 +18,7 @@ MAX_BUCKET_VALUES = 2**25
 
 
 class Entry(NamedTuple):
-    """One tensor of an exchange."""
+    """One tensor of a bucket."""
 
     name: str
     values: int
@@ -24,7 +26,7 @@ class Entry(NamedTuple):
 
 
 class Window(NamedTuple):
-    """The part of an entry that one bucket holds."""
+    """The part of an entry that one split holds."""
 
     entry: int
     start: int
@@ -41,6 +43,7 @@ def check_limits(name: str, values: int, ranks: int) -> None:
 
 
 def windows_of(entries: Sequence[Entry], nodes: Nodes) -> Iterator[list[Window]]:
+    """Yields the windows of each split."""
     # A sender's traffic inside its node grows with the ranks that it serves.
     served = ceil_div(max(map(len, nodes)), min(map(len, nodes)))
     most = max(MAX_BUCKET_VALUES // served // CHUNK_VALUES, 1) * CHUNK_VALUES
@@ -58,7 +61,21 @@ def windows_of(entries: Sequence[Entry], nodes: Nodes) -> Iterator[list[Window]]
     yield windows
 
 
-def segment_of(entry: Entry, window: Window) -> Segment:
+def cut(tensors: Sequence[Tensor], windows: Sequence[Window]) -> list[Tensor]:
+    """Returns a view for each window, given a contiguous tensor for each entry."""
+    return [
+        tensors[entry]
+        if stop - start == tensors[entry].numel()
+        else tensors[entry].view(-1)[start:stop]
+        for entry, start, stop in windows
+    ]
+
+
+def layout_of(entries: Sequence[Entry], windows: Sequence[Window]) -> Layout:
+    return Layout([_segment_of(entries[window.entry], window) for window in windows])
+
+
+def _segment_of(entry: Entry, window: Window) -> Segment:
     if not isinstance(entry.spec, ChunkSpec):
         raise TypeError(f"{entry.spec} has no kernels for chunks, so {entry.name} cannot use it.")
     first_chunk = zlib.crc32(ascii(entry.name).encode()) + window.start // CHUNK_VALUES

@@ -164,7 +164,7 @@ def _codec(spec: Spec, gradient: Tensor, output: Tensor, native: bool) -> Callab
 
     def turn() -> Timings:
         yield (str(spec), "encode"), _timed(lambda: exchange.start([gradient], 0), gradient)
-        exchange.wait(Waiter(world, timeout_s=60, step=0))
+        Waiter(world, timeout_s=60, step=0).wait(exchange.work)
         yield (str(spec), "decode"), _timed(lambda: exchange.write([output], 1.0), gradient)
 
     return turn

@@ -12,10 +12,11 @@ from torch import Tensor
 from torch._C._distributed_c10d import _create_work_from_future  # type: ignore[attr-defined]
 
 from hvd_sparse.bench.simulated_gpu import Clock, Cuda, SimulatedGpu, Stream
-from hvd_sparse.transport.base import Collective, Transport
+from hvd_sparse.transport.base import Transport
 from hvd_sparse.transport.c10d import C10dTransport
 from hvd_sparse.transport.handshake import to_bytes, to_tensor
 from hvd_sparse.transport.nccl import Nccl
+from hvd_sparse.transport.work import Work
 
 _NODE, _GPU = "node-00", "gpu-me"
 
@@ -154,7 +155,7 @@ class Group(dist.ProcessGroup):
         return "simulated"
 
 
-class _Pending:
+class _Pending(Work[Tensor]):
     """A collective of `HorovodLike`."""
 
     def __init__(self, transport: "HorovodLike", sent: Sequence[Tensor], result: Tensor) -> None:
@@ -168,17 +169,16 @@ class _Pending:
             self._clock = _on_its_stream(transport.cuda, transport.stream, sent, writes)
             transport.pending.append(self)
 
-    def poll(self) -> Tensor | None:
+    def _advance(self) -> None:
         transport = self._transport
         if self not in transport.pending:
-            return self._result
-        if torch._C._current_graph_task_id() != -1:
+            self.set_result(self._result)
+        elif torch._C._current_graph_task_id() != -1:
             transport.cuda.counts["polls"] += 1
         elif transport.pending[0] is self:
             transport.pending.popleft()
             transport.cuda.seen_by_host |= self._clock
             self._sent = ()
-        return None
 
 
 class HorovodLike(Transport):
@@ -196,20 +196,20 @@ class HorovodLike(Transport):
 
     def alltoall(
         self, name: str, sent: Tensor, splits: Sequence[int], incoming: Sequence[int]
-    ) -> Collective:
+    ) -> Work[Tensor]:
         return _Pending(self, [sent], sent.new_empty(sum(incoming)))
 
     def allgather(
         self, name: str, sent: Tensor, incoming: Sequence[int] | None = None
-    ) -> Collective:
+    ) -> Work[Tensor]:
         if sent.is_cpu:
             return _Pending(self, [sent], self._cluster.gathered(sent))
         return self.alltoall(name, sent, (), incoming or ())
 
     def allreduce(
         self, name: str, tensor: Tensor, prescale: float = 1.0, postscale: float = 1.0
-    ) -> Collective:
+    ) -> Work[Tensor]:
         return _Pending(self, [tensor], tensor.mul_(self.size) if tensor.is_cpu else tensor)
 
-    def allreduce_many(self, name: str, tensors: Sequence[Tensor], averages: bool) -> Collective:
+    def allreduce_many(self, name: str, tensors: Sequence[Tensor], averages: bool) -> Work[Tensor]:
         return _Pending(self, tensors, tensors[0])

@@ -172,7 +172,8 @@ def compress(
         sync = WrapperlessSync(parameters, make_local_transports(["here"])[0], config)
     if earlier is not None:
         sync.take_over(earlier)
-        c10d.close(earlier.compressing.transport)
+        if earlier.compressing.transport is not None:
+            earlier.compressing.transport.close()
     _syncs[module] = weakref.ref(sync)
     return GradientExchange(sync, optimizers)
 

@@ -9,7 +9,8 @@ from torch import Tensor
 from hvd_sparse.devices import device_of
 from hvd_sparse.sync.snapshots import checksum
 from hvd_sparse.transport import handshake
-from hvd_sparse.transport.wait import Waiter, shielded
+from hvd_sparse.transport.wait import Waiter
+from hvd_sparse.transport.work import shielded
 
 _PHASE = "broadcast of the first weights"
 
@@ -22,9 +23,8 @@ def broadcast_weights(waiter: Waiter, weights: Mapping[str, Tensor]) -> None:
     with shielded():
         plain = dict(pair for name, weight in weights.items() for pair in _plain(name, weight))
         shapes = {name: f"{list(tensor.shape)} of {tensor.dtype}" for name, tensor in plain.items()}
-        handshake.agree(waiter, "the model's shards", shapes)
         own = [checksum({name: tensor}) for name, tensor in plain.items()]
-        everyones = handshake.gather_json(waiter, "hvd_sparse.checksums", own, _PHASE)
+        everyones = handshake.agree(waiter, "the model's shards", shapes, own)
         sums = {}
         for (name, tensor), *checksums in zip(plain.items(), *everyones, strict=True):
             if len(set(checksums)) > 1:
@@ -34,7 +34,7 @@ def broadcast_weights(waiter: Waiter, weights: Mapping[str, Tensor]) -> None:
                     sent.zero_()
                 sums[name] = waiter.transport.allreduce(f"hvd_sparse.weights.{name!a}", sent)
         for name, collective in sums.items():
-            tensor, received = plain[name], waiter.result(collective, [name], _PHASE)
+            tensor, received = plain[name], waiter.wait(collective, [name], _PHASE)
             tensor.copy_(received.view(tensor.dtype).view(tensor.shape))
         for device in {plain[name].device for name in sums}:
             waiter.for_device(device_of(device), list(sums))  # FSDP reads on streams of its own

@@ -8,9 +8,9 @@ import signal
 from typing import Any
 
 from hvd_sparse.transport import c10d
-from hvd_sparse.transport.base import Collective
 from hvd_sparse.transport.handshake import StatusAllreduce
-from hvd_sparse.transport.wait import Waiter, shielded
+from hvd_sparse.transport.wait import Waiter
+from hvd_sparse.transport.work import shielded
 
 
 class DeferredRequeue:
@@ -21,7 +21,7 @@ class DeferredRequeue:
         self._is_signalled = False
         self._handler: Any = signal.signal(number, self._note)
         self._waiter = Waiter(c10d.shared_transport(None, timeout_s), timeout_s, 0)
-        self._votes: Collective | None = None  # cast after the latest training batch
+        self._votes: StatusAllreduce | None = None  # cast after the latest training batch
 
     @classmethod
     def if_needed(cls, strategy: Any, timeout_s: float) -> "DeferredRequeue | None":
@@ -55,12 +55,13 @@ class DeferredRequeue:
     def _vote(self) -> None:
         with shielded():
             vote = (self._is_signalled, 0)
-            self._votes = StatusAllreduce(
-                self._waiter.transport, "hvd_sparse.requeue", vote
-            ).collective
+            self._votes = StatusAllreduce(self._waiter.transport, "hvd_sparse.requeue", vote)
 
     def _count_votes(self) -> None:
         votes, self._votes = self._votes, None
-        if votes is not None and self._waiter.result(votes, (), "the vote on a requeue"):
+        if votes is None:
+            return
+        ((signalled, _),) = self._waiter.wait(votes, (), "the vote on a requeue")
+        if signalled:
             self._handler(self._number, None)
             self._is_signalled = False

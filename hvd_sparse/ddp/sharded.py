@@ -26,8 +26,9 @@ from hvd_sparse.reducer.checkpoint import Shard
 from hvd_sparse.reducer.config import Config
 from hvd_sparse.sync.parameters import Gradients, Parameters, local_part
 from hvd_sparse.transport import c10d, wait
-from hvd_sparse.transport.base import Collective, Transport
+from hvd_sparse.transport.base import Transport
 from hvd_sparse.transport.handshake import gather_json
+from hvd_sparse.transport.work import Work
 
 _EXAMPLE = """
     mesh = init_device_mesh(device, (nodes, ranks_per_node), mesh_dim_names=("across", "within"))
@@ -314,7 +315,7 @@ class ShardedSync(BackwardSync):
         usage = usage or self._share_usage(finished)
         unused = {}
         if idle or finished.late:  # otherwise the answer cannot matter, and we do not wait for it
-            *users, late = engine.waiter().result(usage, list(idle), "unused parameters").tolist()
+            *users, late = engine.waiter().wait(usage, list(idle), "unused parameters").tolist()
             users_of = dict(zip(weights, users, strict=True))
             unused = {name: before for name, before in idle.items() if not users_of[name]}
             if finished.late and late < engine.waiter().transport.size:
@@ -339,7 +340,7 @@ class ShardedSync(BackwardSync):
         self._give_back({name: unused[name] for name in withheld})
         self.spare_idle_optimizers(engine.tensors.templates.keys() - unused.keys())
 
-    def _share_usage(self, finished: _Pass) -> Collective:
+    def _share_usage(self, finished: _Pass) -> Work[Tensor]:
         """Starts to count the ranks that used each shard, and those that have late parts."""
         flags = [*(name in finished.used for name in self.parameters.all()), bool(finished.late)]
         counts = torch.tensor(flags, dtype=torch.int32, device="cpu")

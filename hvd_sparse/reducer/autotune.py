@@ -19,9 +19,8 @@ from torch import Tensor
 from hvd_sparse.reducer.config import Config
 from hvd_sparse.reducer.metrics import Sample
 from hvd_sparse.reducer.plan import Plan
-from hvd_sparse.transport.base import Collective
-from hvd_sparse.transport.direct import TcpTransport
 from hvd_sparse.transport.wait import Waiter
+from hvd_sparse.transport.work import Work
 
 WINDOW_STEPS = 8
 # As shares of a step's compute.
@@ -54,7 +53,7 @@ class Autotuner:
         self._has_advised = False
         self._asked_at = 0
         self._samples: list[Sample] = []
-        self._everyones: Collective | None = None
+        self._everyones: Work[Tensor] | None = None
 
     @property
     def level(self) -> int:
@@ -74,10 +73,10 @@ class Autotuner:
     def hear(self, waiter: Waiter) -> None:
         """Sets the level of the next step. It may wait, and another call goes on waiting."""
         # A mesh delivers them whatever their sender does next, so there they need no waiting.
-        is_early = isinstance(self._transport, TcpTransport) and waiter.step == self._asked_at
+        is_early = self._transport.sends_eagerly and waiter.step == self._asked_at
         if self._everyones is None or is_early:
             return
-        sample = typical_step(waiter.result(self._everyones, (), "choice of method").numpy())
+        sample = typical_step(waiter.wait(self._everyones, (), "choice of method").numpy())
         self._everyones = None
         self._samples = []
         before = self.level

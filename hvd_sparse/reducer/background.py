@@ -1,67 +1,39 @@
-"""Collectives that no step waits for.
+"""Collectives that no step is waiting for, such as those of a delayed gradient.
 
 A collective cannot be called off. If a rank joined while one was in flight, Horovod would crash or
-hang, so each stays on its transport's list until it has ended, even if its engine is gone.
+hang, so each stays on a list here until it has ended, even if its reducer is gone.
 """
 
-import contextlib
-from collections.abc import Callable, Sequence
+import atexit
+from collections.abc import Iterable
+from typing import Any
 
-from hvd_sparse.allreduce.lowrank import AnyBucket
-from hvd_sparse.errors import TransportError
-from hvd_sparse.transport import wait
-from hvd_sparse.transport.base import Collective, Transport
+from hvd_sparse.transport.base import Transport
+from hvd_sparse.transport.wait import Waiter
+from hvd_sparse.transport.work import Work, drive, when
+
+_in_flight: list[tuple[Waiter, Work[Any]]] = []
+atexit.register(_in_flight.clear)  # Their tensors must go while the interpreter is whole.
 
 
-class Background:
-    """Exchanges that have started. `start_rest` may add more, and tells whether it is done."""
-
-    def __init__(
-        self,
-        waiter: wait.Waiter,
-        exchanges: list[AnyBucket],
-        start_rest: Callable[[], bool] = lambda: True,
-    ) -> None:
-        self.waiter = waiter
-        self.exchanges = exchanges
-        self._start_rest = start_rest
-        transport = waiter.transport
-        transport.background = [
-            *(work for work in transport.background if not work.is_over()),
-            self,
-        ]
-
-    def advance(self) -> bool:
-        has_started = self._start_rest()
-        are_over = [exchange.advance() for exchange in self.exchanges]
-        return has_started and all(are_over)
-
-    def is_over(self) -> bool:
-        return self._start_rest() and all(exchange.is_over for exchange in self.exchanges)
-
-    def wait(self) -> None:
-        wait.drive(self)
-        self.waiter.until(self.is_over, (), lambda: "a reduction that no step has used")
+def finish_before_join(waiter: Waiter, works: Iterable[Work[Any]]) -> None:
+    """Has `wait_for_background` wait for these works. It does not drive them."""
+    if waiter.transport.can_join:
+        _in_flight[:] = [pair for pair in _in_flight if not _is_over(*pair)]
+        _in_flight.extend((waiter, work) for work in works)
 
 
 def wait_for_background(transport: Transport) -> None:
-    with wait.shielded():
-        for work in list(transport.background):
-            work.wait()
-    transport.background = []
+    """Waits until all such work on a transport has ended, well or not."""
+    own = [(waiter, work) for waiter, work in _in_flight if waiter.transport is transport]
+    for _, work in own:
+        drive(work)
+    for waiter, work in own:
+        waiter.wait(when(work.done), (), "a reduction that no step has used")
+        _in_flight.remove((waiter, work))
 
 
-class Unwanted:
-    """Allreduces whose results nobody needs. Horovod keeps a handle open until it is polled."""
-
-    def __init__(self, collectives: Sequence[Collective]) -> None:
-        self._collectives = list(collectives)
-        wait.drive(self)
-
-    def advance(self) -> bool:
-        while self._collectives:
-            with contextlib.suppress(TransportError):
-                if self._collectives[-1].poll() is None:
-                    return False
-            self._collectives.pop()
-        return True
+def _is_over(waiter: Waiter, work: Work[Any]) -> bool:
+    """Finds that out without launching a phase, which the work's owner may be holding back."""
+    has_ended = work.has_ended if work.needs_polling else work.done()
+    return has_ended or not waiter.transport.is_running()

@@ -10,7 +10,7 @@ from numbers import Integral
 import torch
 from torch import Tensor
 
-from hvd_sparse.allreduce.chunked import DTYPES
+from hvd_sparse.allreduce.bucket import DTYPES
 from hvd_sparse.codecs import ChunkSpec, Spec, Uncompressed
 from hvd_sparse.codecs.auto import FIRST_LEVEL, Auto
 from hvd_sparse.codecs.lowrank import LowRank

@@ -2,18 +2,19 @@
 
 import enum
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from hvd_sparse.allreduce.chunked import Check, all_finite
+from hvd_sparse.allreduce.bucket import Bucket, Check, Decoded, Result, all_finite
 from hvd_sparse.allreduce.feedback import STALE, Feedback, Piece, with_roles
-from hvd_sparse.allreduce.lowrank import AnyBucket, Decoded, Result
-from hvd_sparse.reducer.background import Background
+from hvd_sparse.reducer.background import finish_before_join
 from hvd_sparse.reducer.metrics import Meter
 from hvd_sparse.reducer.overflow import Overflow
 from hvd_sparse.reducer.tensors import Tensors
 from hvd_sparse.transport.wait import Waiter
+from hvd_sparse.transport.work import drive
 
 
 class DelayState(enum.Enum):
@@ -25,13 +26,21 @@ class DelayState(enum.Enum):
     VOID = enum.auto()  # in flight too, but it follows a discarded step, and must not be applied
 
 
+@dataclass
+class _InFlight:
+    """Buckets that have been launched, and the waiter of their step."""
+
+    waiter: Waiter
+    exchanges: list[Bucket]
+
+
 class DelayedGradient:
     """Holds one step's result until the next step."""
 
     def __init__(self, meter: Meter) -> None:
         self.state = DelayState.EMPTY
         self._meter = meter
-        self.in_flight: Background | None = None
+        self.in_flight: _InFlight | None = None
         self.given_back: list[dict[str, Tensor]] = []  # for the residuals, once none is in flight
         self._scale = 1.0
         self._results: list[Result] = []
@@ -41,7 +50,7 @@ class DelayedGradient:
 
     def hold(
         self,
-        exchanges: Sequence[AnyBucket],
+        exchanges: Sequence[Bucket],
         templates: Mapping[str, Tensor],
         waiter: Waiter,
         scale: float,
@@ -50,7 +59,8 @@ class DelayedGradient:
     ) -> None:
         """Takes exchanges that have just started."""
         self.state = DelayState.IN_FLIGHT
-        self.in_flight = Background(waiter, list(exchanges))
+        self.in_flight = _InFlight(waiter, list(exchanges))
+        finish_before_join(waiter, [exchange.work for exchange in exchanges])
         self._scale = scale
         self._sizes = _sizes_of(templates)
         if not holds_back:
@@ -62,7 +72,7 @@ class DelayedGradient:
         How far it got would differ by rank, and so would Horovod's names for the script's own ops.
         """
         for exchange in self.in_flight.exchanges if self.in_flight else ():
-            exchange.drive()
+            drive(exchange.work)
 
     def wait(self, *, skips_overflows: bool) -> bool:
         """Tells whether all is finite. After Ctrl-C, another call goes on waiting."""

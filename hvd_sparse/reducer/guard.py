@@ -19,8 +19,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hvd_sparse.allreduce.bucket import Bucket
 from hvd_sparse.allreduce.feedback import OWNER
-from hvd_sparse.allreduce.lowrank import AnyBucket
 from hvd_sparse.allreduce.route import Nodes
 from hvd_sparse.codecs import ChunkSpec, Spec, parse_spec
 from hvd_sparse.devices import Device, Reading, device_of
@@ -104,7 +104,7 @@ class Guard:
     def residual_was_scaled(self, name: str, factor: float) -> None:
         self._inflation[name] = max(self._inflation.get(name, 1) * factor, 1)
 
-    def measure(self, exchange: AnyBucket, gradients: list[Tensor], step: int) -> None:
+    def measure(self, exchange: Bucket, gradients: list[Tensor], step: int) -> None:
         """Takes the norms before the exchange starts, without waiting for the device."""
         if self._has_warned or not self._specs:
             return
@@ -114,7 +114,7 @@ class Guard:
         self.has_measured = True
         held = [
             (name, piece)
-            for name, pieces in exchange.feedback().items()
+            for name, pieces in exchange.state_dict().items()
             for piece in pieces
             if piece.is_unsent and name in self._specs
         ]

@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 import torch
 
 from hvd_sparse.environment import read_variable
-from hvd_sparse.transport import mesh
-from hvd_sparse.transport.direct import TcpTransport
+from hvd_sparse.transport import tcp_connections
 from hvd_sparse.transport.handshake import gather_json
 from hvd_sparse.transport.links import LONG_ROUND_TRIP_S, MOST_DIRECT_RANKS
+from hvd_sparse.transport.tcp import TcpTransport
 from hvd_sparse.transport.wait import Waiter
 
 LINK = "link"  # its key in saved feedback
@@ -56,7 +56,7 @@ class Survey(NamedTuple):
     """What the ranks of a transport have found between them."""
 
     link: Link | None
-    mesh: mesh.Mesh | None
+    connections: tcp_connections.TcpConnections | None
 
 
 def read_pin() -> str:
@@ -81,11 +81,12 @@ def _pinned(pin: str) -> Link | None:
 def survey(waiter: Waiter, machines: Sequence[str], pin: str) -> Survey:
     """Needs every rank, and waits. On a short link it opens no port."""
     transport, link = waiter.transport, _pinned(pin)
-    if link is None and (pin or len(set(machines)) == 1):
+    if transport.is_within_node or (link is None and (pin or len(set(machines)) == 1)):
         return Survey(None, None)
     if link is None and (collective_s := _time_a_collective(waiter)) < LONG_ROUND_TRIP_S:
         return Survey(None, None)
-    connected = mesh.connect(waiter, machines) if 1 < transport.size <= MOST_DIRECT_RANKS else None
+    may_connect = 1 < transport.size <= MOST_DIRECT_RANKS
+    connected = tcp_connections.connect(waiter, machines) if may_connect else None
     if link is None and connected is None:
         link = _estimate(waiter, machines, collective_s)
     elif link is None and connected is not None:
@@ -160,9 +161,7 @@ def _measure_rate(waiter: Waiter, machines: Sequence[str], latency_s: float) -> 
         splits = [share * (machine != own) for machine in machines]
         begun = time.monotonic()
         probe = torch.zeros(sum(splits), dtype=torch.uint8, device="cpu")
-        waiter.result(
-            transport.alltoall("hvd_sparse.link.probe", probe, splits, splits), (), _PHASE
-        )
+        waiter.wait(transport.alltoall("hvd_sparse.link.probe", probe, splits, splits), (), _PHASE)
         seconds = max(time.monotonic() - begun - latency_s, 1e-3)
         found = [seconds, sum(splits) * machines.count(own) / seconds]
         everyones = gather_json(waiter, "hvd_sparse.link.rate", found, _PHASE)

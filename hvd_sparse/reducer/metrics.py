@@ -12,9 +12,8 @@ from typing import NamedTuple
 import torch
 from torch.autograd import profiler
 
-from hvd_sparse.allreduce.chunked import Transit
+from hvd_sparse.allreduce.bucket import Bucket, Result, Transit
 from hvd_sparse.allreduce.feedback import Feedback
-from hvd_sparse.allreduce.lowrank import AnyBucket, Result
 from hvd_sparse.devices import Device, Mark, device_of
 from hvd_sparse.reducer.config import SMALLEST_COMPRESSED, Config
 from hvd_sparse.reducer.link import Link
@@ -107,13 +106,11 @@ class Meter:
         finally:
             self.charge(stage, subject)
 
-    def stage(
-        self, stage: str, bucket: AnyBucket | Result
-    ) -> contextlib.AbstractContextManager[None]:
+    def stage(self, stage: str, bucket: Bucket | Result) -> contextlib.AbstractContextManager[None]:
         return self.charging(stage, self._labels.get(bucket.names[0], ""))
 
     def describe(
-        self, exchanges: Sequence[AnyBucket], config: Config, ranks: int, link: Link | None
+        self, exchanges: Sequence[Bucket], config: Config, ranks: int, link: Link | None
     ) -> None:
         """Takes buckets that have just been built."""
         self._methods = tuple(map(_method_of, exchanges))
@@ -138,11 +135,11 @@ class Meter:
             self._first_wait = self._now
             self._backward_end = device.mark()
 
-    def wait_for(self, exchange: AnyBucket, waiter: Waiter) -> None:
+    def wait_for(self, exchange: Bucket, waiter: Waiter) -> None:
         with self.stage("wait", exchange):
-            exchange.wait(waiter)
+            waiter.wait(exchange.work, exchange.names)
 
-    def wait_for_devices(self, exchanges: Sequence[AnyBucket], waiter: Waiter) -> None:
+    def wait_for_devices(self, exchanges: Sequence[Bucket], waiter: Waiter) -> None:
         """Once all are written or set aside. Only then can a device tell when they arrived."""
         for device, names in {device_of(e.device): e.names for e in exchanges}.items():
             if device.is_async:
@@ -150,7 +147,7 @@ class Meter:
                     waiter.for_device(device, names)
         self.note_transits(exchanges)
 
-    def note_transits(self, exchanges: Sequence[AnyBucket]) -> None:
+    def note_transits(self, exchanges: Sequence[Bucket]) -> None:
         for exchange in exchanges:
             label = self._labels.get(exchange.names[0], "")
             self._transits += [(label, transit) for transit in exchange.transits()]
@@ -234,7 +231,7 @@ def _covered_seconds(transits: Iterable[Transit]) -> float:
     return total
 
 
-def _method_of(exchange: AnyBucket) -> str:
+def _method_of(exchange: Bucket) -> str:
     """Small tensors ride along, in whatever form."""
     lossy = [entry for entry in exchange.entries if not entry.spec.lossless]
     large = [entry for entry in lossy if entry.values >= SMALLEST_COMPRESSED]

@@ -2,6 +2,7 @@
 
 import math
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,9 +10,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from hvd_sparse.allreduce.chunked import DTYPES, Check
+from hvd_sparse.allreduce.bucket import DTYPES, Bucket, Check
+from hvd_sparse.allreduce.factory import make_bucket
 from hvd_sparse.allreduce.feedback import add_up, without_basis
-from hvd_sparse.allreduce.lowrank import AnyBucket, make_bucket
 from hvd_sparse.allreduce.residuals import Residuals
 from hvd_sparse.allreduce.route import Nodes, as_equals, group_into_nodes
 from hvd_sparse.allreduce.splits import Entry, check_limits
@@ -20,14 +21,19 @@ from hvd_sparse.codecs.auto import Auto
 from hvd_sparse.devices import device_of
 from hvd_sparse.environment import Default, chosen_timeout
 from hvd_sparse.errors import StallError
-from hvd_sparse.transport import handshake, wait
+from hvd_sparse.transport import handshake
 from hvd_sparse.transport.base import Transport
 from hvd_sparse.transport.lookup import timeout_of, transport_of
+from hvd_sparse.transport.wait import Waiter
+from hvd_sparse.transport.work import Work, advance_all, drive, shielded
 
 _HOROVOD_OPS = {0: "Average", 1: "Sum"}
+# For each transport and name with a reduction that nobody has waited for: its op's `_make_way`.
+_unfinished: dict[tuple[Transport, str], Callable[[], None]] = {}
 
 
 def op_name(op: Any) -> str:
+    """Returns "Average" or "Sum", for any way in which a script may name the two."""
     if isinstance(op, int) and op in _HOROVOD_OPS:
         return _HOROVOD_OPS[op]
     if isinstance(op, str) and op.capitalize() in _HOROVOD_OPS.values():
@@ -43,8 +49,8 @@ def op_name(op: Any) -> str:
 class Handle:
     """A reduction that `CompressedAllreduce.start` began."""
 
-    def __init__(self, op: "CompressedAllreduce", pending: "_Pending") -> None:
-        self._op = op
+    def __init__(self, finish: Callable[["_Pending"], Tensor], pending: "_Pending") -> None:
+        self._finish = finish
         self._pending = pending
         self._result: Tensor | Exception | None = None
 
@@ -52,18 +58,18 @@ class Handle:
         """Whether `wait` would return, or raise, at once."""
         if self._result is not None:
             return True
-        wait.advance_all()
-        return self._pending.exchange.is_over or not self._pending.waiter.transport.is_running()
+        advance_all()
+        return self._pending.work.done() or not self._pending.waiter.transport.is_running()
 
     def wait(self) -> Tensor:
         """Sleeps until the reduction is over, and returns it in a new tensor.
 
         After Ctrl-C or a `StallError`, another call goes on waiting.
         """
-        with wait.shielded():
+        with shielded():
             if self._result is None:
                 try:
-                    self._result = self._op._finish(self._pending)
+                    self._result = self._finish(self._pending)
                 except StallError:
                     raise
                 except Exception as error:
@@ -77,8 +83,9 @@ class Handle:
 class _Pending:
     """A reduction that nobody has waited for yet."""
 
-    exchange: AnyBucket
-    waiter: wait.Waiter
+    bucket: Bucket
+    work: Work[str]
+    waiter: Waiter
     dtype: torch.dtype
     handle: weakref.ref[Handle] | None = None
     has_stalled: bool = False
@@ -142,26 +149,26 @@ class CompressedAllreduce:
             raise ValueError(f"This rank is not in {self._process_set}, so it cannot reduce.")
         self._check(tensor)
         check_limits(self._name, tensor.numel(), transport.size)  # before the tensor is copied
-        with wait.shielded():
-            if (holder := transport.pending_ops.get(self._name)) is not None:
-                holder._make_way()
+        with shielded():
+            if (make_way := _unfinished.get((transport, self._name))) is not None:
+                make_way()
             if transport is not self._transport:
                 self._enter(transport)
             # Whatever needs much memory comes first, so that a lack of it changes nothing.
             tensor = tensor.detach().resolve_neg().contiguous()
-            exchange = self._exchange_for(transport, tensor)
+            bucket = self._bucket_for(transport, tensor)
             self._form = tensor.shape, tensor.device
             try:
-                exchange.start([tensor], self._step, self._introduction(transport, tensor))
+                work = bucket.start([tensor], self._step, self._introduction(transport, tensor))
             except BaseException:
-                self._residuals.replace({})  # the exchange is of no further use
+                self._residuals.replace({})  # the bucket is of no further use
                 raise
-            exchange.drive()
-            waiter = wait.Waiter(transport, timeout_s, self._step)
-            self._pending = _Pending(exchange, waiter, tensor.dtype)
-            handle = Handle(self, self._pending)
+            drive(work)
+            waiter = Waiter(transport, timeout_s, self._step)
+            self._pending = _Pending(bucket, work, waiter, tensor.dtype)
+            handle = Handle(self._finish, self._pending)
             self._pending.handle = weakref.ref(handle)
-            transport.pending_ops[self._name] = self
+            _unfinished[transport, self._name] = self._make_way
         return handle
 
     def unsent(self) -> Tensor:
@@ -191,16 +198,18 @@ class CompressedAllreduce:
             )
 
     def _enter(self, transport: Transport) -> None:
-        """A basis goes, since a newcomer would have none."""
+        """Starts afresh on a transport. A basis is dropped, since a new rank would have none."""
+        for key in [key for key in list(_unfinished) if not key[0].is_running()]:
+            _unfinished.pop(key, None)
         self._residuals.replace({} if self._pending else without_basis(self._residuals.pieces()))
         self._transport = transport
         self._nodes = as_equals(transport.size)
         self._step = 0
         self._pending = None
 
-    def _exchange_for(self, transport: Transport, like: Tensor) -> AnyBucket:
+    def _bucket_for(self, transport: Transport, like: Tensor) -> Bucket:
         entries = [Entry(self._name, like.numel(), self._spec.at_step(self._step))]
-        if [exchange.entries for exchange in self._residuals.exchanges] != [entries]:
+        if [bucket.entries for bucket in self._residuals.exchanges] != [entries]:
             where = [like.shape], self._nodes, like.device
             self._residuals.move_into(
                 lambda: [make_bucket(transport, self._label, entries, *where)]
@@ -219,15 +228,15 @@ class CompressedAllreduce:
         return handshake.introduction(terms, facts, is_new=self._step == 0)
 
     def _finish(self, pending: _Pending) -> Tensor:
-        exchange, transport = pending.exchange, pending.waiter.transport
+        bucket, transport = pending.bucket, pending.waiter.transport
         try:
-            exchange.wait(pending.waiter)
+            introductions = pending.waiter.wait(pending.work, bucket.names)
             if pending.written is None:
                 assert self._form is not None
                 result = torch.empty(self._form[0], dtype=pending.dtype, device=self._form[1])
                 scale = 1 / transport.size if self._op == "Average" else 1.0
-                pending.written = result, exchange.write([result], scale)
-            pending.waiter.for_device(device_of(exchange.device), exchange.names)
+                pending.written = result, bucket.write([result], scale)
+            pending.waiter.for_device(device_of(bucket.device), bucket.names)
             result, check = pending.written
             is_finite = check()
         except StallError:
@@ -245,19 +254,20 @@ class CompressedAllreduce:
                 if not self._spec.lossless:
                     result.fill_(math.nan)
             if self._step == 0:
-                self._meet(transport, exchange.introduced_facts())
+                self._meet(transport, handshake.read_introductions(introductions)[1])
             self._step += 1
         return result
 
     def _release(self, pending: _Pending) -> bool:
         """Frees the name, and tells whether that reduction was still this op's latest."""
-        del pending.waiter.transport.pending_ops[self._name]
+        _unfinished.pop((pending.waiter.transport, self._name), None)
         if pending is not self._pending:
             return False
         self._pending = None
         return True
 
     def _meet(self, transport: Transport, facts: list[str]) -> None:
+        """Learns the ranks' processes and hosts from their introductions."""
         fields = [line.partition(" ") for line in facts]
         transport.processes = [process for process, _, _ in fields]
         nodes = group_into_nodes([host for _, _, host in fields] or [transport.host])
@@ -281,5 +291,5 @@ class CompressedAllreduce:
                 f"{self._name!r} is still in flight. Call wait() on its handle first, and give"
                 " reductions that overlap different names."
             )
-        with wait.shielded():
+        with shielded():
             self._finish(pending)

@@ -12,20 +12,20 @@ from collections.abc import Callable, Iterable
 import torch
 from torch import Tensor
 
+from hvd_sparse.allreduce.bucket import Bucket
 from hvd_sparse.allreduce.feedback import add_up
-from hvd_sparse.allreduce.lowrank import AnyBucket
 from hvd_sparse.reducer.metrics import Meter, ring_bytes
-from hvd_sparse.transport.base import Collective
 from hvd_sparse.transport.wait import Waiter
+from hvd_sparse.transport.work import Work
 
 
 class Overflow:
     """The buckets of one step whose results are not complete yet."""
 
-    def __init__(self, exchanges: Iterable[AnyBucket], *, will_be_skipped: bool) -> None:
+    def __init__(self, exchanges: Iterable[Bucket], *, will_be_skipped: bool) -> None:
         self._exchanges = deque(exchanges)
         self._will_be_skipped = will_be_skipped
-        self._sum: Collective | None = None
+        self._sum: Work[Tensor] | None = None
 
     def complete(
         self, waiter: Waiter, meter: Meter, result_of: Callable[[str], Tensor], scale: float
@@ -48,12 +48,12 @@ class Overflow:
             self._sum = None
 
     def _sum_unsent(
-        self, waiter: Waiter, exchange: AnyBucket, sizes: dict[str, int], scale: float
+        self, waiter: Waiter, exchange: Bucket, sizes: dict[str, int], scale: float
     ) -> Tensor:
         """One bucket at a time, which bounds the memory."""
         if self._sum is None:
-            held = exchange.feedback()
+            held = exchange.state_dict()
             own = [add_up(held.get(name, ()), n, exchange.device) for name, n in sizes.items()]
             label = f"{exchange.label}.unsent"
             self._sum = waiter.transport.allreduce(label, torch.cat(own), 1.0, scale)
-        return waiter.result(self._sum, list(sizes), "allreduce")
+        return waiter.wait(self._sum, list(sizes), "allreduce")

@@ -1,6 +1,7 @@
 """The way that each tensor takes, and how the ranks agree on it."""
 
 import dataclasses
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -10,11 +11,11 @@ from torch import Tensor
 from hvd_sparse.allreduce.route import Nodes, group_into_nodes
 from hvd_sparse.devices import HOST, Device, device_of
 from hvd_sparse.reducer.config import Config
-from hvd_sparse.reducer.link import VARIABLE, Link, from_saved, read_pin, survey
+from hvd_sparse.reducer.link import VARIABLE, Link, Survey, from_saved, read_pin, survey
 from hvd_sparse.reducer.masks import Pattern, is_masked
 from hvd_sparse.transport import diagnose, handshake
 from hvd_sparse.transport.base import Transport
-from hvd_sparse.transport.direct import TcpTransport
+from hvd_sparse.transport.tcp import TcpTransport
 from hvd_sparse.transport.wait import Waiter
 
 # Nothing hides the last bucket's exchange, so buckets shrink towards the backward pass's end.
@@ -27,6 +28,10 @@ SMALLEST_LAST_BUCKET_VALUES = 2**15
 # which also bounds the memory of its dense sum.
 DEVICE_BUCKET_PARTS = 6
 DEVICE_BUCKET_VALUES = 2**25
+
+# All reducers on a transport share these.
+_next_channels: weakref.WeakKeyDictionary[Transport, int] = weakref.WeakKeyDictionary()
+_surveys: weakref.WeakKeyDictionary[Transport, Survey] = weakref.WeakKeyDictionary()
 
 
 class Proposal(NamedTuple):
@@ -71,42 +76,40 @@ def agree_on_plan(
 ) -> Plan:
     """Needs every rank, and waits. That is why all engines can use the same names for it."""
     transport = waiter.transport
-    handshake.agree(waiter, "the optimizer", _terms(config, templates))
     order = list(dict.fromkeys([*proposal.order, *reversed(list(templates))]))
     devices = map(device_of, {template.device for template in templates.values()})
     device = next((device for device in devices if device.is_async), HOST)
     offer = {
         **proposal._replace(order=[] if transport.rank else order)._asdict(),
         "masks": {} if transport.rank else proposal.masks,
-        "channel": transport.next_channel,
+        "channel": _next_channels.get(transport, 0),
         "host": transport.host_for(has_gpu_tensors=device.is_async),
         "nvlink": device.nvlink_peers() if transport.has_nccl and transport.size > 1 else [],
         "process": transport.process,
         "machine": diagnose.own_host(),
-        "has_survey": transport.survey is not None,
+        "has_survey": transport in _surveys,
     }
-    offers = handshake.gather_json(waiter, "hvd_sparse.plan", offer, "agreement")
+    offers = handshake.agree(waiter, "the optimizer", _terms(config, templates), offer)
     offered = {key: [theirs[key] for theirs in offers] for key in offer}
 
     transport.processes = offered["process"]
-    transport.next_channel = max(offered["channel"]) + 1
+    channel = max(offered["channel"])
+    _next_channels[transport] = channel + 1
     order = offered["order"][0]
     sparse = {name: dims for theirs in offered["sparse"] for name, dims in theirs.items()}
     dense = {name: templates[name] for name in order if name in templates and name not in sparse}
     buckets, uncompressed = _partition(config, dense)
     if not all(offered["has_survey"]):
-        transport.survey = survey(waiter, offered["machine"], read_pin())
+        _surveys[transport] = survey(waiter, offered["machine"], read_pin())
     nodes = group_into_nodes(offered["host"])
-    direct = transport.survey.mesh and TcpTransport(
-        transport, transport.survey.mesh, transport.next_channel - 1
-    )
+    found, connections = _surveys[transport]
+    direct = connections and TcpTransport(transport, connections, channel)
     is_direct = bool(direct and direct.carries(device.where))
-    found = transport.survey.link
     if found is not None and not read_pin():  # ranks that are nodes share their machine's link
         found = found.shared(min(len(set(offered["machine"])) / len(nodes), 1))
     found = found and dataclasses.replace(found, is_serial=not is_direct)
     return Plan(
-        channel=f"hvd_sparse.{transport.next_channel - 1}",
+        channel=f"hvd_sparse.{channel}",
         order=order,
         step=offered["step"][0],
         level=offered["level"][0],

@@ -8,10 +8,10 @@ from typing import Any
 
 from torch import Tensor
 
-from hvd_sparse.allreduce.chunked import ChunkedBucket
+from hvd_sparse.allreduce.bucket import Bucket
+from hvd_sparse.allreduce.dense import DenseBucket
+from hvd_sparse.allreduce.factory import make_bucket
 from hvd_sparse.allreduce.feedback import without_basis
-from hvd_sparse.allreduce.in_place import InPlace
-from hvd_sparse.allreduce.lowrank import AnyBucket, make_bucket
 from hvd_sparse.allreduce.residuals import Residuals
 from hvd_sparse.allreduce.route import Nodes
 from hvd_sparse.allreduce.splits import Entry
@@ -26,7 +26,6 @@ from hvd_sparse.reducer.metrics import Meter
 from hvd_sparse.reducer.plan import Plan, Proposal, agree_on_plan
 from hvd_sparse.reducer.rules import Rules
 from hvd_sparse.reducer.tensors import Tensors
-from hvd_sparse.transport.direct import TcpTransport
 from hvd_sparse.transport.wait import Waiter
 
 LEVEL = "auto_rung"  # its key in saved feedback
@@ -94,7 +93,7 @@ class Inputs:
         # Changes of the weights grow with the learning rate, which would look like a runaway.
         self.guard.follow(config, lossy if config.local_steps == 1 else {}, nodes)
 
-    def prepare(self, exchange: AnyBucket, tensors: list[Tensor], step: int) -> list[Tensor]:
+    def prepare(self, exchange: Bucket, tensors: list[Tensor], step: int) -> list[Tensor]:
         if step < self._first_step:
             return tensors
         if self._rescaled:
@@ -106,7 +105,7 @@ class Inputs:
             for name, tensor in zip(exchange.names, tensors, strict=True)
         ]
 
-    def _rescale(self, exchange: AnyBucket) -> None:
+    def _rescale(self, exchange: Bucket) -> None:
         """Keeps rate times residual, the move that the weights are still owed."""
         factors = {}
         for name in self._rescaled.intersection(exchange.names, self.rates):
@@ -115,7 +114,7 @@ class Inputs:
             self._last_rates[name] = rate
             if last != rate and last < LARGEST_RESCALE * rate:
                 factors[name] = last / rate
-        feedback = exchange.feedback() if factors else {}
+        feedback = exchange.state_dict() if factors else {}
         for name, factor in factors.items():
             self.guard.residual_was_scaled(name, factor)
             for piece in feedback.get(name, ()):
@@ -147,7 +146,7 @@ class Planner:
         self._residuals = residuals
         self._meter = meter
         self._count_steps = count_steps
-        self._built: list[AnyBucket] | None = None
+        self._built: list[Bucket] | None = None
         self._built_specs: list[Spec] = []
 
     def outdate(self) -> None:
@@ -194,8 +193,7 @@ class Planner:
         )
 
     def check(self, templates: Mapping[str, Tensor]) -> None:
-        transport = self.plan and self.plan.transport
-        has_joined = isinstance(transport, TcpTransport) and transport.is_paused(transport.rank)
+        has_joined = self.plan is not None and self.plan.transport.has_been_absent()
         if has_joined or self.signature != _signature_of(templates):
             self.outdate()
 
@@ -255,7 +253,7 @@ class Planner:
         self.autotuner = Autotuner(self.config, plan, templates) if tunes else None
         return plan
 
-    def exchanges(self, waiter: Waiter, templates: Mapping[str, Tensor]) -> list[AnyBucket]:
+    def exchanges(self, waiter: Waiter, templates: Mapping[str, Tensor]) -> list[Bucket]:
         """The buckets for this step, which are new if any spec is. None may be in flight."""
         plan, step = self.plan, self.position.step
         assert plan is not None
@@ -275,12 +273,15 @@ class Planner:
         )
         with_owners = len(buckets) - fitting.count_without_owners(buckets, len(nodes), plan.link)
 
-        def build(index: int, entries: list[Entry]) -> AnyBucket:
+        def build(index: int, entries: list[Entry]) -> Bucket:
             shapes = [templates[entry.name].shape for entry in entries]
             label, device = f"{plan.channel}.{index}", templates[entries[0].name].device
             if is_in_place:
-                terms = InPlace(config.op == "Average", [templates[e.name].dtype for e in entries])
-                return ChunkedBucket(transport, label, entries, nodes, device, in_place=terms)
+                dtypes = [templates[entry.name].dtype for entry in entries]
+                averages = config.op == "Average"
+                return DenseBucket(
+                    transport, label, entries, nodes, device, dtypes, averages=averages
+                )
             return make_bucket(
                 transport, label, entries, shapes, nodes, device, index >= with_owners
             )
@@ -289,7 +290,7 @@ class Planner:
         self._residuals.move_into(lambda: [build(*bucket) for bucket in enumerate(buckets)])
         self._built = self._residuals.exchanges
         self._built_specs = specs
-        if not transport.is_node:
+        if not transport.is_within_node:
             self._meter.describe(self._built, config, waiter.transport.size, plan.link)
         return self._built
 

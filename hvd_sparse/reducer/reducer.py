@@ -17,6 +17,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 from torch import Tensor
 
+from hvd_sparse.allreduce.bucket import Result
 from hvd_sparse.allreduce.feedback import (
     BASIS,
     METHOD_ROLES,
@@ -26,7 +27,6 @@ from hvd_sparse.allreduce.feedback import (
     shared_checksum,
     with_roles,
 )
-from hvd_sparse.allreduce.lowrank import Result
 from hvd_sparse.allreduce.residuals import Residuals
 from hvd_sparse.devices import HOST, Reading, device_of
 from hvd_sparse.errors import StallError
@@ -39,7 +39,8 @@ from hvd_sparse.reducer.planner import LEVEL, MASKS, Planner, PlanState, Positio
 from hvd_sparse.reducer.step import Round
 from hvd_sparse.reducer.tensors import Tensors
 from hvd_sparse.transport.base import Transport
-from hvd_sparse.transport.wait import Waiter, advance_all, advance_next, shielded
+from hvd_sparse.transport.wait import Waiter
+from hvd_sparse.transport.work import advance_all, advance_next, shielded
 
 
 class StepState(enum.Enum):
@@ -313,7 +314,7 @@ class Reducer:
                 work = current.run_out()
                 self.residuals.replace({})
                 if current.waiter.transport.is_ordered or current.is_in_place:
-                    work.wait()
+                    current.waiter.wait(work, (), "a reduction that no step has used")
                 for device in {device_of(exchange.device) for exchange in current.exchanges}:
                     device.follow(device.side)  # the script may now write to its tensors
             current.abandon()
@@ -417,7 +418,7 @@ class Reducer:
 
     def _account_for(self, current: Round, steps: int) -> None:
         transport, planner = current.waiter.transport, self.planner
-        if transport.is_node:
+        if transport.is_within_node:
             self.meter.summed_within_node()
             return
         dense = ring_bytes(

@@ -4,26 +4,26 @@ A round opens with a roll call, which counts the ranks that are present and thos
 agreement. Buckets leave only once it says that all are here, content, and at the same step.
 """
 
+import contextlib
 from collections import defaultdict, deque
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
-from hvd_sparse.allreduce.chunked import OUT_OF_STEP_ADVICE, Check, all_finite
-from hvd_sparse.allreduce.lowrank import AnyBucket
+from hvd_sparse.allreduce.bucket import Bucket, Check, all_finite
+from hvd_sparse.allreduce.schedule import OUT_OF_STEP_ADVICE
 from hvd_sparse.devices import Device, device_of
 from hvd_sparse.errors import DisagreementError, TransportError
 from hvd_sparse.reducer import uncompressed
-from hvd_sparse.reducer.background import Background, Unwanted
+from hvd_sparse.reducer.background import finish_before_join
 from hvd_sparse.reducer.metrics import Meter
 from hvd_sparse.reducer.overflow import Overflow
 from hvd_sparse.reducer.planner import Planner, PlanState
 from hvd_sparse.reducer.tensors import Tensors
 from hvd_sparse.transport import wait
-from hvd_sparse.transport.direct import TcpStatusAllreduce
 from hvd_sparse.transport.handshake import StatusAllreduce, digest32, gather_json
+from hvd_sparse.transport.work import Phases, Work, drive, shielded, spawn, when
 
 # Until an engine has a plan it communicates only while the script waits, so all can share this.
 FIRST_CHANNEL = "hvd_sparse.first"
@@ -56,8 +56,8 @@ class Round:
         self.waiter = waiter
         self.tensors = tensors
         self.scale = planner.config.scale_for(waiter.transport.size)
-        self.exchanges: list[AnyBucket] = []  # this step's buckets
-        self.in_flight: list[AnyBucket] = []  # those that have started
+        self.exchanges: list[Bucket] = []  # this step's buckets
+        self.in_flight: list[Bucket] = []  # those that have started
         self.started: set[str] = set()
         self.found_sparse: dict[str, int] = {}  # tensors that turned out sparse, off the plan
         self.is_finite = True
@@ -71,7 +71,6 @@ class Round:
         self._has_judged = False
         self._overflow: Overflow | None = None
         self._attendance: Attendance | None = None
-        self._has_failed = False
 
         planner.check(tensors.templates)
         transport = waiter.transport
@@ -100,9 +99,9 @@ class Round:
             (planner.state is not PlanState.CURRENT, checksum),
             # Ranks of any version must get through their first one, to compare their versions.
             *([(is_present and has_scaler, 0)] if planner.plan else []),
-        ).collective
+        )
 
-    def assign(self, exchanges: list[AnyBucket]) -> None:
+    def assign(self, exchanges: list[Bucket]) -> None:
         self.exchanges = exchanges
         self._await_together(exchange.names for exchange in exchanges)
 
@@ -134,7 +133,7 @@ class Round:
 
     def start_complete_buckets(self) -> None:
         if self._complete_buckets > len(self.in_flight) and self._may_send():
-            with wait.shielded():
+            with shielded():
                 self._start_in_order()
 
     @property
@@ -164,7 +163,7 @@ class Round:
             names = self.exchanges[0].names if self.exchanges else list(self.tensors.templates)
             with self._meter.charging("wait", "roll call"):
                 self._attendance = self._read(
-                    self.waiter.result(self._status_allreduce, names, "roll call")
+                    self.waiter.wait(self._status_allreduce, names, "roll call")
                 )
         return self._attendance
 
@@ -186,7 +185,7 @@ class Round:
         for exchange in () if delays else self.exchanges:
             if exchange not in self.in_flight:
                 self._wait_for_room(exchange)
-                self._start_bucket(exchange).drive()
+                drive(self._start_bucket(exchange).work)
         bucketed = (name for exchange in self.exchanges for name in exchange.names)
         for name in sorted(self.tensors.templates.keys() - self.started - set(bucketed)):
             self._start_uncompressed(name, are_all_present=are_all_present)
@@ -217,7 +216,7 @@ class Round:
         if self._overflow is not None:
             self._overflow.complete(self.waiter, self._meter, self.tensors.dense, self.scale)
 
-    def start_delayed(self) -> list[AnyBucket]:
+    def start_delayed(self) -> list[Bucket]:
         """Starts the buckets that only the next step will wait for. Front layers go first."""
         sent = [self._start_bucket(bucket, is_delayed=True) for bucket in reversed(self.exchanges)]
         self._send_norms()
@@ -225,17 +224,19 @@ class Round:
 
     def abandon(self) -> None:
         self._free_status_allreduce()
-        Unwanted(
-            [self._status_allreduce, *(c for held in self._transfers for c in held.collectives)]
-        )
+        drive(self._status_allreduce)
+        for transfer in self._transfers:
+            for collective in transfer.collectives:
+                drive(collective)
 
-    def run_out(self) -> Background:
+    def run_out(self) -> Work[None]:
         """For a round that the script drops, sends zeros in the buckets that have not left.
 
         Which have left differs by rank, and a collective without its peers would never end.
         """
 
-        def start_zeros() -> bool:
+        def send_zeros() -> Phases[None]:
+            yield when(self._status_allreduce.done)
             if self._may_send():
                 for exchange in self.exchanges:
                     if exchange not in self.in_flight:
@@ -243,11 +244,13 @@ class Round:
                         zeros = [torch.zeros(size, device=exchange.device) for size in sizes]
                         exchange.start(zeros, self.waiter.step)
                         self.in_flight.append(exchange)
-            return self._attendance is not None or self._has_failed
+            works = [exchange.work for exchange in self.in_flight]
+            yield when(lambda: all([work.done() for work in works]))  # noqa: C419  # all advance
 
         self._free_status_allreduce()
-        work = Background(self.waiter, self.in_flight, start_zeros)
-        wait.drive(work)
+        work = spawn(send_zeros())
+        finish_before_join(self.waiter, [work])
+        drive(work)
         return work
 
     @property
@@ -260,16 +263,15 @@ class Round:
 
     def _free_status_allreduce(self) -> None:
         """At a point that all ranks pass alike."""
-        if isinstance(self._status_allreduce, TcpStatusAllreduce):
-            self._status_allreduce.may_turn = True
+        self._status_allreduce.allow_fallback()
 
     def _await_together(self, units: Iterable[list[str]]) -> None:
         for names in units:
             shared = set(names)
             self._awaited.update(dict.fromkeys(names, shared))
 
-    def _read(self, result: Tensor) -> Attendance:
-        (present, steps), (discontent, checksums), *rest = StatusAllreduce.read(result)
+    def _read(self, result: list[tuple[int, int]]) -> Attendance:
+        (present, steps), (discontent, checksums), *rest = result
         scalers = rest[0][0] if rest else 0
         is_in_step = steps == present * self._step_digest
         return Attendance(
@@ -281,12 +283,9 @@ class Round:
         )
 
     def _may_send(self) -> bool:
-        if self._attendance is None:
-            try:
-                if (result := self._status_allreduce.poll()) is not None:
-                    self._attendance = self._read(result)
-            except TransportError:  # wait_for_status() raises it
-                self._has_failed = True
+        if self._attendance is None and self._status_allreduce.done():
+            with contextlib.suppress(TransportError):  # wait_for_status() raises it
+                self._attendance = self._read(self._status_allreduce.result())
         found = self._attendance
         return found is not None and found[:3] == (self.waiter.transport.size, False, True)
 
@@ -295,21 +294,19 @@ class Round:
             if exchange in self.in_flight:
                 continue
             if not self._awaited[exchange.names[0]] and self._has_room(exchange):
-                self._start_bucket(exchange).drive()
+                drive(self._start_bucket(exchange).work)
             elif self.waiter.transport.is_ordered or device_of(exchange.device).is_async:
                 return  # ranks that waited for room for different buckets would wait for ever
 
-    def _has_room(self, exchange: AnyBucket) -> bool:
+    def _has_room(self, exchange: Bucket) -> bool:
         """A node's dense sum takes 8 bytes a value, so on a device only one runs at a time."""
         is_scarce = device_of(exchange.device).is_async
         return not (is_scarce and any(other.holds_dense_buffers for other in self.in_flight))
 
-    def _wait_for_room(self, exchange: AnyBucket) -> None:
+    def _wait_for_room(self, exchange: Bucket) -> None:
         if not self._has_room(exchange):
             with self._meter.stage("wait", exchange):
-                self.waiter.until(
-                    lambda: self._has_room(exchange), exchange.names, lambda: "collect"
-                )
+                self.waiter.wait(when(lambda: self._has_room(exchange)), exchange.names, "collect")
 
     def _claim(self, name: str) -> None:
         self.started.add(name)
@@ -325,7 +322,7 @@ class Round:
     def _planned_sparse(self) -> dict[str, int]:
         return self._planner.plan.sparse if self._planner.plan else {}
 
-    def _start_bucket(self, exchange: AnyBucket, *, is_delayed: bool = False) -> AnyBucket:
+    def _start_bucket(self, exchange: Bucket, *, is_delayed: bool = False) -> Bucket:
         self.in_flight.append(exchange)
         for name in exchange.names:
             self._claim(name)

@@ -64,7 +64,7 @@ class Team:
         for axis in axes:
             if axis.transport.size > 1:
                 collective = axis.transport.allreduce(self._name(f"{phase}.answer"), words)
-                words = axis.result(collective, (), self._label)
+                words = axis.wait(collective, (), self._label)
         return json.loads(to_bytes(words).rstrip(b"\0"))
 
     @property

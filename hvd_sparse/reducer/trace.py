@@ -19,7 +19,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from hvd_sparse.allreduce.chunked import Transit
+from hvd_sparse.allreduce.bucket import Transit
 from hvd_sparse.environment import read_variable
 from hvd_sparse.reducer.stages import LIMIT_EVENT, TRACE_FORMAT, TRACE_VARIABLE, TRACE_VERSION
 from hvd_sparse.transport.base import Transport

@@ -9,14 +9,14 @@ from torch import Tensor
 from hvd_sparse.reducer.config import Config
 from hvd_sparse.reducer.metrics import ring_bytes
 from hvd_sparse.reducer.tensors import Tensors
-from hvd_sparse.transport.base import Collective
 from hvd_sparse.transport.wait import Waiter
+from hvd_sparse.transport.work import Work
 
 
 class Transfer(NamedTuple):
     """One tensor's collectives in flight."""
 
-    collectives: list[Collective]
+    collectives: list[Work[Tensor]]
     finish: Callable[[], int]  # waits, sets the tensor, and returns the bytes that it sent
 
 
@@ -38,7 +38,7 @@ def start_allreduce(
     collective = waiter.transport.allreduce(f"{channel}.plain.{name!a}", sent, *factors)
 
     def finish() -> int:
-        summed = _restored(waiter.result(collective, [name], "allreduce"), compressed.dtype)
+        summed = _restored(waiter.wait(collective, [name], "allreduce"), compressed.dtype)
         summed = summed.to(tensor.device)
         result = compressor.decompress(summed, context) if compressor else summed
         if result is not tensor:
@@ -67,7 +67,7 @@ def start_sparse_allgather(
     ]
 
     def finish() -> int:
-        all_indices, all_values = (waiter.result(part, [name], "allgather") for part in collectives)
+        all_indices, all_values = (waiter.wait(part, [name], "allgather") for part in collectives)
         summed = torch.sparse_coo_tensor(
             all_indices.t().contiguous(),
             _restored(all_values * scale, values.dtype),

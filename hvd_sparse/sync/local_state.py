@@ -16,8 +16,7 @@ from hvd_sparse.reducer.planner import Position
 from hvd_sparse.sync.local_steps import LocalSteps, Period, Phase
 from hvd_sparse.sync.outer_optimizer import OuterOptimizer
 from hvd_sparse.sync.parameters import Parameters, parameters_of
-from hvd_sparse.transport import c10d
-from hvd_sparse.transport.wait import shielded
+from hvd_sparse.transport.work import shielded
 
 
 def to_save(local: LocalSteps, buffers: Mapping[str, Tensor]) -> Local:
@@ -108,8 +107,8 @@ def copy_of(local: LocalSteps) -> tuple[OuterOptimizer, Period]:
 
 
 def roll_back(local: LocalSteps, commit: tuple[OuterOptimizer, Period]) -> None:
-    if local.phase is Phase.APART:
-        c10d.hang_up(local.gradients.transport)  # a rank of this node may have missed the failure
+    if local.phase is Phase.APART and local.gradients.transport is not None:
+        local.gradients.transport.hang_up()  # a rank of this node may have missed the failure
     local.restart(local.engine.transport)
     with torch.inference_mode(False):
         local.go_to(*copy.deepcopy(commit))

@@ -17,7 +17,6 @@ from hvd_sparse.allreduce.route import Nodes
 from hvd_sparse.codecs import Uncompressed
 from hvd_sparse.errors import StallError
 from hvd_sparse.reducer.config import Config
-from hvd_sparse.reducer.link import Survey
 from hvd_sparse.reducer.metrics import ring_bytes
 from hvd_sparse.reducer.reducer import Reducer
 from hvd_sparse.reducer.rules import read_rules
@@ -30,7 +29,7 @@ from hvd_sparse.transport import handshake
 from hvd_sparse.transport.base import Transport
 from hvd_sparse.transport.diagnose import list_names
 from hvd_sparse.transport.node import connect_node
-from hvd_sparse.transport.wait import shielded
+from hvd_sparse.transport.work import shielded
 
 MOST_REPAIRS_IN_A_ROW = 3
 JOIN_REFUSAL = (
@@ -113,8 +112,8 @@ class LocalSteps:
             fresh.take(active)
             self.nodes = self.engine.meet(Tensors(fresh.templates(), {})).nodes
             waiter = self.engine.waiter()
-            handshake.agree(waiter, "the optimizer", {"warmup_steps": str(self.warmup_steps)})
-            everyones = handshake.gather_json(waiter, "hvd_sparse.meeting", own, "agreement")
+            terms = {"warmup_steps": str(self.warmup_steps)}
+            everyones = handshake.agree(waiter, "the optimizer", terms, own)
         steps, progresses, checksums = zip(*everyones, strict=True)
         if not self.shared.weights or any(theirs != progress for theirs in progresses):
             self.shared, self.period = fresh, Period()
@@ -200,7 +199,6 @@ class LocalSteps:
         assert plan is not None
         has_nccl = waiter.transport.has_nccl and plan.device.is_async
         node = connect_node(waiter, self.nodes, has_nccl=has_nccl)
-        node.survey = Survey(None, None)
         self.gradients.set_transport(node)
         self.phase = Phase.APART
         self._note_versions()
@@ -316,7 +314,7 @@ class LocalSteps:
             for index, name in enumerate(names)
         ]
         for name, collective in zip(names, sums, strict=True):
-            shared[name].copy_(waiter.result(collective, [name], "allreduce")).div_(transport.size)
+            shared[name].copy_(waiter.wait(collective, [name], "allreduce")).div_(transport.size)
             self.shared.momenta.pop(name, None)
         self.engine.discard_some(names)
         size = sum(shared[name].nbytes for name in names)

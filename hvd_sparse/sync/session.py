@@ -29,7 +29,7 @@ from hvd_sparse.sync.script_changes import (
     is_scaler_skipping,
 )
 from hvd_sparse.transport.base import Transport
-from hvd_sparse.transport.wait import shielded
+from hvd_sparse.transport.work import shielded
 
 Folder = str | os.PathLike[str]
 LOSS_SCALE, USUAL_EDITS = "loss_scale", "usual_edits"  # their keys in saved feedback

@@ -15,7 +15,7 @@ from hvd_sparse.sync.script_changes import calling_scaler
 from hvd_sparse.sync.session import Folder
 from hvd_sparse.torch.arguments import check_passes, read_compression, warn_of_ddp
 from hvd_sparse.torch.gradient_hooks import GradientSync
-from hvd_sparse.transport.wait import shielded
+from hvd_sparse.transport.work import shielded
 
 if TYPE_CHECKING:
     from torch.optim import Optimizer as _Optimizer
@@ -225,7 +225,7 @@ class Distributed(_Optimizer):
             own = torch.as_tensor(loss).detach()
             total = own.to("cpu", torch.float64, copy=True).view(1)
             collective = waiter.transport.allreduce("hvd_sparse.loss", total, 1.0, scale)
-            return waiter.result(collective, ["the loss"], "allreduce").to(own).view_as(own)
+            return waiter.wait(collective, ["the loss"], "allreduce").to(own).view_as(own)
 
     @property
     def _step_supports_amp_scaling(self) -> bool:

@@ -18,7 +18,7 @@ from hvd_sparse.torch.broadcasts import (
     syncs_within,
 )
 from hvd_sparse.torch.gradient_hooks import GradientSync
-from hvd_sparse.transport.wait import shielded
+from hvd_sparse.transport.work import shielded
 
 __all__ = ["ElasticSampler", "TorchState", "run"]
 

@@ -19,6 +19,7 @@ from hvd_sparse.transport import horovod as horovod_transport
 from hvd_sparse.transport import wait
 from hvd_sparse.transport.handshake import gather_json
 from hvd_sparse.transport.horovod_check import HOROVOD_VERSION
+from hvd_sparse.transport.work import advance_all
 
 _syncs: weakref.WeakValueDictionary[int, GradientSync] = weakref.WeakValueDictionary()
 _numbers = itertools.count()
@@ -46,7 +47,7 @@ def join(device: int = -1) -> int:
     is_known = horovod.__version__ == HOROVOD_VERSION
     last_rank = _join_asleep(device) if is_known else int(hvd.join(device))
 
-    wait.advance_all()  # closes the handles of abandoned reductions
+    advance_all()  # closes the handles of abandoned reductions
     open_handles = _gather("hvd_sparse.join", len(mpi_ops._handle_map))
     keep_common_delayed_gradients(syncs)
     if is_known and not any(open_handles):

@@ -15,17 +15,18 @@ import statistics
 import time
 import weakref
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 
-from hvd_sparse.errors import DisagreementError, TransportError
+from hvd_sparse.errors import DisagreementError
 from hvd_sparse.reducer.reducer import Reducer
 from hvd_sparse.reducer.stages import BALANCING
 from hvd_sparse.training.shares import Shares, Timing, apportion, rebalance
-from hvd_sparse.transport import wait
-from hvd_sparse.transport.base import Collective, Transport
+from hvd_sparse.transport.base import Transport
 from hvd_sparse.transport.diagnose import list_ranks
-from hvd_sparse.transport.handshake import Terms, agree, digest32, gather_json
+from hvd_sparse.transport.handshake import Terms, agree, digest32
+from hvd_sparse.transport.work import Work, drive, shielded
 
 WINDOW_BATCHES = 16
 TRAVEL_BATCHES = 2  # drawn while the timings are on their way
@@ -35,18 +36,11 @@ _logger = logging.getLogger("hvd_sparse")
 _numbers: weakref.WeakKeyDictionary[Transport, Iterator[int]] = weakref.WeakKeyDictionary()
 
 
-class _Timings:
-    """All ranks' timings on their way. Horovod keeps a handle open until it is polled."""
+class _Timings(NamedTuple):
+    """All ranks' timings on their way."""
 
-    def __init__(self, collective: Collective, horizon: int) -> None:
-        self.collective = collective
-        self.horizon = horizon
-        wait.drive(self)
-
-    def advance(self) -> bool:
-        with contextlib.suppress(TransportError):  # whoever waits for the result raises it
-            return self.collective.poll() is not None
-        return True
+    collective: Work[torch.Tensor]
+    horizon: int
 
 
 class LoadBalancer:
@@ -60,8 +54,7 @@ class LoadBalancer:
         waiter = engine.waiter()
         self._transport = waiter.transport
         with self._waiting():
-            agree(waiter, "the batch sampler", terms)
-            self._ceilings = gather_json(waiter, "hvd_sparse.max_share", ceiling, _PHASE)
+            self._ceilings = agree(waiter, "the batch sampler", terms, ceiling)
         if sum(self._ceilings) < samples:
             raise ValueError(
                 f"The ranks' max_share values, {self._ceilings}, add up to less than"
@@ -112,15 +105,16 @@ class LoadBalancer:
         self._window_s = []
         self._worked_s = None
         nanoseconds = [max(math.ceil(1e9 * s), 1) for s in (lower_quartile_s, median_s)]
-        with wait.shielded():
+        with shielded():
             # Integers, so that all ranks read the same bits.
             rows = torch.zeros(self._transport.size, 4, dtype=torch.int64, device="cpu")
             rows[self._transport.rank] = rows.new_tensor([digest, horizon, *nanoseconds])
             self._timings = _Timings(self._transport.allreduce(self._name, rows), horizon)
+            drive(self._timings.collective)
 
     def _decide(self, timings: _Timings) -> None:
         with self._waiting():
-            rows = self._engine.waiter().result(timings.collective, (), _PHASE).tolist()
+            rows = self._engine.waiter().wait(timings.collective, (), _PHASE).tolist()
         digests, horizons, *_ = zip(*rows, strict=True)
         ranks = self._transport.ranks
         if strays := [ranks[i] for i, digest in enumerate(digests) if digest != digests[0]]:

@@ -12,7 +12,8 @@ from typing import Any
 from hvd_sparse.training.workers import STOP_SIGNALS, protect_loaders, survive_with
 from hvd_sparse.transport.base import Transport
 from hvd_sparse.transport.handshake import StatusAllreduce
-from hvd_sparse.transport.wait import Waiter, shielded
+from hvd_sparse.transport.wait import Waiter
+from hvd_sparse.transport.work import shielded
 
 # A batch script asks for a stop by creating this file, and reads there whether one took place.
 # Signals cannot do that: launchers forward them differently, and they kill a rank that is starting.
@@ -39,9 +40,10 @@ def should_stop(find_transport: Callable[[], Transport], timeout_s: float) -> bo
     is_asked = _status.is_asked or os.path.exists(path)
     if transport.size > 1:
         with shielded():
-            votes = StatusAllreduce(transport, "hvd_sparse.should_stop", (is_asked, 0)).collective
+            votes = StatusAllreduce(transport, "hvd_sparse.should_stop", (is_asked, 0))
             waiter = Waiter(transport, timeout_s, _status.calls)
-            is_asked = bool(waiter.result(votes, (), "should_stop(), which every rank must call"))
+            ((asked, _),) = waiter.wait(votes, (), "should_stop(), which every rank must call")
+        is_asked = asked > 0
     _status.calls += 1
     if not is_asked:
         return False

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,24 +10,22 @@ from torch import Tensor
 from hvd_sparse import _native
 from hvd_sparse.environment import is_enabled
 from hvd_sparse.transport import diagnose
-
-
-class Collective(Protocol):
-    """A collective that has been started."""
-
-    def poll(self) -> Tensor | None:
-        """The result, or None while it is pending. Raises `TransportError`."""
+from hvd_sparse.transport.work import Work
 
 
 class Transport(ABC):
-    """The ranks that exchange with each other, as one of them sees them. No method waits."""
+    """A group of ranks and their collectives, as one of the ranks sees them. No collective waits.
 
-    # Whether collectives match by the order of the calls, and not by name. See `reserve`.
-    is_ordered = False
+    Callers ask for the traits below, and never for the class.
+    """
+
+    is_ordered = False  # collectives match by the order of the calls, not by name: see `reserve`
     has_nccl = False  # or else payloads on a GPU go through the host
-    is_node = False  # its ranks are one node of a larger job, so its bytes cross no network
+    can_join = False  # a rank may run out of data, and wait in Horovod's `join`
+    sends_eagerly = False  # what a rank has sent arrives, whatever that rank does next
+    is_within_node = False  # its ranks are one node of a larger job, so no byte crosses a network
     rehearses = False  # a lone rank goes through every phase, as a test of the collectives
-    link: _native.Transport | None = None  # lets the compiled op run the phases by itself
+    link: _native.Transport | None = None  # the same ranks, for the C++ schedule
     restart_advice = "Restart the job."
 
     def __init__(self, rank: int, ranks: Sequence[int], host: str | None = None) -> None:
@@ -46,37 +44,35 @@ class Transport(ABC):
         self.timeout_s: float | None = None  # of the latest wait that they answered
         self.is_troubled = False  # the latest wait was left unfinished
         self.waited_at = 0.0
-        # The layers above keep here what must last exactly as long as these ranks do.
-        self.next_channel = 0
-        self.survey: Any = None
-        self.pending_ops: dict[str, Any] = {}
-        self.background: list[Any] = []
 
     def host_for(self, *, has_gpu_tensors: bool) -> str:
-        """Without NCCL such a rank is a node of its own, or dense sums would cross to the host."""
+        """The name by which ranks are grouped into nodes.
+
+        Without NCCL, a rank on a GPU is a node of its own, or dense sums would cross to the host.
+        """
         is_apart = has_gpu_tensors and not self.has_nccl
         return f"{self.host} rank {self.rank}" if is_apart else self.host
 
     @abstractmethod
     def alltoall(
         self, name: str, sent: Tensor, splits: Sequence[int], incoming: Sequence[int]
-    ) -> Collective:
+    ) -> Work[Tensor]:
         """Rank r gets the next `splits[r]` rows of `sent`, and should send `incoming[r]`."""
 
     @abstractmethod
     def allgather(
         self, name: str, sent: Tensor, incoming: Sequence[int] | None = None
-    ) -> Collective:
+    ) -> Work[Tensor]:
         """Joins all ranks' rows. Their counts may differ, and need not be known."""
 
     @abstractmethod
     def allreduce(
         self, name: str, tensor: Tensor, prescale: float = 1.0, postscale: float = 1.0
-    ) -> Collective:
-        """It may overwrite the tensor. It alone is safe while a rank has joined, as zeros."""
+    ) -> Work[Tensor]:
+        """Sums a tensor, perhaps in place. Of all collectives, a joined rank serves only this."""
 
     @abstractmethod
-    def allreduce_many(self, name: str, tensors: Sequence[Tensor], averages: bool) -> Collective:
+    def allreduce_many(self, name: str, tensors: Sequence[Tensor], averages: bool) -> Work[Tensor]:
         """Sums tensors of one type in place, as one collective."""
 
     def sums(self, dtype: torch.dtype) -> bool:
@@ -90,7 +86,26 @@ class Transport(ABC):
         """Gives up the reserved collectives whose names begin so. Every rank must do the same."""
 
     def await_on_device(self, result: Tensor) -> None:  # noqa: B027
-        """Makes the current stream wait, where `poll` can return a result before it is there."""
+        """Makes the current stream wait, where a work can be done before its result is there."""
+
+    def allow_fallback(self) -> None:  # noqa: B027
+        """Lets the allreduces launched so far take another way: see tcp.py.
+
+        Call it at a point that all ranks pass alike.
+        """
+
+    def close(self) -> None:  # noqa: B027
+        """Frees the connections that are its own, and its node's. Every rank should call it."""
+
+    def close_with(self, connections: Any) -> None:  # noqa: B027
+        """Has `close` free a node's `Connections` too."""
+
+    def hang_up(self) -> None:  # noqa: B027
+        """After a failure, closes its idle connections, so that the peers stop waiting."""
+
+    def has_been_absent(self) -> bool:
+        """Whether this rank has missed steps in `join`, so that the transport must be replaced."""
+        return False
 
     def has_joined(self) -> bool:
         """Whether this rank is waiting in Horovod's `join`. Any thread may ask."""
@@ -111,4 +126,5 @@ class Transport(ABC):
         return reason
 
     def blame(self, predicate: str) -> str:
+        """A sentence that says `predicate` of the peer that is probably missing."""
         return diagnose.blame(self.ranks, self.rank, self.processes, predicate)

@@ -6,8 +6,8 @@ all ranks pass in the same order, and starts only when those before it have. Glo
 a process group for each phase, so that one bucket's second phase does not hold up the next
 bucket's first. NCCL gets one, since several communicators at once can deadlock.
 
-A stream can be put behind NCCL's work before that has run. So there a result counts as arrived as
-soon as its collective has left, and a hook queues all phases of a bucket at once.
+A stream can be put behind NCCL's work before that has run. So there a collective counts as done as
+soon as it is launched, and a hook queues all phases of a bucket at once.
 """
 
 import contextlib
@@ -32,10 +32,11 @@ from hvd_sparse.devices import Mark, device_of
 from hvd_sparse.environment import DEFAULT_TIMEOUT_S
 from hvd_sparse.errors import ExchangeError, NotInitializedError, StallError, TransportError
 from hvd_sparse.transport import closing, sockets
-from hvd_sparse.transport.base import Collective, Transport
+from hvd_sparse.transport.base import Transport
 from hvd_sparse.transport.nccl import Nccl
+from hvd_sparse.transport.work import Work, failed
 
-HOST_QUEUES = 4  # the phases of an exchange across nodes of several ranks
+HOST_QUEUES = 4  # the phases of an allreduce across nodes of several ranks
 _NEVER = timedelta(days=20)  # our own waits have the deadline, and can be resumed
 _CLOSED = (
     "its connections have been closed. Call it before destroy_process_group(), and use only what"
@@ -46,58 +47,57 @@ _CLOSED = (
 Calls = Generator[tuple[Any, bool], None, None]
 
 
-class _Ticket:
-    """One collective's place in a queue."""
+class _Ticket(Work[Tensor]):
+    """One collective, and its place in a queue."""
 
     def __init__(self, queue: "_Queue") -> None:
         self.queue = queue
         self.calls: Calls | None = None  # None while it is only reserved
-        self.work: Any = None
-        self.result: Tensor | None = None
+        self.work: Any = None  # c10d's, of the latest call
+        self.output: Tensor
         self.on_its_stream: Callable[[], Any] = contextlib.nullcontext  # which made the tensor
-        self.error = ""
-        self.has_left = False  # it holds nothing up any more
+        self.is_launched = False  # or has failed, or was cancelled: it holds up no later ticket
 
-    def fail(self, error: str) -> None:
-        self.error = error
-        self.has_left = True
-
-    def try_to_leave(self) -> bool:
+    def try_to_launch(self) -> bool:
         if self.queue.backend is None:
-            self.fail(_CLOSED)
+            self._fail(_CLOSED)
         try:
-            while self.calls is not None and not self.has_left and self._is_complete():
+            while self.calls is not None and not self.is_launched and self._is_complete():
                 with self.on_its_stream():
-                    self.work, self.has_left = next(self.calls)
+                    self.work, self.is_launched = next(self.calls)
         except RuntimeError as error:
-            self.fail(str(error))
-        return self.has_left
-
-    def poll(self) -> Tensor | None:
-        self.queue.advance()
-        try:
-            if not self.error:
-                return self.result if self.has_left and self._has_arrived() else None
-        except RuntimeError as error:
-            self.error = str(error)
-        raise TransportError(self.error)
+            self._fail(str(error))
+        return self.is_launched
 
     def drop_work(self) -> None:
         """Keeps only the outcome of work that is complete."""
         try:
             self._is_complete()
         except RuntimeError as error:
-            self.error = str(error)
+            self._fail(str(error))
         self.work = None
 
-    def _has_arrived(self) -> bool:
-        if not self.queue.is_on_streams:
-            return self._is_complete()
-        if self.work is not None and self.result is not None:
+    def _advance(self) -> None:
+        self.queue.advance()
+        if self.has_ended or not self.is_launched:
+            return
+        try:
+            if self.queue.is_on_streams:
+                self._put_the_stream_behind_it()
+            if self._is_complete():
+                self.set_result(self.output)
+        except RuntimeError as error:
+            self._fail(str(error))
+
+    def _fail(self, reason: str) -> None:
+        self.set_error(TransportError(reason))
+        self.is_launched = True
+
+    def _put_the_stream_behind_it(self) -> None:
+        if self.work is not None:
             self.work.wait()  # which holds up the current stream, and not the host
-            self.queue.last_work = device_of(self.result.device).mark()
+            self.queue.last_work = device_of(self.output.device).mark()
             self.work = self.calls = None  # they hold buffers that later work may now reuse
-        return True
 
     def _is_complete(self) -> bool:
         if self.work is not None and not self.work.is_completed():
@@ -127,7 +127,7 @@ class _Queue:
 
     def advance(self) -> None:
         with self._lock:
-            while self.waiting and self.waiting[0].try_to_leave():
+            while self.waiting and self.waiting[0].try_to_launch():
                 if (ticket := self.waiting.popleft()).work is not None and not self.is_on_streams:
                     self._started.append(ticket)
             while self._started and self._started[0].work.is_completed():
@@ -175,12 +175,12 @@ class C10dTransport(Transport):
     def cancel(self, prefix: str) -> None:
         for name in [name for name in self._reserved if name.startswith(prefix)]:
             ticket = self._reserved.pop(name)
-            ticket.has_left = True
+            ticket.is_launched = True
             ticket.queue.advance()
 
     def alltoall(
         self, name: str, sent: Tensor, splits: Sequence[int], incoming: Sequence[int]
-    ) -> Collective:
+    ) -> Work[Tensor]:
         def calls(ticket: _Ticket) -> Calls:
             yield _alltoall(ticket, sent, splits, incoming), True
 
@@ -188,7 +188,7 @@ class C10dTransport(Transport):
 
     def allgather(
         self, name: str, sent: Tensor, incoming: Sequence[int] | None = None
-    ) -> Collective:
+    ) -> Work[Tensor]:
         """As an alltoall, which takes one hop and unequal lengths."""
         splits = [len(sent)] * self.size
 
@@ -197,8 +197,7 @@ class C10dTransport(Transport):
             if counts is None:
                 own, ones = torch.tensor(splits, device=sent.device), [1] * self.size
                 yield _alltoall(ticket, own, ones, ones), False
-                assert ticket.result is not None
-                counts = ticket.result.tolist()
+                counts = ticket.output.tolist()
             if self.size == 2 and sent.is_cpu:
                 yield _swap(ticket, sent, self.rank, counts), True
             else:
@@ -208,25 +207,37 @@ class C10dTransport(Transport):
 
     def allreduce(
         self, name: str, tensor: Tensor, prescale: float = 1.0, postscale: float = 1.0
-    ) -> Collective:
+    ) -> Work[Tensor]:
         if prescale * postscale != 1:
             tensor.mul_(prescale * postscale)
 
         def calls(ticket: _Ticket) -> Calls:
-            ticket.result = tensor
+            ticket.output = tensor
             yield ticket.queue.backend.allreduce([tensor]), True
 
         return self._start(name, tensor, calls)
 
-    def allreduce_many(self, name: str, tensors: Sequence[Tensor], averages: bool) -> Collective:
+    def allreduce_many(self, name: str, tensors: Sequence[Tensor], averages: bool) -> Work[Tensor]:
         options: Any = AllreduceCoalescedOptions()
         options.reduceOp = dist.ReduceOp.AVG if averages else dist.ReduceOp.SUM
 
         def calls(ticket: _Ticket) -> Calls:
-            ticket.result = tensors[0]
+            ticket.output = tensors[0]
             yield ticket.queue.backend.allreduce_coalesced(list(tensors), options), True
 
         return self._start(name, tensors[0], calls)
+
+    def close(self) -> None:
+        if self.connections is not None:
+            closing.close([self.connections])
+
+    def close_with(self, connections: closing.Connections) -> None:
+        if self.connections is not None:
+            self.connections.dependents.add(connections)
+
+    def hang_up(self) -> None:
+        if self.connections is not None:
+            self.connections.free(is_agreed=False)
 
     def is_running(self) -> bool:
         own = self.connections
@@ -241,12 +252,10 @@ class C10dTransport(Transport):
             return f"{self.blame('may have died')} NCCL says: {reason}"
         return super().explain(reason)
 
-    def _start(self, name: str, sent: Tensor, calls: Callable[[_Ticket], Calls]) -> _Ticket:
+    def _start(self, name: str, sent: Tensor, calls: Callable[[_Ticket], Calls]) -> Work[Tensor]:
         self.reserve([name], sent.device)
         if (ticket := self._reserved.pop(name, None)) is None:
-            ticket = _Ticket(self.queues[0])
-            ticket.fail(_CLOSED)
-            return ticket
+            return failed(_CLOSED)
         device = device_of(sent.device)
         ticket.on_its_stream = functools.partial(device.on, device.stream())
         # A proxy, or each ticket's tensors would wait for the collector of cycles.
@@ -307,8 +316,8 @@ def connect_through(
     transport.connections = closing.Connections(
         transport, transport.queues, _as_duration(timeout_s)
     )
-    if isinstance(node_of, C10dTransport) and node_of.connections is not None:
-        node_of.connections.dependents.add(transport.connections)
+    if node_of is not None:
+        node_of.close_with(transport.connections)
     return transport
 
 
@@ -340,14 +349,14 @@ def _connect_gloo(
 
 
 def _alltoall(ticket: _Ticket, sent: Tensor, splits: Sequence[int], counts: Sequence[int]) -> Any:
-    ticket.result = sent.new_empty((sum(counts), *sent.shape[1:]))
-    return ticket.queue.backend.alltoall_base(ticket.result, sent, list(counts), list(splits))
+    ticket.output = sent.new_empty((sum(counts), *sent.shape[1:]))
+    return ticket.queue.backend.alltoall_base(ticket.output, sent, list(counts), list(splits))
 
 
 def _swap(ticket: _Ticket, sent: Tensor, rank: int, counts: Sequence[int]) -> Any:
     """Two ranks' allgather, which copies a third as much."""
-    ticket.result = sent.new_empty((sum(counts), *sent.shape[1:]))
-    halves = ticket.result.split(list(counts))
+    ticket.output = sent.new_empty((sum(counts), *sent.shape[1:]))
+    halves = ticket.output.split(list(counts))
     halves[rank].copy_(sent)
     rows = [[0, len(half)] if rank == 0 else [len(half), 0] for half in (halves[1 - rank], sent)]
     return ticket.queue.backend.alltoall_base(halves[1 - rank], sent, *rows)
@@ -394,15 +403,3 @@ def shared_transport(group: Any, timeout_s: float) -> C10dTransport:
     if group not in _shared_transports:
         _shared_transports[group] = connect(group, timeout_s)
     return _shared_transports[group]
-
-
-def close(transport: Transport | None) -> None:
-    """Frees a transport's connections, and its node's. Every rank should call it."""
-    if isinstance(transport, C10dTransport) and transport.connections is not None:
-        closing.close([transport.connections])
-
-
-def hang_up(transport: Transport | None) -> None:
-    """After a failure, closes a transport's idle connections, so that its peers stop waiting."""
-    if isinstance(transport, C10dTransport) and transport.connections is not None:
-        transport.connections.free(is_agreed=False)

@@ -18,9 +18,10 @@ from typing import Any, Protocol
 
 import torch.distributed as dist
 
-from hvd_sparse.transport import wait
 from hvd_sparse.transport.base import Transport
 from hvd_sparse.transport.nccl import Nccl
+from hvd_sparse.transport.wait import LONGEST_POLL_S
+from hvd_sparse.transport.work import advance_all
 
 GRACE_S = 3.0  # how long closing, or the exit, waits for work in flight and for the peers
 
@@ -162,8 +163,8 @@ def close_with_group(group: Any, connections: Connections) -> None:
 def _wait_briefly(is_over: Callable[[], bool]) -> None:
     deadline = time.monotonic() + GRACE_S
     while not is_over() and time.monotonic() < deadline:
-        wait.advance_all()
-        time.sleep(wait.LONGEST_POLL_S / 5)
+        advance_all()
+        time.sleep(LONGEST_POLL_S / 5)
 
 
 @atexit.register
@@ -174,6 +175,6 @@ def _leave() -> None:
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(_unfreed))
     awaited = [each for each in _unfreed if not (each.is_inherited or each.is_troubled)]
     with contextlib.suppress(KeyboardInterrupt):
-        wait.advance_all()
+        advance_all()
         _wait_briefly(lambda: all([each.is_idle() for each in awaited]))  # noqa: C419
-        time.sleep(2 * wait.LONGEST_POLL_S)  # lets Gloo's threads drop their last work
+        time.sleep(2 * LONGEST_POLL_S)  # lets Gloo's threads drop their last work

@@ -1,11 +1,12 @@
 """How ranks make sure that they are all there, and all doing the same thing.
 
-A roll call is one small allreduce, which is safe even while a rank has joined. If it finds that all
-are there and one is new, they introduce themselves: each sends a line with the terms that must be
-alike. Lines are JSON, never pickles. csrc/op/preflight.cc does the same for the compiled op.
+A status allreduce is one small allreduce, which is safe even while a rank has joined. `agree` then
+compares the terms that must be alike on all ranks. The bare op cannot wait for that, so its ranks
+send the same terms ahead of a reduction, as introductions; csrc/op/preflight.cc does so in C++.
+All that travels is JSON, never a pickle.
 
-Names and formats of a first roll call and agreement never change, so that two releases can meet
-far enough to refuse each other by name.
+The names and formats of a first status allreduce and agreement never change, so that two releases
+can meet far enough to refuse each other by name.
 """
 
 import hashlib
@@ -21,7 +22,8 @@ from hvd_sparse import _native
 from hvd_sparse.errors import DisagreementError
 from hvd_sparse.transport.base import Transport
 from hvd_sparse.transport.diagnose import list_ranks
-from hvd_sparse.transport.wait import Waiter, shielded
+from hvd_sparse.transport.wait import Waiter
+from hvd_sparse.transport.work import Work, shielded
 from hvd_sparse.version import VERSION
 
 MOST_DIFFERENCES_SHOWN = 5
@@ -29,24 +31,30 @@ _COUNT_LIMIT = 2 * _native.MAX_RANKS
 Terms = Mapping[str, str]  # what must be alike on all ranks, by a label fit for a message
 
 
-class StatusAllreduce:
-    """Sums small numbers over the ranks. They come in pairs of a flag and a number below 2**32."""
+class StatusAllreduce(Work[list[tuple[int, int]]]):
+    """Sums small numbers over the ranks. They come in pairs of a flag and a number below 2**32.
+
+    For each pair, the result tells how many ranks set the flag, and the sum of their numbers.
+    """
 
     def __init__(self, transport: Transport, name: str, *pairs: tuple[bool, int]) -> None:
         # Not int32: after a peer's death, Gloo aborts a rank that expects under 8 bytes.
         words = [flag + _COUNT_LIMIT * number for flag, number in pairs]
-        self.collective = transport.allreduce(
-            name, torch.tensor(words, dtype=torch.int64, device="cpu")
-        )
+        self._sum = transport.allreduce(name, torch.tensor(words, dtype=torch.int64, device="cpu"))
+        self._transport = transport
 
-    @staticmethod
-    def read(result: Tensor) -> list[tuple[int, int]]:
-        """For each pair, how many ranks set its flag, and the sum of their numbers."""
-        return [(word % _COUNT_LIMIT, word // _COUNT_LIMIT) for word in result.tolist()]
+    def allow_fallback(self) -> None:
+        """Lets it complete even if a rank has joined. Call it where all ranks pass alike."""
+        self._transport.allow_fallback()
+
+    def _advance(self) -> None:
+        if self._sum.done():
+            words = self._sum.result().tolist()
+            self.set_result([(word % _COUNT_LIMIT, word // _COUNT_LIMIT) for word in words])
 
 
 def digest32(value: object) -> int:
-    """A number for a roll call. Its sum is the count times one's own only if all are equal."""
+    """A hash for a status allreduce. Its sum is the count times one's own if all are equal."""
     return int.from_bytes(hashlib.sha256(repr(value).encode()).digest()[:4], "little")
 
 
@@ -59,12 +67,12 @@ def to_bytes(tensor: Tensor) -> bytes:
 
 
 def gather_json(waiter: Waiter, name: str, value: object, phase: str) -> list[Any]:
-    """Every rank's value, in the order of the ranks. It waits."""
+    """Returns every rank's value, in the order of the ranks. Every rank must call it; it waits."""
     if waiter.transport.size == 1:
         return [value]
     with shielded():
         sent = to_tensor(f"{json.dumps(value)}\n".encode())
-        lines = to_bytes(waiter.result(waiter.transport.allgather(name, sent), (), phase))
+        lines = to_bytes(waiter.wait(waiter.transport.allgather(name, sent), (), phase))
     return [json.loads(line) for line in lines.splitlines()]
 
 
@@ -72,18 +80,25 @@ def with_release(terms: Terms) -> Terms:
     return {"hvd_sparse version": VERSION, "wire format": str(_native.WIRE_VERSION), **terms}
 
 
-def agree(waiter: Waiter, subject: str, terms: Terms) -> None:
-    """Waits, and raises on all ranks unless their terms are alike. Only a digest travels if so."""
+def agree(waiter: Waiter, subject: str, terms: Terms, offer: object = None) -> list[Any]:
+    """Checks that all ranks have the same terms, and returns each rank's offer, in one round trip.
+
+    Every rank must call it, and it waits. Only a digest of the terms travels, unless they differ.
+
+    Raises:
+        DisagreementError: on all ranks, with the terms that differ. It names `subject`.
+    """
     terms = with_release(terms)
     digest = hashlib.sha256(json.dumps(terms, sort_keys=True).encode()).hexdigest()
-    digests = gather_json(waiter, "hvd_sparse.agree", {"digest": digest}, "agreement")
-    if any(theirs != digests[0] for theirs in digests):
+    lines = gather_json(waiter, "hvd_sparse.agree", {"digest": digest, "offer": offer}, "agreement")
+    if any(line["digest"] != digest for line in lines):
         all_terms = gather_json(waiter, "hvd_sparse.terms", terms, "agreement")
         raise disagreement(subject, all_terms, waiter.transport.ranks)
+    return [line["offer"] for line in lines]
 
 
 def introduction(terms: Terms, facts: str, *, is_new: bool) -> _native.Introduction:
-    """For an agreement that runs ahead of an exchange, while the caller does something else."""
+    """What the bare op sends in place of `agree`, ahead of a reduction and without waiting."""
     return _native.Introduction(f"{json.dumps(with_release(terms))}\t{json.dumps(facts)}\n", is_new)
 
 

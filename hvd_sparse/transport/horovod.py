@@ -22,8 +22,9 @@ from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 from hvd_sparse import _native
 from hvd_sparse.errors import ExchangeError, TransportError
 from hvd_sparse.transport import horovod_shutdown
-from hvd_sparse.transport.base import Collective, Transport
+from hvd_sparse.transport.base import Transport
 from hvd_sparse.transport.staging import StagingQueue
+from hvd_sparse.transport.work import Work, failed
 
 ALL_RANKS = hvd.global_process_set
 ExchangeError.__bases__ = (hvd.HorovodInternalError,)  # which is what elastic mode catches
@@ -79,48 +80,29 @@ def _link(process_set_id: int, rank: int, size: int) -> _native.Transport | None
         return None
 
 
-class _HorovodCollective:
+class _Handle(Work[Tensor]):
     """One of Horovod's handles."""
 
     def __init__(self, transport: "HorovodTransport", handle: int) -> None:
         self._transport = transport
         self._handle = handle
-        self._result: Tensor | None = None
-        self._error: str | None = None  # kept, since Horovod forgets a handle that has failed
 
-    def poll(self) -> Tensor | None:
-        if self._result is None and self._error is None:
-            self._ask_horovod()
-        if self._error is not None:
-            raise TransportError(self._error)
-        return self._result
-
-    def _ask_horovod(self) -> None:
+    def _advance(self) -> None:
         if not self._transport.is_running():
-            self._error = "Horovod was shut down on this rank"
-        elif hvd.poll(self._handle):
+            raise TransportError("Horovod was shut down on this rank")
+        if hvd.poll(self._handle):
             try:
                 output = hvd.synchronize(self._handle)
             except hvd.HorovodInternalError as error:
-                self._error = str(error)
-            else:
-                del self._transport.pinned[self._handle]
-                self._result = output if isinstance(output, Tensor) else output[0]
-
-
-class _Refused:
-    """A collective that did not start. It keeps the error for whoever waits, and not for a hook."""
-
-    def __init__(self, reason: str) -> None:
-        self._reason = reason
-
-    def poll(self) -> Tensor | None:
-        raise TransportError(self._reason)
+                raise TransportError(str(error)) from None
+            del self._transport.pinned[self._handle]
+            self.set_result(output if isinstance(output, Tensor) else output[0])
 
 
 class HorovodTransport(Transport):
     """A process set, from one `hvd.init()` until the next shutdown."""
 
+    can_join = True
     restart_advice = "Restart the job, or call hvd.shutdown() and hvd.init() on every rank."
 
     def __init__(self, process_set: Any) -> None:
@@ -138,22 +120,22 @@ class HorovodTransport(Transport):
 
     def alltoall(
         self, name: str, sent: Tensor, splits: Sequence[int], incoming: Sequence[int]
-    ) -> Collective:
+    ) -> Work[Tensor]:
         counts = torch.tensor(splits, dtype=torch.int32, device="cpu")
         return self._start(hvd.alltoall_async, sent, splits=counts, name=name)
 
     def allgather(
         self, name: str, sent: Tensor, incoming: Sequence[int] | None = None
-    ) -> Collective:
+    ) -> Work[Tensor]:
         return self._start(hvd.allgather_async, sent, name=name)
 
     def allreduce(
         self, name: str, tensor: Tensor, prescale: float = 1.0, postscale: float = 1.0
-    ) -> Collective:
+    ) -> Work[Tensor]:
         factors = {"prescale_factor": prescale, "postscale_factor": postscale}
         return self._start(hvd.allreduce_async_, tensor, name=name, op=hvd.Sum, **factors)
 
-    def allreduce_many(self, name: str, tensors: Sequence[Tensor], averages: bool) -> Collective:
+    def allreduce_many(self, name: str, tensors: Sequence[Tensor], averages: bool) -> Work[Tensor]:
         op = hvd.Average if averages else hvd.Sum
         return self._start(hvd.grouped_allreduce_async_, list(tensors), name=name, op=op)
 
@@ -193,22 +175,22 @@ class HorovodTransport(Transport):
             default = torch.cuda.default_stream(result.device)
             torch.cuda.current_stream(result.device).wait_stream(default)
 
-    def _start(self, enqueue: Callable[..., int], tensor: Any, **options: Any) -> Collective:
+    def _start(self, enqueue: Callable[..., int], tensor: Any, **options: Any) -> Work[Tensor]:
         if not self.is_running():
-            return _Refused("Horovod was shut down on this rank")
+            return failed("Horovod was shut down on this rank")
         if isinstance(tensor, Tensor) and needs_staging(tensor):
             return self._staging.add(tensor, functools.partial(self._start, enqueue, **options))
         try:
             handle, pins = enqueue_pinned(enqueue, tensor, process_set=self._process_set, **options)
         except hvd.HorovodInternalError as error:
-            return _Refused(str(error))
+            return failed(str(error))
         except ValueError as error:
             # An unfinished collective still holds the name, or a peer's exit has removed the set.
             if "same name" in str(error) or "Process set provided" in str(error):
-                return _Refused(str(error))
+                return failed(str(error))
             raise
         self.pinned[handle] = pins
-        return _HorovodCollective(self, handle)
+        return _Handle(self, handle)
 
 
 _transports: dict[int, HorovodTransport] = {}

@@ -20,7 +20,7 @@ from hvd_sparse import _native
 from hvd_sparse.environment import Default, resolve_timeout
 from hvd_sparse.errors import NotInitializedError, StallError
 from hvd_sparse.transport.base import Transport
-from hvd_sparse.transport.wait import deliver_interrupt, interrupts_held
+from hvd_sparse.transport.work import deliver_interrupt, interrupts_held
 
 GRACE_S = 3.0
 POLL_S = 0.002

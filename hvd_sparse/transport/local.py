@@ -2,26 +2,22 @@
 
 import threading
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from hvd_sparse import _native
 from hvd_sparse.errors import TransportError
-from hvd_sparse.transport.base import Collective, Transport
+from hvd_sparse.transport.base import Transport
+from hvd_sparse.transport.work import Work
 
 
-@dataclass
-class _Call:
+class _Call(Work[Tensor]):
     """One rank's part in a collective."""
 
-    shares: Sequence[Tensor]  # what each rank gets from this one
-    combine: Callable[[list[Tensor]], Tensor]
-    result: Tensor | None = None
-
-    def poll(self) -> Tensor | None:
-        return self.result
+    def __init__(self, shares: Sequence[Tensor], combine: Callable[[list[Tensor]], Tensor]) -> None:
+        self.shares = shares  # what each rank gets from this one
+        self.combine = combine
 
 
 class _Hub:
@@ -40,7 +36,7 @@ class _Hub:
                 del self._waiting[name]
                 sent = [calls[sender].shares for sender in range(len(calls))]
                 for receiver, waiting in calls.items():
-                    waiting.result = waiting.combine([shares[receiver] for shares in sent])
+                    waiting.set_result(waiting.combine([shares[receiver] for shares in sent]))
         return call
 
 
@@ -53,17 +49,17 @@ class LocalTransport(Transport):
 
     def alltoall(
         self, name: str, sent: Tensor, splits: Sequence[int], incoming: Sequence[int]
-    ) -> Collective:
+    ) -> Work[Tensor]:
         return self._hub.enter(name, self.rank, _Call(sent.split(list(splits)), torch.cat))
 
     def allgather(
         self, name: str, sent: Tensor, incoming: Sequence[int] | None = None
-    ) -> Collective:
+    ) -> Work[Tensor]:
         return self._hub.enter(name, self.rank, _Call([sent] * self.size, torch.cat))
 
     def allreduce(
         self, name: str, tensor: Tensor, prescale: float = 1.0, postscale: float = 1.0
-    ) -> Collective:
+    ) -> Work[Tensor]:
         def add_up(shares: list[Tensor]) -> Tensor:
             total = sum(shares[1:], shares[0])
             return tensor.copy_(total if postscale == 1 else total * postscale)
@@ -71,7 +67,7 @@ class LocalTransport(Transport):
         share = tensor.clone() if prescale == 1 else tensor * prescale  # integers stay exact
         return self._hub.enter(name, self.rank, _Call([share] * self.size, add_up))
 
-    def allreduce_many(self, name: str, tensors: Sequence[Tensor], averages: bool) -> Collective:
+    def allreduce_many(self, name: str, tensors: Sequence[Tensor], averages: bool) -> Work[Tensor]:
         scale = 1 / self.size if averages else 1.0
         # Ranks enter in one order, so the last tensor's sum is the last to be complete.
         return [self.allreduce(f"{name}.{i}", t, 1.0, scale) for i, t in enumerate(tensors)][-1]

@@ -24,7 +24,7 @@ _PHASE = "connecting each node"
 
 
 def connect_node(waiter: Waiter, nodes: Sequence[Sequence[int]], *, has_nccl: bool) -> Transport:
-    """Needs every rank, and waits. Returns this rank's node."""
+    """Returns the transport of this rank's node. Every rank must call it, and it waits."""
     transport = waiter.transport
     members = next(node for node in nodes if transport.rank in node)
     folder = _share_folders(waiter, members) if len(nodes) < transport.size else ""
@@ -37,12 +37,15 @@ def connect_node(waiter: Waiter, nodes: Sequence[Sequence[int]], *, has_nccl: bo
         node = c10d.connect_through(
             store, rank, ranks, waiter.timeout_s, has_nccl=has_nccl, node_of=transport
         )
-    node.is_node = True
+    node.is_within_node = True
     return node
 
 
 def _share_folders(waiter: Waiter, members: Sequence[int]) -> str:
-    """Each node's first rank makes one, to last as long as its transport: NCCL reads it late."""
+    """Returns the folder in which this rank's node meets.
+
+    The node's first rank makes it, to last as long as the transport, since NCCL reads it late.
+    """
     transport = waiter.transport
     own = ""
     if transport.rank == members[0]:

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from hvd_sparse.devices import device_of
-from hvd_sparse.transport.base import Collective
+from hvd_sparse.transport.work import Work
 
-Enqueue = Callable[[Tensor], Collective]
+Enqueue = Callable[[Tensor], Work[Tensor]]
 
 
-class Staged:
+class Staged(Work[Tensor]):
     """A collective on a copy in pinned host memory. It never waits for the device.
 
     The result is a new tensor on the device, even that of an allreduce.
@@ -24,20 +24,17 @@ class Staged:
         self._on_host = torch.empty(sent.shape, dtype=sent.dtype, device="cpu", pin_memory=True)
         self._on_host.copy_(sent.detach(), non_blocking=True)
         self._copied = torch.cuda.current_stream(sent.device).record_event()
-        self._collective: Collective | None = None
-        self._result: Tensor | None = None
+        self._collective: Work[Tensor] | None = None
 
-    def start(self) -> Collective | None:
+    def start(self) -> Work[Tensor] | None:
         """The collective on the host, or None until the copy has arrived there."""
         if self._collective is None and self._copied.query():
             self._collective = self._enqueue(self._on_host)
         return self._collective
 
-    def poll(self) -> Tensor | None:
-        if self._result is None and (collective := self.start()) is not None:
-            received = collective.poll()
-            self._result = None if received is None else device_of(self._device).upload(received)
-        return self._result
+    def _advance(self) -> None:
+        if (collective := self.start()) is not None and collective.done():
+            self.set_result(device_of(self._device).upload(collective.result()))
 
 
 class StagingQueue:
@@ -51,7 +48,7 @@ class StagingQueue:
         self.flushes = 0
         self._held: deque[Staged] = deque()
 
-    def add(self, sent: Tensor, enqueue: Enqueue) -> Collective:
+    def add(self, sent: Tensor, enqueue: Enqueue) -> Work[Tensor]:
         staged = Staged(sent, enqueue)
         self._held.append(staged)
         return _Queued(self, staged)
@@ -66,14 +63,15 @@ class StagingQueue:
         return True
 
 
-class _Queued:
-    """It gives no result before the rest of its queue has started, which a peer may wait for."""
+class _Queued(Work[Tensor]):
+    """A staged collective that is not done before all its queue is launched, as a peer may need."""
 
     def __init__(self, queue: StagingQueue, staged: Staged) -> None:
         self._queue = queue
         self._staged = staged
         self._flushes_before = queue.flushes
 
-    def poll(self) -> Tensor | None:
+    def _advance(self) -> None:
         is_flushed = self._queue.flushes > self._flushes_before or self._queue.flush()
-        return self._staged.poll() if is_flushed else None
+        if is_flushed and self._staged.done():
+            self.set_result(self._staged.result())

@@ -33,6 +33,7 @@ from hvd_sparse.allreduce.route import as_equals, group_into_nodes
 from hvd_sparse.allreduce.splits import Entry
 from hvd_sparse.transport.local import make_local_transports
 from hvd_sparse.transport.wait import Waiter
+from hvd_sparse.transport.work import drive
 
 # Counts of equal ranks, then hosts with several ranks: even, uneven, and interleaved.
 LAYOUTS = [1, 2, 3, 5, 16, "aabb", "aab", "aabbcc", "abcabca", "abbaccc"]
@@ -165,9 +166,9 @@ def traffic_of(hosts, spec, values):
     exchanges = [ChunkedBucket(transport, "x", entries, nodes, CPU) for transport in transports]
     for exchange, tensor in zip(exchanges, make_inputs(len(hosts), values, seed=0), strict=True):
         exchange.start([tensor], 0)
-        exchange.drive()
+        drive(exchange.work)
     for exchange, transport in zip(exchanges, transports, strict=True):
-        exchange.wait(Waiter(transport, 20, 0))
+        Waiter(transport, 20, 0).wait(exchange.work, exchange.names)
     assert sum(sent) == sum(exchange.network_bytes for exchange in exchanges)
     return sent
 
@@ -198,10 +199,10 @@ def test_the_native_op_starts_no_thread_and_keeps_no_tensor():
     storage = weakref.ref(tensors[0].untyped_storage())
     exchanges[0].start([tensors.pop(0)], 0)
     gc.collect()
-    assert not exchanges[0].is_over
+    assert not exchanges[0].work.done()
     assert storage() is None
     for exchange, tensor in zip(exchanges[1:], tensors, strict=True):
         exchange.start([tensor], 0)
-        exchange.drive()
-    assert exchanges[0].is_over
+        drive(exchange.work)
+    assert exchanges[0].work.done()
     assert set(os.listdir("/proc/self/task")) <= threads

@@ -27,7 +27,7 @@ def test_a_bucket_holds_its_residuals_and_one_payload_on_pages_of_their_own():
         for rank in range(RANKS):
             exchanges[rank].start([gradient], step)
         for rank, transport in enumerate(transports):
-            exchanges[rank].wait(Waiter(transport, math.inf, step))
+            Waiter(transport, math.inf, step).wait(exchanges[rank].work, exchanges[rank].names)
     gc.collect()
     held = psutil.Process().memory_info().rss
     exchanges.clear()

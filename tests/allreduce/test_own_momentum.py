@@ -92,11 +92,11 @@ def test_a_residual_from_another_layout_stays_out_of_the_momentum(native, spec):
         ChunkedBucket(transport, "x", entries, [[0]], unsent.device),
         torch.empty(LENGTH),
     )
-    exchange.adopt({"x": [Piece(OWNER, 0, unsent)]})
+    exchange.add_state({"x": [Piece(OWNER, 0, unsent)]})
     exchange.start([torch.zeros(LENGTH)], 0)
-    exchange.wait(Waiter(transport, 20, 0))
+    Waiter(transport, 20, 0).wait(exchange.work, exchange.names)
     exchange.write([output], 1.0)
-    pieces = exchange.feedback()["x"]
+    pieces = exchange.state_dict()["x"]
     assert torch.equal(output + add_up(pieces, LENGTH, unsent.device), unsent)
     assert [bool(piece.values.any()) for piece in pieces if piece.role == MOMENTUM] == [False]
 

@@ -35,7 +35,7 @@ def make_batch(shape, rank, *, is_native):
 
 
 def residuals(batch):
-    return torch.stack([pieces[0].values for pieces in batch.feedback().values()])
+    return torch.stack([pieces[0].values for pieces in batch.state_dict().values()])
 
 
 @pytest.mark.usefixtures("isa")

@@ -51,7 +51,7 @@ def test_it_shares_a_bucket_with_native_methods():
         torch.empty(2, 5000),
     )
     exchange.start([tensor, tensor], 0)
-    exchange.wait(Waiter(transport, 20, 0))
+    Waiter(transport, 20, 0).wait(exchange.work, exchange.names)
     exchange.write(list(outputs), 1.0)
     assert torch.equal(outputs[0], Ranks("sign", 1)([tensor])[0])
     assert torch.equal(outputs[1], (2 * tensor).round() / 2)

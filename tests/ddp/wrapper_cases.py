@@ -35,7 +35,7 @@ from torch.utils.checkpoint import checkpoint
 
 from hvd_sparse.allreduce.chunked import ChunkedBucket
 from hvd_sparse.ddp import compress
-from hvd_sparse.transport.wait import advance_all
+from hvd_sparse.transport.work import advance_all
 
 PRESETS = ("safe", "balanced", "extreme")
 
@@ -62,7 +62,7 @@ def case_buckets_leave_during_the_backward_pass():
 
     def record(exchange, *arguments):
         started.append(exchange)
-        start(exchange, *arguments)
+        return start(exchange, *arguments)
 
     def let_the_roll_call_return(_):
         job.exchange._sync.engine.round.wait_for_status()
@@ -386,9 +386,9 @@ def case_feedback_follows_a_scale_that_another_model_has_lowered():
 
 def case_later_phases_of_a_delayed_gradient_overlap_the_next_step():
     job = Job("extreme", staleness=1).train()
-    (in_flight,) = job.exchange._sync.engine.transport.background[-1:]
+    in_flight = job.exchange._sync.engine.delayed.in_flight.exchanges
     deadline = time.monotonic() + 60
-    while not in_flight.is_over():
+    while not all(bucket.work.has_ended for bucket in in_flight):
         advance_all()  # as any hook does
         assert time.monotonic() < deadline
         time.sleep(0.001)

@@ -162,7 +162,7 @@ def holds_the_gil_as_peer_leaves():
     sys.setswitchinterval(0.005)
     for collective in pending:
         with pytest.raises(hvd_sparse.ExchangeError, match="rank 1 has exited"):
-            wait.Waiter(transport, 60, 0).result(collective, [], "any")
+            wait.Waiter(transport, 60, 0).wait(collective, [], "any")
 
 
 def joins():

@@ -14,7 +14,7 @@ ABORTED_BY_PEER = -61 % 256  # PMIX_ERR_LOST_CONNECTION, once MPI_Abort has ende
 FAULTS = ["killed", "frozen", "exited", "cut_off"]
 CONTEXT = re.compile(
     r"On rank (\d), at step (\d+), the exchange of (w|weight|bias|bias, weight|weight, bias)"
-    r" \(phase: (roll call|scatter|gather|allreduce)\)"
+    r" \(phase: (roll call|status allreduce|scatter|gather|allreduce)\)"
 )
 
 

@@ -18,7 +18,7 @@ from hvd_sparse.allreduce.triton_coder import Kind, constants_for
 from hvd_sparse.bench.simulated_gpu import META, SimulatedGpu
 from hvd_sparse.codecs.kernels import chunks, elimination, scaling
 from hvd_sparse.devices import KERNEL_OPTIONS
-from hvd_sparse.transport.wait import advance_all
+from hvd_sparse.transport.work import advance_all
 
 SUM_CHUNKS = {
     **dict.fromkeys(["table", "addresses", "headers", "finished"], "*i64"),

@@ -22,7 +22,8 @@ from hvd_sparse.allreduce.residuals import Residuals
 from hvd_sparse.bench.simulated_gpu import SimulatedGpu
 from hvd_sparse.codecs.basis import eliminate
 from hvd_sparse.devices import device_of
-from hvd_sparse.transport.wait import Waiter, advance_all
+from hvd_sparse.transport.wait import Waiter
+from hvd_sparse.transport.work import advance_all
 
 KERNEL_SPECS = ["none", "fp16", "bf16", "quant:2", "quant:4", "quant:8", "sign", "topk:0.01"]
 NARROW_TOPK_SPECS = [f"topk:0.05,bits={bits}" for bits in (1, 2, 4, 8, 16)]
@@ -153,7 +154,7 @@ def spoil_headers(device):
         errors = []
         for transport, exchange in zip(job.transports, job.exchanges, strict=True):
             try:
-                exchange.wait(Waiter(transport, 120, 0))
+                Waiter(transport, 120, 0).wait(exchange.work, exchange.names)
                 exchange.write([torch.empty(9, device=device)], 1.0)()
             except DisagreementError as error:
                 errors.append(str(error))
@@ -210,19 +211,10 @@ def case_nothing_waits_for_the_device(device):
                     pass
             assert any(name.endswith(".gather") for name, _ in job.sent)
             if device.type == "meta":
-                assert all(exchange.is_over for exchange in job.exchanges)
-                assert {run.state.name for exchange in job.exchanges for run in runs(exchange)} == {
-                    "complete"
-                }
+                assert all(exchange.work.has_ended for exchange in job.exchanges)
+                assert {exchange.work.result() for exchange in job.exchanges} == {""}
             else:
                 assert all(is_finite for is_finite, _, _ in job.finish())
-
-
-def runs(exchange):
-    if hasattr(exchange, "_parts"):
-        parts = (getattr(part, "projecting", part) for part, _ in exchange._parts)
-        return [run for part in parts for run in runs(part)]
-    return exchange._outcomes
 
 
 def churn(job, reference):

@@ -12,13 +12,14 @@ if "TRITON_FOLDER" in os.environ:
     sys.path.insert(0, os.environ["TRITON_FOLDER"])
 
 from hvd_sparse import parse_spec
+from hvd_sparse.allreduce.factory import make_bucket
 from hvd_sparse.allreduce.feedback import add_up
-from hvd_sparse.allreduce.lowrank import make_bucket
 from hvd_sparse.allreduce.route import as_equals, group_into_nodes
 from hvd_sparse.allreduce.splits import Entry
 from hvd_sparse.devices import device_of
 from hvd_sparse.transport.local import make_local_transports
 from hvd_sparse.transport.wait import Waiter
+from hvd_sparse.transport.work import drive
 
 CPU = torch.device("cpu")
 KINDS = [
@@ -90,19 +91,19 @@ class Job:
     def start(self, inputs):
         for exchange, own in zip(self.exchanges, inputs, strict=True):
             exchange.start(own, self.steps)
-            exchange.drive()
+            drive(exchange.work)
 
     def finish(self):
         """Each rank's verdict and outputs, then what it has not sent."""
         found = []
         for transport, exchange in zip(self.transports, self.exchanges, strict=True):
-            exchange.wait(Waiter(transport, 120, self.steps))
+            Waiter(transport, 120, self.steps).wait(exchange.work, exchange.names)
             outputs = [torch.empty(s, dtype=t, device=self.device) for _, s, t in self.tensors]
             if not transport.rehearses and transport.size == 1:  # its payloads meet no collective
                 self.sent["own", 0] = exchange._splits[0].bucket._result.clone()
             is_finite = exchange.write(outputs, 1 / 3)()
             unsent = [
-                add_up(exchange.feedback().get(f"t{index}", ()), output.numel(), CPU)
+                add_up(exchange.state_dict().get(f"t{index}", ()), output.numel(), CPU)
                 for index, output in enumerate(outputs)
             ]
             found.append((is_finite, outputs, unsent))

@@ -146,8 +146,10 @@ def test_a_staged_payload_leaves_only_once_it_has_reached_the_host():
     ):
         staged = Staged(sent, enqueue)
     copied.query.side_effect = [False, True]
-    collective.poll.side_effect = [None, sent + 1]
-    assert (staged.poll(), enqueue.call_count) == (None, 0)
-    assert (staged.poll(), enqueue.call_count) == (None, 1)
+    collective.done.side_effect = [False, True]
+    collective.result.return_value = sent + 1
+    assert (staged.done(), enqueue.call_count) == (False, 0)
+    assert (staged.done(), enqueue.call_count) == (False, 1)
     assert torch.equal(enqueue.call_args.args[0], sent)
-    assert torch.equal(staged.poll(), sent + 1)
+    assert staged.done()
+    assert torch.equal(staged.result(), sent + 1)

@@ -16,7 +16,7 @@ from hvd_sparse.reducer import buckets, link, plan
 from hvd_sparse.reducer.autotune import LevelSearch
 from hvd_sparse.reducer.link import Link, Survey
 from hvd_sparse.reducer.metrics import Sample
-from hvd_sparse.transport import mesh
+from hvd_sparse.transport import tcp_connections
 
 LONG, NARROW = "40ms,100mbit", "40ms,10kbit"
 FOUR = {"hosts": "abcd"}
@@ -109,7 +109,10 @@ def test_dgc_keeps_its_owners_since_each_of_its_ranks_is_a_node(pin):
 def test_without_a_mesh_a_long_link_works_and_says_what_it_costs(pin, caplog):
     pin(LONG)
     expected = train(3)
-    with mock.patch.object(mesh, "_call", return_value=None), caplog.at_level(logging.WARNING):
+    with (
+        mock.patch.object(tcp_connections, "_call", return_value=None),
+        caplog.at_level(logging.WARNING),
+    ):
         assert_same(train(3), expected)
     assert caplog.text.count("several round trips") == 1
 

@@ -86,7 +86,7 @@ def test_a_step_ends_before_the_peer_has_sent_and_the_front_layers_go_first():
             started.append(self.names[0])
         else:
             assert first_is_done.wait(30)
-        real(self, *arguments)
+        return real(self, *arguments)
 
     def train(transport):
         rank = stale(transport, groups=3).train(1)

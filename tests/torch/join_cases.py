@@ -22,7 +22,7 @@ from training import (
 )
 
 import hvd_sparse.torch as hvd
-from hvd_sparse.transport import mesh
+from hvd_sparse.transport import tcp_connections
 
 EPOCHS = 3
 
@@ -87,7 +87,7 @@ def case_a_join_that_one_rank_is_too_briefly_in_to_say_so():
             optimizer.step()
             if step == 1:
                 has_joined.return_value = hvd.rank() == 0
-                time.sleep(4 * mesh.WATCH_INTERVAL_S)
+                time.sleep(4 * tcp_connections.WATCH_INTERVAL_S)
                 hvd.join()
                 has_joined.return_value = False
     optimizer.flush()

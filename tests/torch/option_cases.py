@@ -36,7 +36,7 @@ from training import (
 import hvd_sparse.torch as hvd
 from hvd_sparse.allreduce.chunked import ChunkedBucket
 from hvd_sparse.torch import arguments
-from hvd_sparse.transport.wait import advance_all
+from hvd_sparse.transport.work import advance_all
 
 
 def case_default_is_four_bits():
@@ -147,8 +147,8 @@ def case_buckets_leave_during_the_backward_pass():
     started, start, reached = [], ChunkedBucket.start, []
 
     def record(exchange, *args):
-        start(exchange, *args)
-        started.append(exchange)
+        started.append(start(exchange, *args))
+        return started[-1]
 
     def meet(_):
         # The roll call began earlier, so it is over once Horovod has gone round twice more.
@@ -157,7 +157,7 @@ def case_buckets_leave_during_the_backward_pass():
 
     def wait_for_a_bucket(_):
         deadline = time.monotonic() + 60
-        while not started[0].is_over:
+        while not (started[0].has_ended if started[0].needs_polling else started[0].done()):
             advance_all()
             assert time.monotonic() < deadline
             time.sleep(0.001)

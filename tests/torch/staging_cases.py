@@ -106,10 +106,10 @@ def case_each_collective_of_the_transport():
     ]
     # In the opposite order on the peer, which must not leave each waiting for the other.
     for collective, _ in started[:: -1 if rank else 1]:
-        while collective.poll() is None:
+        while not collective.done():
             pass
     assert OnGpu.waits == waits
-    assert_equal((collective.poll() for collective, _ in started), (pair[1] for pair in started))
+    assert_equal((collective.result() for collective, _ in started), (pair[1] for pair in started))
 
 
 def train_with_unnamed_ops(model, optimizer):

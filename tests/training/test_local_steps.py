@@ -28,7 +28,7 @@ from hvd_sparse import DisagreementError, ExchangeError, LoadBalancingBatchSampl
 from hvd_sparse.codecs.recipes import Recipe
 from hvd_sparse.reducer import config
 from hvd_sparse.sync import local_state
-from hvd_sparse.transport.wait import advance_all
+from hvd_sparse.transport.work import advance_all
 
 
 def flushed(rank):

@@ -7,10 +7,10 @@ import time
 import torch
 import torch.distributed as dist
 
-from hvd_sparse.transport import c10d, direct, mesh, wait
+from hvd_sparse.transport import c10d, tcp, tcp_connections, wait
 
 
-def receive_late(connection, size, receive=mesh._receive):
+def receive_late(connection, size, receive=tcp_connections._receive):
     time.sleep(size > 10**6)  # as on a narrow link
     return receive(connection, size)
 
@@ -18,9 +18,9 @@ def receive_late(connection, size, receive=mesh._receive):
 def main(rank):
     dist.init_process_group("gloo", f"file://{sys.argv[1]}", rank=rank, world_size=2)
     waiter = wait.Waiter(c10d.connect(dist.group.WORLD, 60), 60, 0)
-    mesh._receive = receive_late
-    transport = direct.TcpTransport(waiter.transport, mesh.connect(waiter, "aa"), 0)
-    waiter.result(transport.allgather("last", torch.ones(rank * 10**7)), (), "test")
+    tcp_connections._receive = receive_late
+    transport = tcp.TcpTransport(waiter.transport, tcp_connections.connect(waiter, "aa"), 0)
+    waiter.wait(transport.allgather("last", torch.ones(rank * 10**7)), (), "test")
 
 
 if __name__ == "__main__":

@@ -47,7 +47,7 @@ class Recorder:
 def alltoall(backend, splits, incoming, timeout_s=60):
     transport = C10dTransport(0, range(len(splits)), [], Nccl(backend, timeout_s))
     collective = transport.alltoall("a", torch.empty(sum(splits), device=GPU), splits, incoming)
-    return Waiter(transport, 60, 0).result(collective, (), "test")
+    return Waiter(transport, 60, 0).wait(collective, (), "test")
 
 
 def test_only_the_peers_with_data_take_part_in_one_coalesced_group():

@@ -14,21 +14,22 @@ import torch
 from threads import on_ranks
 
 from hvd_sparse import ExchangeError
-from hvd_sparse.transport import mesh, sockets
-from hvd_sparse.transport.direct import TcpTransport
+from hvd_sparse.transport import sockets, tcp_connections
+from hvd_sparse.transport.tcp import TcpTransport
 from hvd_sparse.transport.wait import Waiter
 
 
 def connected(size):
-    """Each rank's base transport, and its mesh."""
+    """Each rank's base transport, and its connections."""
     machines = ["here"] * size
     return on_ranks(
-        lambda transport: (transport, mesh.connect(Waiter(transport, 30, 0), machines)), "a" * size
+        lambda transport: (transport, tcp_connections.connect(Waiter(transport, 30, 0), machines)),
+        "a" * size,
     )
 
 
 def result(transport, collective):
-    return Waiter(transport, 30, 0).result(collective, (), "test")
+    return Waiter(transport, 30, 0).wait(collective, (), "test")
 
 
 def test_messages_of_any_size_arrive_whole_and_in_order_however_far_a_rank_is_ahead():
@@ -52,42 +53,44 @@ def test_messages_of_any_size_arrive_whole_and_in_order_however_far_a_rank_is_ah
     assert torch.equal(result(transports[0], taken), rows(1, sizes[0])[:-2])
 
 
-def test_what_a_rank_sent_before_its_world_ended_arrives_and_then_its_end_is_named():
-    (first, first_mesh), (second, second_mesh) = connected(2)
-    TcpTransport(second, second_mesh, 0).allgather("last", torch.ones(3_000_000))
+def test_what_a_rank_sent_before_its_transport_ended_arrives_and_then_its_end_is_named():
+    (first, first_tcp), (second, second_tcp) = connected(2)
+    TcpTransport(second, second_tcp, 0).allgather("last", torch.ones(3_000_000))
     second.is_running = lambda: False
-    transport = TcpTransport(first, first_mesh, 0)
+    transport = TcpTransport(first, first_tcp, 0)
     assert result(transport, transport.allgather("last", torch.ones(1))).sum() == 3_000_001
     with pytest.raises(ExchangeError, match="rank 1 has exited, died or been cut off"):
         result(transport, transport.allgather("last", torch.ones(1)))
 
 
 def test_a_silent_rank_is_given_up_once_the_transport_has_lost_it():
-    (first, first_mesh), _silent = connected(2)
+    (first, first_tcp), _silent = connected(2)
     first.has_lost_a_rank = lambda: True
-    transport = TcpTransport(first, first_mesh, 0)
-    with mock.patch.object(mesh, "LOSS_GRACE_S", 0), pytest.raises(ExchangeError, match="cut off"):
+    transport = TcpTransport(first, first_tcp, 0)
+    with (
+        mock.patch.object(tcp_connections, "LOSS_GRACE_S", 0),
+        pytest.raises(ExchangeError, match="cut off"),
+    ):
         result(transport, transport.allgather("unanswered", torch.ones(1)))
 
 
-def test_a_roll_call_turns_to_the_transport_only_for_a_rank_that_has_joined():
+def test_a_status_allreduce_falls_back_only_for_a_rank_that_has_joined():
     ranks = connected(3)
     (*present, absent) = [TcpTransport(base, own, 0) for base, own in ranks]
     first_calls = [
-        transport.allreduce("roll", torch.tensor([1])) for transport in (*present, absent)
+        transport.allreduce("status", torch.tensor([1])) for transport in (*present, absent)
     ]
-    ranks[2][0].next_channel = 1
     ranks[2][0].has_joined = lambda: True
-    second_calls = [transport.allreduce("roll", torch.tensor([1])) for transport in present]
+    second_calls = [transport.allreduce("status", torch.tensor([1])) for transport in present]
     deadline = time.monotonic() + 30
     while not all(transport.is_paused(2) for transport in present) and time.monotonic() < deadline:
         time.sleep(0.01)
     assert [result(ranks[0][0], call).item() for call in first_calls] == [3, 3, 3]
-    ranks[2][0].allreduce("roll", torch.tensor([0]))  # as Horovod does for it
-    assert [call.poll() for call in second_calls * 2] == [None] * 4
-    for call in second_calls:
-        call.may_turn = True
-        call.poll()
+    ranks[2][0].allreduce("status", torch.tensor([0]))  # as Horovod does for it
+    assert [call.done() for call in second_calls * 2] == [False] * 4
+    for transport, call in zip(present, second_calls, strict=True):
+        transport.allow_fallback()
+        call.done()
     assert [result(ranks[0][0], call).item() for call in second_calls] == [2, 2]
     assert not TcpTransport(*ranks[0], 1).is_paused(2)
 
@@ -101,21 +104,21 @@ def test_a_forked_rank_delivers_its_last_message_before_it_ends(tmp_path):
 def test_a_stranger_is_turned_away():
     strangers = []
 
-    def call_after_a_stranger(offer, rank, call=mesh._call):
+    def call_after_a_stranger(offer, rank, call=tcp_connections._call):
         strangers.append(call({**offer, "token": "00" * 16}, rank))
         return call(offer, rank)
 
-    with mock.patch.object(mesh, "_call", call_after_a_stranger):
+    with mock.patch.object(tcp_connections, "_call", call_after_a_stranger):
         (_, first), (_, second) = connected(2)
-    assert first.connections[1].getpeername() == second.connections[0].getsockname()
+    assert first.sockets[1].getpeername() == second.sockets[0].getsockname()
     assert strangers[0].recv(1) == b""
     with pytest.raises(ConnectionRefusedError):
-        socket.create_connection(second.connections[0].getpeername())
+        socket.create_connection(second.sockets[0].getpeername())
 
 
 def test_idle_connections_are_kept_alive():
     (_, first), (_, second) = connected(2)
-    for connection in (first.connections[1], second.connections[0]):
+    for connection in (first.sockets[1], second.sockets[0]):
         assert connection.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE)
         assert connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE) <= 120
 
@@ -171,11 +174,11 @@ def test_a_rank_listens_only_on_the_interface_that_the_job_uses(
 
     def work(transport):
         own.rank, own.listened = transport.rank, None
-        return mesh.connect(Waiter(transport, 30, 0), "ab"), own.listened
+        return tcp_connections.connect(Waiter(transport, 30, 0), "ab"), own.listened
 
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", named)
-    monkeypatch.setattr(mesh.psutil, "net_if_addrs", interfaces)
-    monkeypatch.setattr(mesh.ipaddress.IPv4Address, "is_loopback", False)
+    monkeypatch.setattr(tcp_connections.psutil, "net_if_addrs", interfaces)
+    monkeypatch.setattr(tcp_connections.ipaddress.IPv4Address, "is_loopback", False)
     monkeypatch.setattr(sockets, "connections", in_use if used else list)
     monkeypatch.setattr(socket, "gethostbyname", lambda _: address(by_name, own.rank))
     monkeypatch.setattr(socket, "create_server", listen)
@@ -184,9 +187,9 @@ def test_a_rank_listens_only_on_the_interface_that_the_job_uses(
         assert (made is None) == (listens_on is None)
 
 
-def test_if_two_ranks_cannot_connect_none_has_a_mesh():
-    def call(offer, rank, call=mesh._call):
+def test_if_two_ranks_cannot_connect_none_has_connections():
+    def call(offer, rank, call=tcp_connections._call):
         return None if rank == 2 else call(offer, rank)
 
-    with mock.patch.object(mesh, "_call", call):
+    with mock.patch.object(tcp_connections, "_call", call):
         assert [own for _, own in connected(3)] == [None] * 3

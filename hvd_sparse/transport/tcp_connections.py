@@ -1,8 +1,8 @@
 """A TCP connection between every two ranks, on which a message costs half a round trip.
 
-Horovod negotiates each collective, and Gloo asks the receiver before it sends. On a long link that
-is most of a step's wait. Here a message leaves at once, and lies in the receiver's inbox until it
-is taken. Each connection has a thread for each direction, which touches only bytes.
+Horovod negotiates each collective, and Gloo asks the receiver before it sends. On a high-latency
+link that is most of a step's wait. Here a message is sent at once, and lies in the receiver's inbox
+until it is taken. Each connection has a thread for each direction, which touches only bytes.
 """
 
 import atexit
@@ -30,7 +30,8 @@ from hvd_sparse.errors import TransportError
 from hvd_sparse.transport import sockets
 from hvd_sparse.transport.base import Transport
 from hvd_sparse.transport.handshake import gather_json
-from hvd_sparse.transport.wait import Waiter, advance_all
+from hvd_sparse.transport.wait import Waiter
+from hvd_sparse.transport.work import advance_all
 
 CONNECT_TIMEOUT_S = 5.0
 EXIT_GRACE_S = 3.0
@@ -41,31 +42,32 @@ _PREFIX = struct.Struct("<HQ")  # the lengths of a message's name and of its byt
 _TCP_INFO = struct.Struct("148xI")  # Linux's, up to tcpi_min_rtt, in microseconds
 _GREETING = struct.Struct("<16sI")  # the listener's token, and the caller's rank
 
-_meshes: weakref.WeakSet["Mesh"] = weakref.WeakSet()
+_all_open: weakref.WeakSet["TcpConnections"] = weakref.WeakSet()
 
 
-class Mesh:
+class TcpConnections:
     """One rank's connections. They close when its transport ends, after all that was sent."""
 
     def __init__(self, transport: Transport, connections: Mapping[int, socket.socket]) -> None:
         self._transport = weakref.ref(transport)
         self._rank = transport.rank
         self._ranks = transport.ranks
-        self.connections = connections
+        self.sockets = connections
         self._lock = threading.RLock()
         self._inbox: dict[tuple[int, str], deque[bytearray]] = defaultdict(deque)
         self._outboxes: dict[int, queue.SimpleQueue[bytes | None]] = {
             peer: queue.SimpleQueue() for peer in connections
         }
         self._ended: dict[int, str] = {}  # why, by peer
-        # By rank: it answers no more roll calls of the plans before this one, since it has joined.
+        self.next_plan = 0  # a number above those of all plans that have used the connections
+        # By rank: it has joined, and answers no status allreduce of the plans before this one.
         self._paused_before: dict[int, int] = defaultdict(int)
         self._is_closed = threading.Event()
         self._writers = [_start(self._write, peer) for peer in connections]
         for peer in connections:
             _start(self._read, peer)
         _start(self._watch)
-        _meshes.add(self)
+        _all_open.add(self)
         # Unlike `atexit`, this also runs in a process that `multiprocessing` has forked.
         multiprocessing.util.Finalize(None, _leave, exitpriority=0)
 
@@ -74,10 +76,10 @@ class Mesh:
         self._outboxes[peer].put(b"".join([_PREFIX.pack(len(label), len(data)), label, data]))
 
     def send_unless_paused(self, name: str, data: bytes, plan: int) -> bool:
-        """To every peer, so that it reaches each on the same side of a pause."""
+        """Sends to every peer, or to none, so that all get it on the same side of a pause."""
         with self._lock:
             if not (is_paused := self.is_paused(self._rank, plan)):
-                for peer in self.connections:
+                for peer in self.sockets:
                     self.send(peer, name, data)
         return not is_paused
 
@@ -93,9 +95,9 @@ class Mesh:
             return messages.popleft()
 
     def round_trip_s(self) -> float:
-        """To the furthest peer. The kernel times it, so a busy processor does not count."""
+        """The round trip to the furthest peer. The kernel times it, so load does not count."""
         asked = socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size
-        infos = (connection.getsockopt(*asked) for connection in self.connections.values())
+        infos = (connection.getsockopt(*asked) for connection in self.sockets.values())
         return float(max(_TCP_INFO.unpack(info)[0] for info in infos)) / 1e6
 
     def is_paused(self, rank: int, plan: int) -> bool:
@@ -107,7 +109,7 @@ class Mesh:
             outbox.put(None)
 
     def leave(self) -> None:
-        """At exit. The peers may still need what this rank has sent."""
+        """Closes at exit, and waits a while for what the peers may still need to be sent."""
         transport = self._transport()
         patience_s = (
             0.0 if transport is None or transport.is_troubled else transport.timeout_s or 0.0
@@ -118,14 +120,14 @@ class Mesh:
             time.sleep(1e-3)
 
     def _write(self, peer: int) -> None:
-        connection = self.connections[peer]
+        connection = self.sockets[peer]
         with contextlib.suppress(OSError):  # which the reader meets too
             for message in iter(self._outboxes[peer].get, None):
                 connection.sendall(message)
             connection.shutdown(socket.SHUT_WR)
 
     def _read(self, peer: int) -> None:
-        connection = self.connections[peer]
+        connection = self.sockets[peer]
         try:
             while True:
                 name_bytes, size = _PREFIX.unpack(_receive(connection, _PREFIX.size))
@@ -135,7 +137,7 @@ class Mesh:
             with self._lock:
                 self._ended[peer] = f"has exited, died or been cut off ({error or 'no memory'})"
         self._is_closed.wait()
-        self._writers[list(self.connections).index(peer)].join()
+        self._writers[list(self.sockets).index(peer)].join()
         connection.close()
 
     def _deliver(self, peer: int, name: str, data: bytearray) -> None:
@@ -146,7 +148,7 @@ class Mesh:
                 self._inbox[peer, name].append(data)
 
     def _watch(self) -> None:
-        """A rank that waits in Horovod's own `join` or `shutdown` runs no other code of ours."""
+        """Notices a join or a shutdown, in which the script's thread runs no code of ours."""
         whole_at = time.monotonic()
         while not self._is_closed.wait(WATCH_INTERVAL_S):
             if (transport := self._transport()) is None or not transport.is_running():
@@ -156,16 +158,16 @@ class Mesh:
                     self._hang_up()
             else:
                 whole_at = time.monotonic()
-                next_plan = transport.next_channel  # first, or it might be of a plan after the join
+                next_plan = self.next_plan  # first, or it might be of a plan after the join
                 if transport.has_joined():
                     self._pause(next_plan)
                     advance_all()  # the peers may need a delayed gradient's later phases
             del transport
 
     def _hang_up(self) -> None:
-        """A host that has lost its power closes nothing, and elastic mode must learn of it."""
+        """Breaks all connections, since a host that has lost its power closes none."""
         self.close()
-        for connection in self.connections.values():
+        for connection in self.sockets.values():
             with contextlib.suppress(OSError):
                 connection.shutdown(socket.SHUT_RDWR)
 
@@ -173,12 +175,12 @@ class Mesh:
         with self._lock:
             if self._paused_before[self._rank] < next_plan:
                 self._paused_before[self._rank] = next_plan
-                for peer in self.connections:
+                for peer in self.sockets:
                     self.send(peer, _PAUSE, b"%d" % next_plan)
 
 
 def _start(work: Any, *arguments: int) -> threading.Thread:
-    thread = threading.Thread(target=work, args=arguments, name="hvd_sparse.mesh", daemon=True)
+    thread = threading.Thread(target=work, args=arguments, name="hvd_sparse.tcp", daemon=True)
     thread.start()
     return thread
 
@@ -193,29 +195,29 @@ def _receive(connection: socket.socket, size: int) -> bytearray:
     return data
 
 
-def connect(waiter: Waiter, machines: Sequence[str]) -> Mesh | None:
-    """Needs every rank, and waits. If any two cannot connect, all get None."""
+def connect(waiter: Waiter, machines: Sequence[str]) -> TcpConnections | None:
+    """Connects every two ranks, or returns None on all. Every rank must call it, and it waits."""
     transport, token = waiter.transport, secrets.token_bytes(16)
     address = "127.0.0.1" if len(set(machines)) == 1 else _own_address(waiter, machines)
-    if not all(gather_json(waiter, "hvd_sparse.mesh.placed", bool(address), "connecting")):
+    if not all(gather_json(waiter, "hvd_sparse.tcp.placed", bool(address), "connecting")):
         return None
     connections: dict[int, socket.socket] = {}
     with socket.create_server((address, 0), backlog=transport.size) as listener:
         own = {"address": address, "port": listener.getsockname()[1], "token": token.hex()}
-        offers = gather_json(waiter, "hvd_sparse.mesh.offer", own, "connecting")
+        offers = gather_json(waiter, "hvd_sparse.tcp.offer", own, "connecting")
         with ThreadPoolExecutor(max(transport.rank, 1)) as pool:
             called = list(
                 pool.map(lambda offer: _call(offer, transport.rank), offers[: transport.rank])
             )
         connections.update({peer: found for peer, found in enumerate(called) if found})
         # The kernel has queued each call by now, so that accepting them takes no waiting.
-        is_whole = all(gather_json(waiter, "hvd_sparse.mesh.called", all(called), "connecting"))
+        is_whole = all(gather_json(waiter, "hvd_sparse.tcp.called", all(called), "connecting"))
         listener.settimeout(CONNECT_TIMEOUT_S)
         with contextlib.suppress(TimeoutError):
             while is_whole and len(connections) < transport.size - 1:
                 connections.update(_answer(listener.accept()[0], token))
     is_whole = connections.keys() == set(range(transport.size)) - {transport.rank}
-    if not all(gather_json(waiter, "hvd_sparse.mesh.answered", is_whole, "connecting")):
+    if not all(gather_json(waiter, "hvd_sparse.tcp.answered", is_whole, "connecting")):
         for connection in connections.values():
             connection.close()
         return None
@@ -223,7 +225,7 @@ def connect(waiter: Waiter, machines: Sequence[str]) -> Mesh | None:
         connection.settimeout(None)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     sockets.keep_alive({connection.getpeername()[0] for connection in connections.values()})
-    return Mesh(transport, connections)
+    return TcpConnections(transport, connections)
 
 
 def _own_address(waiter: Waiter, machines: Sequence[str]) -> str:
@@ -240,7 +242,7 @@ def _own_address(waiter: Waiter, machines: Sequence[str]) -> str:
         if found.family == socket.AF_INET and not ipaddress.ip_address(found.address).is_loopback
         if not named or name in named.split(",")
     ]
-    everyones = gather_json(waiter, "hvd_sparse.mesh.addresses", own, "connecting")
+    everyones = gather_json(waiter, "hvd_sparse.tcp.addresses", own, "connecting")
     remote = {
         address
         for machine, addresses in zip(machines, everyones, strict=True)
@@ -269,7 +271,7 @@ def _call(offer: Mapping[str, Any], rank: int) -> socket.socket | None:
 
 
 def _answer(connection: socket.socket, token: bytes) -> dict[int, socket.socket]:
-    """By the caller's rank, or nothing for a stranger."""
+    """Returns the connection under the caller's rank, or nothing if it lacks the token."""
     connection.settimeout(CONNECT_TIMEOUT_S)
     with contextlib.suppress(OSError):
         shown, rank = _GREETING.unpack(_receive(connection, _GREETING.size))
@@ -282,16 +284,16 @@ def _answer(connection: socket.socket, token: bytes) -> dict[int, socket.socket]
 @atexit.register
 def _leave() -> None:
     with contextlib.suppress(KeyboardInterrupt):
-        for mesh in list(_meshes):
-            mesh.leave()
+        for each in list(_all_open):
+            each.leave()
 
 
 def _after_fork() -> None:
-    """Or else a data loader's workers would hide this rank's death from its peers."""
-    for mesh in list(_meshes):
-        for connection in mesh.connections.values():
+    """Closes the copies, or a data loader's workers would hide this rank's death from its peers."""
+    for each in list(_all_open):
+        for connection in each.sockets.values():
             connection.close()
-    _meshes.clear()
+    _all_open.clear()
 
 
 os.register_at_fork(after_in_child=_after_fork)

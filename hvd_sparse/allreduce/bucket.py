@@ -1,0 +1,205 @@
+"""`Bucket`: the allreduce of a fixed list of tensors, step after step.
+
+    work = bucket.start(tensors, step)    # reads the tensors, and launches the first phase
+    drive(work)                           # hooks and waits now launch the later ones
+    waiter.wait(work, bucket.names)
+    check = bucket.write(outputs, scale)
+    is_finite = check()
+
+The kinds are in chunked.py, lowrank.py and dense.py.
+"""
+
+import functools
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+from hvd_sparse._native import Introduction
+from hvd_sparse.allreduce.feedback import (
+    CARRIED_OVER,
+    MOMENTUM,
+    SENDER,
+    Feedback,
+    Piece,
+    add_up,
+    merged,
+    take_over,
+)
+from hvd_sparse.allreduce.splits import Entry, check_limits
+from hvd_sparse.codecs import ChunkSpec, Spec
+from hvd_sparse.devices import device_of, keep_at_exit
+from hvd_sparse.transport.base import Transport
+from hvd_sparse.transport.work import Work
+
+DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
+Transit = tuple[float, float]  # from launch to completion, on the clock of time.monotonic()
+# Waits for the device, and tells whether all was finite. If not, the result lacks what the
+# residuals hold, inf and NaN included. It raises if a header was bad.
+Check = Callable[[], bool]
+
+
+def all_finite(checks: Iterable[Check]) -> bool:
+    """Runs all checks. The latest comes first, since the wait for it covers the others."""
+    are_finite = [check() for check in reversed(list(checks))]
+    return all(are_finite)
+
+
+def fit_their_types(outputs: Sequence[Tensor]) -> Check:
+    """Checks that finite float32 values stayed finite in the outputs that are narrower."""
+    narrow = [output for output in outputs if output.element_size() < 4 and output.numel()]
+    if not narrow:
+        return lambda: True
+    norms = torch._foreach_norm(narrow, math.inf, dtype=torch.float32)
+    peaks = device_of(narrow[0].device).read(torch.stack(norms))
+    return lambda: bool(peaks.value().isfinite().all())
+
+
+def has_masked_momentum(spec: Spec) -> bool:
+    """Tells whether the coder updates the momentum, since it alone knows what is sent."""
+    return isinstance(spec, ChunkSpec) and spec.masked_momentum > 0
+
+
+class Result:
+    """A sum that is complete, and is kept for a later step."""
+
+    def __init__(
+        self, names: list[str], check: Check, write: Callable[[Sequence[Tensor]], Check]
+    ) -> None:
+        self.names = names
+        self.check = check  # though writing can still overflow
+        self.write = write
+
+
+class Decoded(Result):
+    """A result that is held as a flat float32 tensor for each name."""
+
+    def __init__(self, names: list[str], sums: Sequence[Tensor], check: Check) -> None:
+        super().__init__(names, check, functools.partial(_copy_sums, sums, check))
+        self.sums = sums
+
+
+def _copy_sums(sums: Sequence[Tensor], check: Check, outputs: Sequence[Tensor]) -> Check:
+    for output, values in zip(outputs, sums, strict=True):
+        output.copy_(values.view(output.shape))
+    return functools.partial(all_finite, [check, fit_their_types(outputs)])
+
+
+class Bucket(ABC):
+    """Reduces its entries together, and holds their residuals and their methods' state.
+
+    After an error it is of no further use. The residuals lie here, beside the kernels, but only
+    their owner in residuals.py moves or clears them, and never while the bucket is in flight.
+    """
+
+    is_in_place = False  # it overwrites its inputs, and checks nothing
+    network_bytes: int  # that this rank sends to other nodes in a step
+    collectives: int  # in a step
+    work: Work[str]  # of the latest `start`
+
+    def __init__(
+        self,
+        transport: Transport,
+        name: str,
+        entries: Sequence[Entry],
+        device: torch.device,
+        kind: type[Spec],
+    ) -> None:
+        """It keeps the momenta of the entries whose spec is of this `kind`."""
+        for entry in entries:
+            check_limits(entry.name, entry.values, transport.size)
+        self.label = name  # starts the names of its collectives
+        self.names = [entry.name for entry in entries]
+        self.entries = entries
+        self.device = device
+        self._transport = transport
+        self._momenta = {
+            index: torch.zeros(values, dtype=torch.float32, device=device)
+            for index, (_, values, spec) in enumerate(entries)
+            if isinstance(spec, kind) and (spec.nesterov or has_masked_momentum(spec))
+        }
+        self._carried_over: dict[str, Tensor] = {}
+        keep_at_exit(self, device)
+
+    def start(
+        self, tensors: Sequence[Tensor], step: int, introduction: Introduction | None = None
+    ) -> Work[str]:
+        """Reads the tensors and launches the first phase. Every rank must call it; it never waits.
+
+        With an introduction, the bare op's handshake goes first. The work's result is then the
+        ranks' introductions, if they sent them.
+        """
+        inputs = [tensor.resolve_neg().contiguous() for tensor in tensors]
+        for index, momentum in self._momenta.items():
+            if factor := self.entries[index].spec.nesterov:
+                gradient = inputs[index].view(-1).to(torch.float32)
+                # `alpha=` would fuse the multiplication on some CPUs only.
+                inputs[index] = (momentum.mul_(factor).add_(gradient) * factor).add_(gradient)
+        for index, name in enumerate(self.names if self._carried_over else ()):
+            if (unsent := self._carried_over.pop(name, None)) is not None:
+                inputs[index] = unsent + inputs[index].view(-1).to(torch.float32)
+        self.work = self._launch(inputs, step, introduction)
+        return self.work
+
+    @abstractmethod
+    def write(self, outputs: Sequence[Tensor], scale: float) -> Check:
+        """Writes the sum times `scale`, once the work is done."""
+
+    @abstractmethod
+    def set_aside(self, scale: float) -> Result:
+        """In place of `write`, keeps the sum times `scale` beyond the next `start`."""
+
+    @abstractmethod
+    def transits(self) -> list[Transit]:
+        """When its payloads were on their way. On a GPU that is known only after a check."""
+
+    @property
+    def holds_dense_buffers(self) -> bool:
+        """Whether the dense sum within the node, which takes 8 bytes a value, is in flight."""
+        return False
+
+    def state_dict(self) -> Feedback:
+        """Returns views of the residuals and of the methods' state, by the tensor's name."""
+        return merged(
+            {name: [Piece(CARRIED_OVER, 0, held)] for name, held in self._carried_over.items()},
+            {self.names[i]: [Piece(MOMENTUM, 0, held)] for i, held in self._momenta.items()},
+        )
+
+    def load_state_dict(self, state: Feedback) -> None:
+        """Replaces its state with a copy of its own tensors' pieces, which may be of any layout."""
+        self.clear()
+        self.add_state(state)
+
+    def add_state(self, state: Feedback) -> None:
+        """Adds its own tensors' pieces to what it holds, in place where they fit.
+
+        Other unsent pieces join the next input. State that the method has no place for is dropped.
+        """
+        own = self.state_dict()
+        for name, values, spec in self.entries:
+            strays = take_over(own.get(name, ()), state.get(name, ()))
+            if not any(piece.is_unsent for piece in strays):
+                continue
+            unsent = add_up(strays, values, self.device)
+            if has_masked_momentum(spec):  # as part of an input, it would enter the momentum
+                for home in own[name]:
+                    if home.role == SENDER:
+                        home.values.add_(unsent[home.span])
+            elif name in self._carried_over:
+                self._carried_over[name] += unsent
+            else:
+                self._carried_over[name] = unsent
+
+    def clear(self) -> None:
+        """Zeroes the residuals, and resets the methods' state."""
+        self._carried_over.clear()
+        for momentum in self._momenta.values():
+            momentum.zero_()
+
+    @abstractmethod
+    def _launch(
+        self, inputs: Sequence[Tensor], step: int, introduction: Introduction | None
+    ) -> Work[str]:
+        """The rest of `start`. The inputs are contiguous, and some may have become flat float32."""

@@ -1,0 +1,289 @@
+"""`Work`, the one kind of future, and what keeps work of several phases moving.
+
+No thread of ours launches a later phase. That happens when someone calls `done()`: the script
+while it waits, or for driven work, every gradient hook and every wait.
+"""
+
+import _signal as signal  # type: ignore[import-not-found]  # `signal` is ten times slower
+import atexit
+import contextlib
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Generator, Iterator, Sequence
+from types import FrameType
+from typing import Any, Generic, TypeVar
+
+import torch
+
+from hvd_sparse.errors import DisagreementError, TransportError
+
+T = TypeVar("T")
+
+_lock = threading.RLock()  # Hooks run on autograd's threads, and any of them may advance any work.
+
+
+class Work(Generic[T]):
+    """A result that may not be there yet. `Waiter.wait` waits for it.
+
+    A subclass overrides `_advance`, or has someone else call `set_result`.
+    """
+
+    needs_polling = True  # False if it ends by itself, and then cuts `sleep` short
+    has_ended = False  # as of the latest `done()`
+    _value: T
+    _error: Exception | None = None
+
+    def done(self) -> bool:
+        """Launches the phases that are due, and tells whether it has succeeded or failed.
+
+        It never waits. An error is kept for `result()`, since the caller may be any hook.
+        """
+        with _lock:
+            try:
+                if not self.has_ended:
+                    self._advance()
+            except TransportError as error:
+                self.set_error(TransportError(str(error)))  # without the frames and their tensors
+            return self.has_ended
+
+    def result(self) -> T:
+        """Returns the result, or raises the error. Call it once `done()` is true."""
+        if isinstance(self._error, TransportError):
+            raise TransportError(str(self._error))
+        if self._error is not None:
+            raise self._error
+        return self._value
+
+    @property
+    def phase(self) -> str:
+        """What it is waiting for, or where it failed, for messages."""
+        return ""
+
+    def sleep(self, seconds: float) -> None:
+        """Sleeps for at most so long."""
+        time.sleep(seconds)
+
+    def set_result(self, value: T) -> None:
+        self._value = value
+        self.has_ended = True
+
+    def set_error(self, error: Exception) -> None:
+        self._error = error
+        self.has_ended = True
+
+    def _advance(self) -> None:
+        """Makes progress without waiting, and sets the result or raises `TransportError`."""
+
+
+def failed(reason: str) -> Work[Any]:
+    """A collective that could not be launched. Its error goes to the waiter, and not to a hook."""
+    work: Work[Any] = Work()
+    work.set_error(TransportError(reason))
+    return work
+
+
+class _Condition(Work[None]):
+    """What `when` returns."""
+
+    def __init__(self, is_met: Callable[[], bool]) -> None:
+        self._is_met = is_met
+
+    def _advance(self) -> None:
+        if self._is_met():
+            self.set_result(None)
+
+
+def when(is_met: Callable[[], bool]) -> Work[None]:
+    """Work that is done once the function has returned true."""
+    return _Condition(is_met)
+
+
+# Yields each work that it needs, alone or after a name for the phase, and is sent its result.
+Phases = Generator[Work[Any] | tuple[str, Work[Any]], Any, T]
+Context = Callable[[], contextlib.AbstractContextManager[Any]]
+
+
+class _Spawned(Work[T]):
+    """What `spawn` returns."""
+
+    def __init__(self, phases: Phases[T], context: Context) -> None:
+        self._phases = phases
+        self._context = context
+        self._phase = ""
+        self._awaited: Work[Any] | None = None
+        self._resume()
+
+    @property
+    def phase(self) -> str:
+        return self._phase or (self._awaited.phase if self._awaited else "")
+
+    def sleep(self, seconds: float) -> None:
+        awaited = self._awaited
+        (awaited.sleep if awaited else time.sleep)(seconds)
+
+    def _advance(self) -> None:
+        with shielded(), self._context():
+            while self._awaited is not None and self._awaited.done():
+                self._resume()
+
+    def _resume(self) -> None:
+        try:
+            try:
+                value = self._awaited.result() if self._awaited else None
+            except Exception as error:
+                yielded = self._phases.throw(error)
+            else:
+                yielded = self._phases.send(value)
+        except StopIteration as end:
+            self.set_result(end.value)
+        except DisagreementError as error:
+            self.set_error(error)
+        except (TransportError, RuntimeError, MemoryError) as error:
+            self.set_error(TransportError(str(error) or "out of memory"))
+        except Exception as error:
+            self.set_error(error)
+        else:
+            self._phase, self._awaited = yielded if isinstance(yielded, tuple) else ("", yielded)
+            return
+        self._phase, self._awaited = self.phase, None  # which frees the last phase's buffers
+
+
+def spawn(phases: Phases[T], context: Context = contextlib.nullcontext) -> Work[T]:
+    """Runs a generator of phases, and returns the work whose result is what the generator returns.
+
+    This call runs it to its first `yield` and no further, however fast the peers are. The rest runs
+    in `done()`, inside `context()`. The error of a work that it yields is raised at the `yield`.
+    """
+    return _Spawned(phases, context)
+
+
+class _All(Work[T]):
+    """What `all_of` returns."""
+
+    def __init__(self, works: Sequence[Work[T]]) -> None:
+        self.needs_polling = any(work.needs_polling for work in works)
+        self._works = works
+        self._succeeded = 0  # of the first ones
+
+    @property
+    def phase(self) -> str:
+        return self._earliest.phase
+
+    def sleep(self, seconds: float) -> None:
+        self._earliest.sleep(seconds)
+
+    @property
+    def _earliest(self) -> Work[T]:
+        return self._works[min(self._succeeded, len(self._works) - 1)]
+
+    def _advance(self) -> None:
+        rest = self._works[self._succeeded :]
+        for work, is_done in [(work, work.done()) for work in rest]:
+            if not is_done:
+                return
+            try:
+                work.result()
+            except Exception as error:
+                # The others may never end, but a peer may still be waiting for their later phases.
+                for other in rest:
+                    drive(other)
+                self.set_error(error)
+                return
+            self._succeeded += 1
+        self.set_result(self._works[0].result())
+
+
+def all_of(works: Sequence[Work[T]]) -> Work[T]:
+    """Joins one or more works, which advance side by side. The result is the first one's.
+
+    It fails with the first one that fails, and then does not wait for those after it.
+    """
+    return works[0] if len(works) == 1 else _All(works)
+
+
+_driven: deque[Work[Any]] = deque()
+atexit.register(_driven.clear)  # Their tensors must go while the interpreter is whole.
+
+
+def drive(work: Work[Any]) -> None:
+    """Has every hook and wait advance the work from now on, until it is done.
+
+    A collective whose result nobody needs must be driven too, or Horovod keeps its handle open.
+    """
+    if work.needs_polling:
+        with shielded(), _lock:
+            if work not in _driven and not work.done():
+                _driven.append(work)
+
+
+def advance_all() -> bool:
+    """Advances all driven work, since a peer may be waiting for any. Tells if some remains."""
+    if _driven:
+        with shielded(), _lock:
+            for work in [work for work in list(_driven) if work.done()]:
+                _driven.remove(work)
+    return bool(_driven)
+
+
+def advance_next() -> None:
+    """Advances only one driven work, and each in its turn."""
+    if _driven:
+        with shielded(), _lock:
+            if _driven and _driven[0].done():
+                _driven.popleft()
+            _driven.rotate(-1)
+
+
+class _HeldInterrupt:
+    """Stands in for the script's handler of Ctrl-C, and calls it at a safe moment."""
+
+    def __init__(self, handler: Callable[[int, FrameType | None], object]) -> None:
+        self._handler = handler
+        self._frames: list[FrameType | None] = []
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        self._frames.append(frame)
+
+    def deliver(self) -> None:
+        if self._frames:
+            self._handler(signal.SIGINT, self._frames.pop())
+
+
+def _interrupt_handler() -> object:
+    """The handler of Ctrl-C, or None off the main thread, where Python runs no handler."""
+    is_main = threading.current_thread() is threading.main_thread()
+    return signal.getsignal(signal.SIGINT) if is_main else None
+
+
+@contextlib.contextmanager
+def interrupts_held() -> Iterator[None]:
+    """Puts Ctrl-C off until the block ends or sleeps in a wait, which can then be resumed."""
+    handler = _interrupt_handler()
+    if not callable(handler) or isinstance(handler, _HeldInterrupt):
+        yield
+        return
+    held = _HeldInterrupt(handler)
+    signal.signal(signal.SIGINT, held)
+    try:
+        yield
+    finally:
+        if _interrupt_handler() is held:  # the script's handler may have installed another
+            signal.signal(signal.SIGINT, handler)
+        held.deliver()
+
+
+def deliver_interrupt() -> None:
+    """Lets through a Ctrl-C that has been put off."""
+    if isinstance(handler := _interrupt_handler(), _HeldInterrupt):
+        handler.deliver()
+
+
+@contextlib.contextmanager
+def shielded() -> Iterator[None]:
+    """Keeps Ctrl-C and the caller's autograd mode out of a block that works on a collective.
+
+    A tensor that was made in inference mode could not be updated outside it.
+    """
+    with interrupts_held(), torch.inference_mode(False), torch.no_grad():
+        yield
