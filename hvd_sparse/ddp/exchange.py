@@ -175,7 +175,8 @@ def compress(
     if earlier is not None:
         front_end.session.take_over(earlier.session)
         earlier.detach()
-        c10d.close(earlier.session.sync.compressing.transport)
+        if (replaced := earlier.session.sync.compressing.transport) is not None:
+            replaced.close()
     _front_ends[module] = weakref.ref(front_end)
     return GradientExchange(front_end, optimizers)
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 
 from torch import Tensor
 
+from hvd_sparse.allreduce.bucket import Result
 from hvd_sparse.allreduce.feedback import (
     BASIS,
     METHOD_ROLES,
@@ -13,13 +14,12 @@ from hvd_sparse.allreduce.feedback import (
     shared_checksum,
     with_roles,
 )
-from hvd_sparse.allreduce.lowrank import Result
 from hvd_sparse.allreduce.residuals import Residuals
 from hvd_sparse.devices import Reading, device_of
 from hvd_sparse.reducer.deferred import DeferredResult
 from hvd_sparse.reducer.metrics import Meter
 from hvd_sparse.reducer.tensors import Tensors
-from hvd_sparse.transport.wait import shielded
+from hvd_sparse.transport.work import shielded
 
 # It is given the owner, and does not hold it, so that a dropped reducer is freed at once.
 _Change = Callable[["ErrorFeedback"], None]

@@ -8,10 +8,10 @@ from typing import Any
 
 from torch import Tensor
 
-from hvd_sparse.allreduce.chunked import ChunkedBucket
+from hvd_sparse.allreduce.bucket import Bucket
+from hvd_sparse.allreduce.dense import DenseBucket
+from hvd_sparse.allreduce.factory import make_bucket
 from hvd_sparse.allreduce.feedback import without_basis
-from hvd_sparse.allreduce.in_place import InPlace
-from hvd_sparse.allreduce.lowrank import AnyBucket, make_bucket
 from hvd_sparse.allreduce.residuals import Residuals
 from hvd_sparse.allreduce.route import Nodes
 from hvd_sparse.allreduce.splits import Entry
@@ -27,14 +27,13 @@ from hvd_sparse.reducer.plan import Plan, Proposal, agree_on_plan
 from hvd_sparse.reducer.rules import Rules
 from hvd_sparse.reducer.step import Step
 from hvd_sparse.reducer.tensors import Tensors
-from hvd_sparse.transport.direct import TcpTransport
 from hvd_sparse.transport.wait import Waiter
 
 LEVEL = "auto_rung"  # its key in saved feedback
 MASKS = "masks"  # in saved feedback: whether each tensor of the order has one, or null
 # A rate that falls further at once has reached zero, as a cosine's does, but for rounding.
 LARGEST_RESCALE = 1e4
-RATES = "rescale_rates"  # in saved feedback: each tensor's learning rate at its last exchange
+RATES = "rescale_rates"  # in saved feedback: each tensor's learning rate at its last launch
 
 
 class CountedBy(enum.Enum):
@@ -83,28 +82,28 @@ class Inputs:
             saved[RATES] = self._last_rates
         self.guard.follow(config, lossy if config.guards_residuals else {}, nodes)
 
-    def prepare(self, exchange: AnyBucket, tensors: list[Tensor], step: int) -> list[Tensor]:
+    def prepare(self, bucket: Bucket, tensors: list[Tensor], step: int) -> list[Tensor]:
         if step < self._first_step:
             return tensors
         if self._rescaled:
-            self._rescale(exchange)
+            self._rescale(bucket)
         if step % INTERVAL_STEPS == 0:
-            self.guard.measure(exchange, tensors, step)
+            self.guard.measure(bucket, tensors, step)
         return [
             tensor.float() * self._weights[name] if name in self._weights else tensor
-            for name, tensor in zip(exchange.names, tensors, strict=True)
+            for name, tensor in zip(bucket.names, tensors, strict=True)
         ]
 
-    def _rescale(self, exchange: AnyBucket) -> None:
+    def _rescale(self, bucket: Bucket) -> None:
         """Keeps rate times residual, the move that the weights are still owed."""
         factors = {}
-        for name in self._rescaled.intersection(exchange.names, self.learning_rates):
+        for name in self._rescaled.intersection(bucket.names, self.learning_rates):
             rate = self.learning_rates[name]
             last = self._last_rates.get(name, rate)
             self._last_rates[name] = rate
             if last != rate and last < LARGEST_RESCALE * rate:
                 factors[name] = last / rate
-        feedback = exchange.feedback() if factors else {}
+        feedback = bucket.state_dict() if factors else {}
         for name, factor in factors.items():
             self.guard.residual_was_scaled(name, factor)
             for piece in feedback.get(name, ()):
@@ -138,7 +137,7 @@ class Planner:
         self._residuals = residuals
         self._meter = meter
         self._count_steps = count_steps
-        self._built: list[AnyBucket] | None = None
+        self._built: list[Bucket] | None = None
         self._built_specs: list[Spec] = []
 
     def outdate(self) -> None:
@@ -184,8 +183,7 @@ class Planner:
         )
 
     def check(self, templates: Mapping[str, Tensor]) -> None:
-        transport = self.plan and self.plan.transport
-        has_joined = isinstance(transport, TcpTransport) and transport.is_paused(transport.rank)
+        has_joined = self.plan is not None and self.plan.transport.has_been_absent()
         if has_joined or self.signature != _signature_of(templates):
             self.outdate()
 
@@ -246,7 +244,7 @@ class Planner:
         self._autotuner = Autotuner(self.config, plan, templates) if tunes else None
         return plan
 
-    def buckets(self, templates: Mapping[str, Tensor]) -> list[AnyBucket]:
+    def buckets(self, templates: Mapping[str, Tensor]) -> list[Bucket]:
         """The buckets for this step, which are new if any spec is. None may be in flight."""
         plan, step = self.plan, self.position.step
         assert plan is not None
@@ -268,12 +266,15 @@ class Planner:
         )
         with_owners = len(buckets) - fitting.count_without_owners(buckets, len(nodes), plan.link)
 
-        def build(index: int, entries: list[Entry]) -> AnyBucket:
+        def build(index: int, entries: list[Entry]) -> Bucket:
             shapes = [templates[entry.name].shape for entry in entries]
             label, device = f"{plan.channel}.{index}", templates[entries[0].name].device
             if is_in_place:
-                terms = InPlace(config.op == "Average", [templates[e.name].dtype for e in entries])
-                return ChunkedBucket(transport, label, entries, nodes, device, in_place=terms)
+                dtypes = [templates[entry.name].dtype for entry in entries]
+                averages = config.op == "Average"
+                return DenseBucket(
+                    transport, label, entries, nodes, device, dtypes, averages=averages
+                )
             return make_bucket(
                 transport, label, entries, shapes, nodes, device, index >= with_owners
             )
@@ -282,7 +283,7 @@ class Planner:
         self._residuals.move_into(lambda: [build(*bucket) for bucket in enumerate(buckets)])
         self._built = self._residuals.exchanges
         self._built_specs = specs
-        if not transport.is_node:
+        if not transport.is_within_node:
             self._meter.describe(self._built, config, transport.size, plan.link)
         return self._built
 

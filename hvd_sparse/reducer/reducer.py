@@ -33,10 +33,11 @@ from hvd_sparse.reducer.rules import Rules
 from hvd_sparse.reducer.step import Launched, Report, Status, Step
 from hvd_sparse.reducer.tensors import Tensors
 from hvd_sparse.transport.base import Transport
-from hvd_sparse.transport.wait import Waiter, advance_all, advance_next, shielded
+from hvd_sparse.transport.wait import Waiter
+from hvd_sparse.transport.work import advance_all, advance_next, shielded
 
 
-class Result(NamedTuple):
+class StepResult(NamedTuple):
     """Describes what `finish` or `flush` has written into the tensors."""
 
     is_compressed: bool = False  # the methods' recipes are in force
@@ -87,7 +88,7 @@ class Reducer:
         self._phase = _Phase.IDLE
         self._tensors = Tensors({}, {})
         self._step: Step | None = None  # once the other ranks have been told of it
-        self._result = Result()
+        self._result = StepResult()
         self._skips_overflow = False  # this rank's caller
         self._all_skip_overflow = False  # as the latest status said
 
@@ -141,7 +142,7 @@ class Reducer:
 
     def finish(
         self, *, is_present: bool = True, divides_by_present: bool = False, stands_for: int = 1
-    ) -> Result:
+    ) -> StepResult:
         """Waits until every tensor holds the result. After Ctrl-C or a stall, call it again.
 
         A rank that is not present has joined, and only serves the others' step with zeros. The
@@ -253,7 +254,7 @@ class Reducer:
         return self._made_at_ns
 
     @property
-    def result(self) -> Result:
+    def result(self) -> StepResult:
         return self._result
 
     @property
@@ -340,7 +341,7 @@ class Reducer:
             with self._resumably():
                 self._feedback.settle(skips_overflow=self._all_skip_overflow)
 
-    def flush(self, tensors: Tensors) -> Result | None:
+    def flush(self, tensors: Tensors) -> StepResult | None:
         """In place of a step, waits for the deferred result and writes it, if there is one."""
         assert not self.is_pending
         self.settle()
@@ -349,7 +350,7 @@ class Reducer:
                 return None
             present = [name for name in tensors.templates if tensors.get(name) is not None]
             is_finite, empty = self._feedback.deferred.deliver(late, tensors, present)
-            return self._conclude(Result(True, True, False, is_finite, True, empty))
+            return self._conclude(StepResult(True, True, False, is_finite, True, empty))
 
     def deferred_checksum(self) -> int | None:
         """Returns a checksum of the deferred result, or None if there is none. It may wait."""
@@ -473,7 +474,7 @@ class Reducer:
         feedback.residuals.add_unsent_to(uncompressed - step.launched().names, tensors.dense)
         return plan
 
-    def _exchange_deferred(self, step: Step) -> Result:
+    def _exchange_deferred(self, step: Step) -> StepResult:
         """Defers this step's buckets if it should, and writes any earlier step's result."""
         deferred, templates = self._feedback.deferred, step.tensors.templates
         is_finite, empty = step.is_finite, set[str]()
@@ -489,7 +490,7 @@ class Reducer:
             replaced = [name for bucket in buckets for name in bucket.names]
             is_late_finite, empty = deferred.deliver(late, step.tensors, replaced)
             is_finite &= is_late_finite
-        return Result(
+        return StepResult(
             is_compressed=step.is_compressed,
             is_lossy=step.is_lossy,
             is_late=step.defers,
@@ -498,9 +499,9 @@ class Reducer:
             empty=empty,
         )
 
-    def _account_for(self, step: Step, result: Result, stands_for: int) -> None:
+    def _account_for(self, step: Step, result: StepResult, stands_for: int) -> None:
         transport, sample = step.waiter.transport, None
-        if transport.is_node:
+        if transport.is_within_node:
             self._meter.summed_within_node()
         else:
             size = sum(like.nbytes for like in step.tensors.templates.values())
@@ -508,12 +509,12 @@ class Reducer:
             sample = self._meter.reduced(step.bytes_sent, dense_bytes, step.collectives)
         self._planner.learn_from(step, sample if result.is_compressed else None)
 
-    def _reduce_alone(self) -> Result:
+    def _reduce_alone(self) -> StepResult:
         """Adds at once what a larger job left unsent, since one rank has nothing to compress."""
         self._feedback.pay_out(self._tensors)
-        return Result()
+        return StepResult()
 
-    def _conclude(self, result: Result) -> Result:
+    def _conclude(self, result: StepResult) -> StepResult:
         if self._all_skip_overflow and not result.is_finite and not self.is_alone:
             self._feedback.clear()  # it is at a scale that has proved too large
         self._step = None

@@ -13,7 +13,7 @@ from torch import Tensor
 from hvd_sparse.checkpoint.feedback_files import LOCAL_STEPS
 from hvd_sparse.checkpoint.saving import Extras, Saved
 from hvd_sparse.codecs import Spec
-from hvd_sparse.reducer.reducer import Reducer, Result
+from hvd_sparse.reducer.reducer import Reducer, StepResult
 from hvd_sparse.reducer.rules import Rules
 from hvd_sparse.sync import notices
 from hvd_sparse.sync.momentum import Momentum
@@ -53,7 +53,7 @@ class EveryStep:
     def before_reduction(self) -> None:
         """Settles which ranks the gradients reach. It may be called several times."""
 
-    def after_reduction(self, result: Result) -> None:
+    def after_reduction(self, result: StepResult) -> None:
         self._unused = set()
         self._follow_plan(is_due=result.is_compressed)
 

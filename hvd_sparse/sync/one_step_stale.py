@@ -4,7 +4,7 @@ from collections.abc import Mapping, Set
 
 from torch import Tensor
 
-from hvd_sparse.reducer.reducer import Result
+from hvd_sparse.reducer.reducer import StepResult
 from hvd_sparse.sync.every_step import EveryStep
 
 
@@ -15,7 +15,7 @@ class OneStepStale(EveryStep):
     overlaps = False
     _unused_before: Set[str] = frozenset()  # in the pass whose result is in `.grad`
 
-    def after_reduction(self, result: Result) -> None:
+    def after_reduction(self, result: StepResult) -> None:
         self._unused_before = self._unused
         super().after_reduction(result)
 

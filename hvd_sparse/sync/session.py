@@ -21,7 +21,7 @@ from torch import Tensor
 from hvd_sparse.checkpoint import saving
 from hvd_sparse.reducer.metrics import Stats
 from hvd_sparse.reducer.planner import Position
-from hvd_sparse.reducer.reducer import Reducer, Result
+from hvd_sparse.reducer.reducer import Reducer, StepResult
 from hvd_sparse.reducer.rules import Rules, read_rules
 from hvd_sparse.reducer.tensors import Tensors
 from hvd_sparse.sync import resuming
@@ -38,7 +38,7 @@ from hvd_sparse.sync.script_changes import (
     is_scaler_skipping,
 )
 from hvd_sparse.transport.base import Transport
-from hvd_sparse.transport.wait import shielded
+from hvd_sparse.transport.work import shielded
 
 LOSS_SCALE, USUAL_EDITS = "loss_scale", "usual_edits"  # their keys in saved feedback
 
@@ -112,7 +112,9 @@ class Session:
         if self.sync.overlaps:
             self.reducer.mark_ready(name)
 
-    def backward_done(self, *, is_present: bool = True, divides_by_present: bool = False) -> Result:
+    def backward_done(
+        self, *, is_present: bool = True, divides_by_present: bool = False
+    ) -> StepResult:
         """Waits until the tensors hold the reduced gradients."""
         self.sync.before_reduction()
         result = self.reducer.finish(is_present=is_present, divides_by_present=divides_by_present)
