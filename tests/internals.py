@@ -5,6 +5,8 @@ change of the core has one file to adapt. A `handle` is a `DistributedOptimizer`
 `ddp.compress` has returned.
 """
 
+import contextlib
+import copy
 import dataclasses
 import time
 from types import SimpleNamespace
@@ -12,14 +14,15 @@ from unittest import mock
 
 from hvd_sparse.allreduce.chunked import ChunkedBucket
 from hvd_sparse.allreduce.residuals import Residuals
-from hvd_sparse.reducer import config, guard, link, metrics, plan
-from hvd_sparse.reducer.planner import Counter, Position
-from hvd_sparse.sync import local_state
-from hvd_sparse.transport.wait import advance_all
+from hvd_sparse.codecs import recipes
+from hvd_sparse.reducer import guard, link, metrics, plan
+from hvd_sparse.reducer.planner import CountedBy, Position
+from hvd_sparse.sync import options
+from hvd_sparse.transport.work import advance_all
 
 
 def _reducer(handle):
-    return handle._sync.engine
+    return handle._session.reducer
 
 
 # Reading the state.
@@ -27,13 +30,13 @@ def _reducer(handle):
 
 def state_of(handle):
     """Returns the step, the order of the tensors and the feedback, with no call to the peers."""
-    reducer = _reducer(handle)
-    return reducer.planner.position.step, *reducer.saved_state()
+    state = _reducer(handle).state_dict()
+    return state["position"].step, state["order"], state["feedback"]
 
 
 def settings_of(handle):
     """Returns the live dict that a save writes as its `settings`."""
-    return _reducer(handle).planner.position.settings
+    return _reducer(handle).position.settings
 
 
 def transport_of(handle):
@@ -46,7 +49,7 @@ def timeout_s(handle):
 
 def latency_s(handle):
     """Returns the latency that `compression="auto"` allows for."""
-    return _reducer(handle).planner.plan.latency_s
+    return _reducer(handle).plan.latency_s
 
 
 def trace_spans(handle):
@@ -55,27 +58,27 @@ def trace_spans(handle):
 
 
 def has_delayed_gradient(handle):
-    return handle._sync.has_delayed_gradient
+    return _reducer(handle).has_deferred
 
 
 def is_delayed_gradient_complete(handle):
     """Tells whether all its phases are over, and advances none of them."""
-    return _reducer(handle).transport.background[-1].is_over()
+    return all(bucket.work.has_ended for bucket in _reducer(handle)._feedback.deferred._buckets)
 
 
 def buckets_in_flight(handle):
     """Counts the buckets that the present backward pass has launched."""
-    return len(_reducer(handle).round.in_flight)
+    return len(_reducer(handle)._step._in_flight)
 
 
 def outer_state(handle):
     """With local steps, returns the outer optimizer's state, under its keys in a save."""
-    outer = handle._sync.local.shared
+    outer = handle._session.sync._outer
     return {"shared": outer.weights, "momenta": outer.momenta, "decays": outer.decays}
 
 
 def outer_learning_rate(handle):
-    return handle._sync.local.shared.rate
+    return handle._session.sync._outer.learning_rate
 
 
 # Changing one rank, as no script can.
@@ -83,30 +86,30 @@ def outer_learning_rate(handle):
 
 def set_timeout(handle, seconds):
     """With local steps, it is the timeout of the sync between nodes."""
-    local = handle._sync.local
-    planner = (_reducer(handle) if local is None else local.engine).planner
+    planner = handle._session.sync.compressing._planner
     planner.config = dataclasses.replace(planner.config, timeout_s=seconds)
 
 
 def become_newcomer(handle, step):
     """Leaves this rank at `step` with no feedback, like a rank that has just joined."""
-    handle._sync.settle()
-    _reducer(handle).restore(Position(step, Counter.SAVED_FEEDBACK), [], {})
+    _reducer(handle).settle()
+    position = Position(step, CountedBy.SAVED_FEEDBACK)
+    _reducer(handle).load_state_dict({"position": position, "order": [], "feedback": {}})
 
 
 def skip_a_step(handle):
     """Puts this rank's count of steps one ahead, and keeps its plan."""
-    _reducer(handle).planner.position.step += 1
+    _reducer(handle).position.step += 1
 
 
 def wait_for_status(handle):
     """During a backward pass, waits for the step's status allreduce."""
-    _reducer(handle).round.wait_for_status()
+    _reducer(handle)._step.wait_for_status()
 
 
 def stop_overlapping(optimizer):
     """Keeps this rank from launching buckets before `synchronize()`."""
-    optimizer._sync.overlaps = False
+    optimizer._gradient_hooks._overlaps = False
 
 
 def count_as_waiting(handle):
@@ -116,18 +119,17 @@ def count_as_waiting(handle):
 
 def complete_outer_buckets_early(handle):
     """With local steps, lets each pseudo-gradient be summed before the next is computed."""
-    handle._sync.local.engine.poll = lambda: time.sleep(0.01) or advance_all()
+    handle._session.sync.compressing.poll = lambda: time.sleep(0.01) or advance_all()
 
 
 def restart_local_steps(handle, transport):
     """Moves a rank to a new job, as elastic mode does."""
-    handle._sync.local.restart(transport)
+    handle._session.sync.set_transport(transport)
 
 
 def roll_back_local_steps(handle):
     """Commits and restores, as elastic mode does after a failure."""
-    local = handle._sync.local
-    local_state.roll_back(local, local_state.copy_of(local))
+    handle._session.load_state_dict(copy.deepcopy(handle._session.state_dict()))
 
 
 def residuals_holding(feedback):
@@ -145,24 +147,28 @@ def use_recipes(recipe_for):
     def for_any_family(spec, family=None):
         return recipe_for(spec)
 
-    return mock.patch.object(config, "recipe_for", for_any_family)
+    return mock.patch.object(recipes, "recipe_for", for_any_family)
 
 
 def use_local_recipe(recipe):
     def local_recipe(local_steps):
         return recipe
 
-    return mock.patch.object(config, "local_recipe", local_recipe)
+    return mock.patch.object(recipes, "local_recipe", local_recipe)
 
 
+@contextlib.contextmanager
 def use_staleness(staleness):
-    """Sets `staleness=` for code that does not pass it."""
+    """Sets `staleness=` in `bench launches`, which does not pass it."""
 
-    def set_staleness(settings, check=config.Config.__post_init__):
-        object.__setattr__(settings, "staleness", staleness)
-        check(settings)
+    def make_options(*arguments, **keywords):
+        return options.make_options(*arguments, **keywords | {"staleness": staleness})
 
-    return mock.patch.object(config.Config, "__post_init__", set_staleness)
+    with (
+        mock.patch("hvd_sparse.bench.launches.make_options", make_options),
+        mock.patch("hvd_sparse.torch.wrapping.make_options", make_options),
+    ):
+        yield
 
 
 def use_small_buckets():
@@ -190,14 +196,20 @@ def count_guard_measurements():
     return mock.patch.object(guard, "_norms", wraps=guard._norms)
 
 
+def _has_ended(work):
+    return work.has_ended if work.needs_polling else work.done()
+
+
 def watch_launches(before_launch):
     """Calls `before_launch` with each bucket's `names`, this `rank`, and an `is_complete()`."""
 
     def start(bucket, *arguments, launch=ChunkedBucket.start):
         rank = bucket._splits[0].route.neighbours[0]
         before_launch(
-            SimpleNamespace(names=bucket.names, rank=rank, is_complete=lambda: bucket.is_over)
+            SimpleNamespace(
+                names=bucket.names, rank=rank, is_complete=lambda: _has_ended(bucket.work)
+            )
         )
-        launch(bucket, *arguments)
+        return launch(bucket, *arguments)
 
     return mock.patch.object(ChunkedBucket, "start", start)

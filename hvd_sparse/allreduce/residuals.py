@@ -61,6 +61,10 @@ class Residuals:
             name: [Piece(CARRIED_OVER, 0, tensor.to(torch.float32, copy=True).reshape(-1))]
             for name, tensor in values.items()
         }
+        self.add_state(feedback)
+
+    def add_state(self, feedback: Feedback) -> None:
+        """Adds pieces of any layout, which the caller must not use again."""
         if feedback:
             self._scalers = {}
         if not self.exchanges:

@@ -107,7 +107,7 @@ def save(
         step=reducer.counted_steps() if extras.step is None else extras.step,
         order=reducer.order,
         shapes=shapes,
-        settings=reducer.position.settings | extras.settings,
+        settings=dict(extras.settings),
         job_size=group.job_size,
         group=group.ranks if group.subfolder else [],
         mesh=shard.mesh if shard else [],
@@ -120,7 +120,9 @@ def save(
         )
         _check_same_checkpoint(root, str(earlier.relative_to(root)), folder)
         own = extras.own() if extras.own else None
-        state = RankState(reducer.state_dict()["feedback"], own, extras.optimizer_steps or {})
+        held = reducer.state_dict()
+        index.settings.update(held["position"].settings | extras.settings)
+        state = RankState(held["feedback"], own, extras.optimizer_steps or {})
         files.write_rank(own_root, index, transport.rank, state)
 
     def commit() -> bool:
@@ -228,12 +230,14 @@ def _check_between_steps(team: Team, reducer: Reducer, gradients: Sequence[Tenso
     """Raises `MidStepError` if a step may yet apply the latest result.
 
     The residuals then hold a part of gradients that a resumed job computes again, and no longer
-    what they held before. A result that was zeroed or has overflowed is another matter: it clears
-    the residuals, so the running job goes on from no feedback too.
+    what they held before, unless there is a backup.
+
+    A result that was zeroed or has overflowed is another matter. It clears the residuals, so the
+    running job goes on from no feedback too.
     """
 
     def look() -> str:
-        if not reducer.expects_commit:
+        if not reducer.has_result or reducer.has_backups:
             return "at rest"
         if not all(gradient.isfinite().all() for gradient in gradients):
             return "overflowed"  # in one shard or model, for which a GradScaler skips them all

@@ -51,7 +51,8 @@ class FrameworkCompression:
         }
 
     def _note_rates(self, optimizer: Optimizer) -> None:
-        self._groups = [(group, group.get("lr")) for group in optimizer.param_groups]
+        own = {id(group): (group, group.get("lr")) for group in optimizer.param_groups}
+        self._groups = [held for held in self._groups if id(held[0]) not in own] + [*own.values()]
 
     def _take_delayed_gradient(self) -> bool:
         return bool(self._groups and self.exchange and self.exchange.flush(step=False))

@@ -86,6 +86,8 @@ class FrontEnd:
                 del vars(optimizer)[_SUPPORTS_SCALING]
 
     def flush(self, gradients: Gradients) -> Flushed:
+        if self.session.reducer.has_deferred and not self.session.reducer.is_pending:
+            self._review_last_result(drops_kept=True)  # the flush overwrites what was kept
         if (flushed := self.session.flush(gradients)) is Flushed.GRADIENT:
             self._await_decisions()
             self._note_zero_results()
@@ -97,7 +99,7 @@ class FrontEnd:
 
     # For the subclasses, in the order of a backward pass.
 
-    def _review_last_result(self) -> None:
+    def _review_last_result(self, *, drops_kept: bool = False) -> None:
         """Decides what no step has decided. It must come before any new gradient is added."""
         if not self._undecided and self._is_reviewed:
             return
@@ -106,11 +108,11 @@ class FrontEnd:
             undecided = [parameters.names_in(parameters.wrappers[i]) for i in self._undecided]
             self._undecided = set()
             self._is_reviewed = True
-            dropped = [names for names in undecided if not self._are_kept(names)]
+            dropped = [names for names in undecided if drops_kept or not self._are_kept(names)]
             if len(dropped) == len(parameters.optimizers):
                 self._discard()
             else:
-                session.reducer.commit()
+                session.reducer.commit(except_for={name for names in undecided for name in names})
                 if dropped:
                     session.discard({name for names in dropped for name in names})
 
@@ -170,10 +172,10 @@ class FrontEnd:
         return False
 
     def _discard(self) -> None:
-        self.session.discard()
+        have_moved = self.session.discard()
         is_finite = self.session.reducer.result.is_known_finite
         self._discards_in_a_row += is_finite
-        if self._discards_in_a_row == MOST_DISCARDS_IN_A_ROW and is_finite:
+        if self._discards_in_a_row == MOST_DISCARDS_IN_A_ROW and is_finite and have_moved:
             warnings.warn(
                 f"No step() of the optimizer that compress() got has used the last"
                 f" {MOST_DISCARDS_IN_A_ROW} gradients, so their error feedback, and any delayed"
@@ -201,7 +203,9 @@ class FrontEnd:
         reducer = self.session.reducer
         reducer.meter.charge("script" if reducer.has_result else "forward")
         self._undecided.discard(index)
-        self.session.before_step(index)
+        parameters = self.session.parameters
+        others = (parameters.names_in(parameters.wrappers[other]) for other in self._undecided)
+        self.session.before_step(index, undecided={name for names in others for name in names})
         self._updating.add(index)
         self._discards_in_a_row = 0
         self._is_reviewed = False

@@ -13,6 +13,7 @@ from hvd_sparse.ddp.hook import DdpFrontEnd
 from hvd_sparse.ddp.lightning_files import FeedbackFolders, Loader, find_feedback
 from hvd_sparse.ddp.lightning_requeue import DeferredRequeue
 from hvd_sparse.environment import Default
+from hvd_sparse.sync.parameters import parameters_of
 from hvd_sparse.training.launch_check import check_sees_all_ranks
 
 
@@ -70,7 +71,7 @@ class CompressionCallback(FrameworkCompression, Callback):
         FeedbackFolders.of(trainer.strategy)
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        _check_trainer(trainer, self._options["staleness"])
+        _check_trainer(trainer)
         exchange = self._start(trainer.strategy.model, trainer.optimizers)
         if isinstance(
             hook := exchange._front_end, DdpFrontEnd
@@ -120,15 +121,17 @@ class CompressionCallback(FrameworkCompression, Callback):
         self._load = find_feedback(trainer, checkpoint) if trainer.state.fn == "fit" else None
 
     def _flush(self, trainer: Any) -> None:
-        if self._take_delayed_gradient():
-            (optimizer,) = trainer.optimizers
-            with self._at_the_last_rates():
-                # The strategy unscales and clips, unless the closure returns no loss.
-                trainer.strategy.optimizer_step(optimizer, lambda: torch.zeros(()))
-            optimizer.zero_grad()
+        if not self._take_delayed_gradient():
+            return
+        for optimizer in trainer.optimizers:
+            if any(weight.grad is not None for weight in parameters_of(optimizer)):
+                with self._at_the_last_rates():
+                    # The strategy unscales and clips, unless the closure returns no loss.
+                    trainer.strategy.optimizer_step(optimizer, lambda: torch.zeros(()))
+                optimizer.zero_grad()
 
 
-def _check_trainer(trainer: Any, staleness: int) -> None:
+def _check_trainer(trainer: Any) -> None:
     remedy = 'Start the script with torchrun, and pass strategy="ddp", devices= and num_nodes=.'
     check_sees_all_ranks("Lightning", trainer.world_size, remedy)
     if trainer.world_size > 1 and not isinstance(trainer.strategy.model, DistributedDataParallel):
@@ -136,9 +139,4 @@ def _check_trainer(trainer: Any, staleness: int) -> None:
             f"{type(trainer.strategy).__name__} reduces the gradients itself, with no compression."
             ' Pass strategy="ddp". For a model that must be sharded, use fully_shard and'
             " hvd_sparse.ddp.compress(model, optimizer, group=...) in a loop of your own."
-        )
-    if staleness and len(trainer.optimizers) > 1:
-        raise ValueError(
-            "With staleness=1, a gradient would arrive in the turn of another optimizer, and be"
-            " lost. Use staleness=0, or one optimizer with several parameter groups."
         )

@@ -44,6 +44,7 @@ class Proposal(NamedTuple):
     sparse: dict[str, int]  # the sparse dimensions of tensors that are sparse on any rank
     shared_checksum: int
     clears_feedback: bool  # any rank's counts
+    keeps_backups: bool  # any rank's counts
     masks: dict[str, bool]  # of matrices that were looked at before; rank 0's count
     patterns: dict[str, Pattern | None]  # of the others; the first two ranks' count
 
@@ -68,6 +69,7 @@ class Plan:
     uncompressed: list[list[str]]  # groups for the transport's own allreduce
     shared_state_differs: bool  # as when a rank is new
     clears_feedback: bool
+    keeps_backups: bool
     masks: dict[str, bool]  # whether each matrix that `lowrank` may get has one
 
 
@@ -126,6 +128,7 @@ def agree_on_plan(
         uncompressed=uncompressed,
         shared_state_differs=len(set(offered["shared_checksum"])) > 1,
         clears_feedback=any(offered["clears_feedback"]),
+        keeps_backups=any(offered["keeps_backups"]),
         masks=offered["masks"][0] | _find_masks(offered["patterns"][:2]),
     )
 

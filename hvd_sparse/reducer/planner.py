@@ -30,6 +30,7 @@ from hvd_sparse.reducer.tensors import Tensors
 from hvd_sparse.transport.wait import Waiter
 
 LEVEL = "auto_rung"  # its key in saved feedback
+BACKUPS = "backups"  # in saved feedback, if the reducer keeps them for a rollback
 MASKS = "masks"  # in saved feedback: whether each tensor of the order has one, or null
 # A rate that falls further at once has reached zero, as a cosine's does, but for rounding.
 LARGEST_RESCALE = 1e4
@@ -213,6 +214,7 @@ class Planner:
             sparse=self.sparse,
             shared_checksum=checksum,
             clears_feedback=self.clears_feedback,
+            keeps_backups=BACKUPS in self.position.settings,
             masks=known_masks,
             patterns=self._patterns(tensors, known_masks) if waiter.transport.rank < 2 else {},
         )
@@ -220,6 +222,8 @@ class Planner:
         self.is_current = True
         self.clears_feedback = False
         self.order = plan.order
+        if plan.keeps_backups:
+            self.position.settings[BACKUPS] = True
         if plan.masks:
             self.position.settings[MASKS] = [plan.masks.get(name) for name in plan.order]
         self.sparse = dict(plan.sparse)

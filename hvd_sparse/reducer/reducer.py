@@ -20,6 +20,7 @@ from typing import NamedTuple, TypedDict
 
 from torch import Tensor
 
+from hvd_sparse.allreduce.bucket import Bucket
 from hvd_sparse.allreduce.feedback import Feedback
 from hvd_sparse.codecs import Spec
 from hvd_sparse.devices import HOST
@@ -28,9 +29,9 @@ from hvd_sparse.reducer.config import Config
 from hvd_sparse.reducer.error_feedback import ErrorFeedback
 from hvd_sparse.reducer.metrics import Meter, Stats, ring_bytes
 from hvd_sparse.reducer.plan import Plan
-from hvd_sparse.reducer.planner import MASKS, Planner, Position
+from hvd_sparse.reducer.planner import BACKUPS, MASKS, Planner, Position
 from hvd_sparse.reducer.rules import Rules
-from hvd_sparse.reducer.step import Launched, Report, Status, Step
+from hvd_sparse.reducer.step import Launched, Prepare, Report, Status, Step
 from hvd_sparse.reducer.tensors import Tensors
 from hvd_sparse.transport.base import Transport
 from hvd_sparse.transport.wait import Waiter
@@ -180,26 +181,36 @@ class Reducer:
             self._account_for(step, result, stands_for)
             return self._conclude(result)
 
-    def commit(self) -> None:
-        """Says that the result is used, so that the residuals which it left are kept."""
+    def commit(self, except_for: Collection[str] = ()) -> None:
+        """Says that the result is used, so that the residuals which it left are kept.
+
+        The tensors that are excepted await a later `commit` or `rollback`, even over more steps.
+        """
         if self._phase is _Phase.REDUCED:
             self._phase = _Phase.IDLE
+        if self._keeps_backups:
+            self._feedback.commit(except_for)
 
-    def rollback(self, names: Collection[str] | None = None) -> None:
-        """Says that the result is dropped, so that no part of it arrives later as a residual."""
-        if names is not None:
-            self.settle()
-            self._feedback.scale_each(dict.fromkeys(names, 0.0))
-        elif self._phase is _Phase.REDUCED:
+    def rollback(self, names: Collection[str] | None = None, *, restores: bool = True) -> None:
+        """Says that these tensors' results, or all, are dropped back to their last commit.
+
+        No part of them may then arrive later. What the committed steps left unsent is restored
+        from a backup. That costs a copy in every step, so backups begin only after the first
+        rollback, which clears the residuals. So does one with `restores=False`.
+        """
+        if self._phase is _Phase.REDUCED:
             self._phase = _Phase.IDLE
+        restores &= self._result.is_finite
+        if self._keeps_backups and not restores and self.config.defers_results:
+            self.clear_on_all_ranks()  # another rank may have restored a deferred result
+        elif names is None and not (restores and self._feedback.has_backups):
             self._feedback.clear()
-            self._discards += self._result.is_known_finite and not self.is_alone
-
-    _discards = 0
-
-    @property
-    def expects_commit(self) -> bool:
-        return self.has_result and self._discards < max(1, self._meter.steps / 20)
+        else:
+            if not restores:
+                self._feedback.void_backups()
+            self._feedback.rollback(self._planner.order if names is None else names)
+        if restores:
+            self._begin_backups()
 
     def abort(self) -> None:
         """Ends a step that was begun, with no result. The other ranks must abort theirs too."""
@@ -278,6 +289,11 @@ class Reducer:
         return self._phase is _Phase.REDUCED
 
     @property
+    def has_backups(self) -> bool:
+        """Whether `rollback` would restore the residuals, and not clear them."""
+        return self._feedback.has_backups
+
+    @property
     def has_deferred(self) -> bool:
         return self._feedback.deferred.exists
 
@@ -346,8 +362,9 @@ class Reducer:
         assert not self.is_pending
         self.settle()
         with shielded():
-            if not (late := self._feedback.take_deferred(tensors.templates)):
+            if not (late := self._feedback.deferred.take(tensors.templates)):
                 return None
+            self._feedback.commit(except_for=())
             present = [name for name in tensors.templates if tensors.get(name) is not None]
             is_finite, empty = self._feedback.deferred.deliver(late, tensors, present)
             return self._conclude(StepResult(True, True, False, is_finite, True, empty))
@@ -371,8 +388,9 @@ class Reducer:
         """
         self._feedback.scale(factors, names)
 
-    def clear_residuals(self, names: Collection[str]) -> None:
-        self._feedback.scale_each(dict.fromkeys(names, 0.0))
+    def add_deferred(self, values: Mapping[str, Tensor]) -> None:
+        """Takes back results that the next step is to give again. Every rank must pass the same."""
+        self._feedback.add_deferred(values)
 
     def clear_on_all_ranks(self) -> None:
         """Drops all that is left of earlier steps. The other ranks follow at their next step."""
@@ -406,13 +424,15 @@ class Reducer:
     def state_dict(self) -> ReducerState:
         """Returns views, and not copies. It waits for a deferred result.
 
-        Whoever loads the state will never commit a result that is undecided now, so that result
-        is left out.
+        Whoever loads the state will never commit a result that is undecided now, so it is the
+        state that a rollback would leave.
         """
         feedback: Feedback = {}
         if self._step is None:  # buckets in flight are writing to the residuals
             self.settle()
-            feedback = {} if self.has_result else self._feedback.state_dict()
+            feedback = self._feedback.state_dict(is_undecided=self.has_result)
+            if self.has_result and not self.config.defers_results:
+                self._begin_backups()  # as the rollback that this stands for would
         return {"position": self.position, "order": self._planner.order, "feedback": feedback}
 
     def load_state_dict(self, state: ReducerState) -> None:
@@ -426,7 +446,7 @@ class Reducer:
         """Inherits the error feedback of a reducer that this one replaces. It may wait."""
         state = earlier.state_dict()
         before = state["position"]
-        settings = {MASKS: before.settings[MASKS]} if MASKS in before.settings else {}
+        settings = {key: before.settings[key] for key in before.settings.keys() & {MASKS, BACKUPS}}
         position = dataclasses.replace(before if keeps_step else Position(), settings=settings)
         self.load_state_dict({**state, "position": position})
         self._planner.signature = earlier._planner.signature
@@ -447,9 +467,30 @@ class Reducer:
             self._meter,
             Report(is_present, not planner.is_current, checksum, self._skips_overflow),
             early_groups=planner.uncompressed_groups(tensors.templates),
-            prepare=planner.inputs.prepare,
+            prepare=self._prepare_launch(),
         )
         return self._step
+
+    def _prepare_launch(self) -> Prepare:
+        """Returns what a step calls before it launches a bucket. That must not hold this object."""
+        inputs, feedback = self._planner.inputs, self._feedback
+
+        def prepare_and_back_up(bucket: Bucket, tensors: list[Tensor], step: int) -> list[Tensor]:
+            prepared = inputs.prepare(bucket, tensors, step)  # which may rescale the residuals
+            feedback.back_up_residuals(bucket)
+            return prepared
+
+        return prepare_and_back_up if self._keeps_backups else inputs.prepare
+
+    @property
+    def _keeps_backups(self) -> bool:
+        return BACKUPS in self._planner.position.settings
+
+    def _begin_backups(self) -> None:
+        if self._result.is_known_finite and not (self._keeps_backups or self.is_alone):
+            self.position.settings[BACKUPS] = True
+            if self.config.defers_results:  # all ranks must restore the same deferred result
+                self._planner.outdate()
 
     def _wait_for_status(self, step: Step) -> Status:
         self._meter.begins_to_wait(self.plan.device if self.plan else HOST)
@@ -464,7 +505,8 @@ class Reducer:
         except BaseException:
             self._abandon()
             raise
-        step.follow(plan, self.config)
+        step.follow(plan, self.config, self._prepare_launch())
+        feedback.void_backups()  # the tensors, or the ranks, may have changed
         if plan.clears_feedback:
             feedback.clear()
         if plan.shared_state_differs:
@@ -479,7 +521,9 @@ class Reducer:
         deferred, templates = self._feedback.deferred, step.tensors.templates
         is_finite, empty = step.is_finite, set[str]()
         if step.defers or deferred.exists:
-            late = self._feedback.take_deferred(templates)
+            if self._keeps_backups:
+                self._feedback.back_up_deferred(templates)
+            late = deferred.take(templates)
             # The new buckets are launched first, so that decoding the old ones overlaps with them.
             buckets = step.launch_deferred()
             self._planner.inputs.guard.send_to_host()

@@ -30,6 +30,8 @@ from hvd_sparse.transport.work import Phases, drive, shielded, spawn, when
 
 # Until a reducer has a plan it communicates only while the script waits, so all can share this.
 FIRST_CHANNEL = "hvd_sparse.first"
+# Turns a bucket's tensors into its inputs at the given step, just before its launch.
+Prepare = Callable[[Bucket, list[Tensor], int], list[Tensor]]
 
 
 class Report(NamedTuple):
@@ -64,7 +66,6 @@ class Step:
     """Launches each bucket when its tensors are ready, and puts the results in their place.
 
     `early_groups` are uncompressed tensors that may be launched before the status is known.
-    `prepare` turns a bucket's tensors into its inputs, just before its launch.
     """
 
     def __init__(
@@ -77,7 +78,7 @@ class Step:
         report: Report,
         *,
         early_groups: list[list[str]],
-        prepare: Callable[[Bucket, list[Tensor], int], list[Tensor]],
+        prepare: Prepare,
     ) -> None:
         self.waiter = waiter
         self.tensors = tensors
@@ -127,9 +128,9 @@ class Step:
             *([(is_present and report.skips_overflow, 0)] if plan else []),
         )
 
-    def follow(self, plan: Plan, config: Config) -> None:
+    def follow(self, plan: Plan, config: Config, prepare: Prepare) -> None:
         """Takes a plan that the ranks have agreed on within this step."""
-        self._plan, self._config = plan, config
+        self._plan, self._config, self._prepare = plan, config, prepare
         self.waiter = dataclasses.replace(self.waiter, step=plan.step)
 
     def assign(self, buckets: list[Bucket]) -> None:

@@ -72,9 +72,9 @@ class EveryStep:
             self.reducer.add_residuals(results)
         return set()
 
-    def discard(self, names: Collection[str] | None) -> None:
+    def discard(self, names: Collection[str] | None, *, restores: bool) -> None:
         """The script has dropped the latest result, of these parameters or of all."""
-        self.reducer.rollback(names)
+        self.reducer.rollback(names, restores=restores)
 
     def flush(self, gradients: Gradients) -> Flushed:
         """Puts a deferred result into `.grad`."""
@@ -86,7 +86,8 @@ class EveryStep:
                 "flush() was called after backward(). Call it after step(), and before the next"
                 " backward()."
             )
-        self.discard(None)
+        if reducer.has_result:
+            self.discard(None, restores=True)
         if reducer.flush(gradients) is None:
             return Flushed.NOTHING
         # The methods are not read from the plan, which a job that has just resumed lacks.

@@ -432,7 +432,7 @@ class LocalSteps(EveryStep):
         for name, work in zip(names, sums, strict=True):
             weights[name].copy_(waiter.wait(work, [name], "allreduce")).div_(transport.size)
             self._outer.momenta.pop(name, None)
-        self.compressing.clear_residuals(names)
+        self.compressing.rollback(names, restores=False)
         size = sum(weights[name].nbytes for name in names)
         self.compressing.meter.add_traffic(ring_bytes(size, transport.size), len(names) + 1)
         is_costly = 100 * size > sum(weight.nbytes for weight in weights.values())

@@ -30,7 +30,7 @@ from hvd_sparse.sync.local_steps import LocalSteps
 from hvd_sparse.sync.model import Model
 from hvd_sparse.sync.one_step_stale import OneStepStale
 from hvd_sparse.sync.options import Options
-from hvd_sparse.sync.parameters import Gradients, LastStepHook, Parameters
+from hvd_sparse.sync.parameters import Gradients, LastStepHook, Parameters, version_of
 from hvd_sparse.sync.script_changes import (
     GradientEdits,
     LossScale,
@@ -82,6 +82,7 @@ class Session:
             for index, optimizer in enumerate(parameters.optimizers)
         ]
         self._hidden: list[tuple[Tensor, Tensor | None]] = []
+        self._versions_at_discard: dict[str, int] = {}  # of weights with no step since
         self._is_detached = False
 
     # The backward pass.
@@ -95,7 +96,7 @@ class Session:
         reducer, parameters = self.reducer, self.parameters
         self._check_loaded_feedback()
         if reducer.has_result:
-            self.discard()
+            self.discard(is_gone=False)
         if is_present:
             self._notice_going_back()
             self._rescale(self._loss_scale.begin_pass())
@@ -140,15 +141,30 @@ class Session:
                 held = {n: templates[n] for n in names if n in lossy and n in templates}
                 edits.note_result(held, gradients.get if is_exposed or not hook.is_alone else None)
 
-    def discard(self, names: Collection[str] | None = None) -> None:
-        """The script has dropped the latest result, of these parameters or of all."""
-        self.sync.discard(names)
+    def discard(self, names: Collection[str] | None = None, *, is_gone: bool = True) -> bool:
+        """No step has used the latest result, of these parameters or of all.
+
+        The residuals from before it are restored, unless that could count them twice: if the
+        result may still be in `.grad`, or if the weights keep changing with no step that we see.
+        Returns whether they do.
+        """
+        weights, before = self.parameters.all(), self._versions_at_discard
+        now = {name: version_of(weights[name]) for name in (weights if names is None else names)}
+        have_moved = any(before.get(name, version) != version for name, version in now.items())
+        before.update(now)
+        self.sync.discard(names, restores=is_gone and not have_moved)
+        return have_moved
 
     # The optimizer's step.
 
-    def before_step(self, optimizer_index: int = 0, *, uses_result: bool = True) -> None:
+    def before_step(
+        self, optimizer_index: int = 0, *, uses_result: bool = True, undecided: Collection[str] = ()
+    ) -> None:
+        """`undecided` are other optimizers' parameters, whose results may yet be discarded."""
         if uses_result:
-            self.reducer.commit()
+            self.reducer.commit(except_for=undecided)
+            versions = self._versions_at_discard
+            self._versions_at_discard = {n: versions[n] for n in versions.keys() & undecided}
             self._hide_empty_gradients()
             if self._step_hooks[optimizer_index].handle is None:
                 self.gradients_are_final(optimizer_index)

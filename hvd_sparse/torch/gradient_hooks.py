@@ -157,7 +157,7 @@ class GradientHooks:
                 reducer.meter.charge("forward")
                 if not self._has_peers() or name not in self._parameters.all():
                     return
-                self._begin()
+                self._begin(first=name)
             gradients = self.gradients
             if name not in gradients.templates:
                 gradients.templates.update(self._parameters.active())
@@ -173,7 +173,21 @@ class GradientHooks:
             return False  # a backward pass needs no transport; step() will say that it does
         return not self._reducer.is_alone
 
-    def _begin(self) -> None:
+    @torch.no_grad()
+    def _is_result_gone(self, first: str | None) -> bool:
+        """Whether the script has zeroed the result. Autograd has just added to the `first`."""
+        weights = self._parameters.all()
+        held = {
+            name: then.gradient
+            for name, then in (self._result or {}).items()
+            if name in weights and weights[name].grad is then.gradient
+        }
+        others = [gradient for name, gradient in held.items() if name != first]
+        return not any(map(snapshots.has_values, others)) if others else not held
+
+    def _begin(self, first: str | None = None) -> None:
+        if self._reducer.has_result:
+            self.session.discard(is_gone=self._is_result_gone(first))
         self._result = None
         self._passes_done.clear()
         self._complete = {}
