@@ -1,14 +1,11 @@
 """A small training run for the checkpoint tests, on real ranks or on ranks in one process."""
 
-from concurrent.futures import ThreadPoolExecutor
-
 import torch
 from ranks import digest
 from torch import nn
 
 import hvd_sparse.torch as hvd
 from hvd_sparse.codecs.parse import METHODS
-from hvd_sparse.transport.local import make_local_transports
 
 TIMEOUT_S = 60
 # What the restart tests run, by method. One that is not listed runs under its bare name.
@@ -168,13 +165,3 @@ def drain(shapes, process_set, folder):
 
 def assert_same_sum(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=0, atol=5e-5)
-
-
-def in_threads(work, each_rank):
-    with ThreadPoolExecutor(len(each_rank)) as pool:
-        return list(pool.map(work, each_rank))
-
-
-def on_ranks(hosts, work, native=True):
-    """Runs `work(transport)` on in-process ranks. `hosts` has one letter for each."""
-    return in_threads(work, make_local_transports(hosts, native=native))

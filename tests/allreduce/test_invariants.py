@@ -9,13 +9,11 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from inprocess import (
+from inprocess import ENGINES, ISAS, Ranks
+from inputs import (
     DTYPES,
-    ENGINES,
-    ISAS,
     KINDS,
     SPECS,
-    Ranks,
     conserving_specs,
     examples,
     kinds,

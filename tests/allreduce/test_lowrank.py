@@ -1,11 +1,11 @@
 """`lowrank` through the bare op and the optimizer, on ranks in one process."""
 
 import math
-from concurrent.futures import ThreadPoolExecutor
 
 import internals
 import pytest
 import torch
+from inprocess import in_threads
 
 import hvd_sparse.torch as hvd
 from hvd_sparse import CompressedAllreduce, DisagreementError, parse_spec
@@ -160,9 +160,8 @@ def test_replicas_stay_identical_when_one_has_no_basis():
     models = [torch.nn.Sequential(*stack) for stack in layers]
     models[1].load_state_dict(models[0].state_dict())
     optimizers = [wrap(*pair) for pair in zip(models, transports, strict=True)]
-    with ThreadPoolExecutor(2) as pool:
-        list(pool.map(train, range(2)))
-        internals.become_newcomer(optimizers[1], step=3)
-        list(pool.map(train, range(2)))
+    in_threads(train, range(2))
+    internals.become_newcomer(optimizers[1], step=3)
+    in_threads(train, range(2))
     for one, other in zip(*(model.parameters() for model in models), strict=True):
         assert torch.equal(one, other)

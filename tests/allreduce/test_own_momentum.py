@@ -4,7 +4,8 @@ import math
 
 import pytest
 import torch
-from inprocess import ENGINES, Ranks, make_inputs, same_bits
+from inprocess import ENGINES, Ranks
+from inputs import make_inputs, same_bits
 
 from hvd_sparse import CompressedAllreduce, parse_spec
 from hvd_sparse.allreduce.chunked import ChunkedBucket

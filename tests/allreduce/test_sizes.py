@@ -6,7 +6,8 @@ import launch
 import psutil
 import pytest
 import torch
-from inprocess import ENGINES, Ranks, make_inputs, same_bits
+from inprocess import ENGINES, Ranks
+from inputs import make_inputs, same_bits
 
 from hvd_sparse import parse_spec
 from hvd_sparse.allreduce import chunked, splits

@@ -12,8 +12,9 @@ import internals
 import pytest
 import saves
 import torch
+from inprocess import on_ranks
 from safetensors.torch import load_file
-from trainee import Ledger, drain, on_ranks
+from trainee import Ledger, drain
 
 import hvd_sparse.torch as hvd
 from hvd_sparse.allreduce.feedback import Piece
@@ -51,7 +52,7 @@ def test_each_rank_gets_what_it_saved(tmp_path):
         assert (index["step"], index["order"], index["settings"]) == (STEP, ORDER, SETTINGS)
         assert as_lists(feedback) == as_lists(pieces_of(transport.rank))
 
-    on_ranks("ab", run)
+    on_ranks(run, "ab")
 
 
 @pytest.mark.parametrize("hosts", ["a", "ab", "aabb"])
@@ -59,7 +60,7 @@ def test_its_unsent_sum_arrives(hosts):
     weight = torch.arange(4096.0) * 3
     weight[[0, 1, 2048, 2049]] += torch.tensor([0.5, 0.25, 0.5, 0.25])
     expected = {"fc.weight": weight.view(64, 64), "größe/0": torch.tensor([2.0, 4.0, 7.0])}
-    for delivered in on_ranks(hosts, lambda transport: drain(SHAPES, transport, FOLDER)):
+    for delivered in on_ranks(lambda transport: drain(SHAPES, transport, FOLDER), hosts):
         torch.testing.assert_close(delivered, expected, rtol=0, atol=0)
 
 
@@ -93,6 +94,6 @@ def test_each_rank_gets_its_local_steps_back(tmp_path):
         assert optimizer.flush()
         return before, weight.tolist()
 
-    (first, first_flushed), (second, second_flushed) = on_ranks("ab", run)
+    (first, first_flushed), (second, second_flushed) = on_ranks(run, "ab")
     assert first != second
     assert first_flushed == second_flushed

@@ -9,17 +9,8 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from inprocess import (
-    DTYPES,
-    ENGINES,
-    Ranks,
-    examples,
-    kinds,
-    lengths,
-    make_inputs,
-    same_bits,
-    seeds,
-)
+from inprocess import ENGINES, Ranks
+from inputs import DTYPES, examples, kinds, lengths, make_inputs, same_bits, seeds
 
 import hvd_sparse.torch as hvd
 from hvd_sparse import _native, parse_spec

@@ -7,7 +7,8 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from inprocess import ENGINES, SPECS, Ranks, examples, kinds, lengths, make_inputs, same_bits, seeds
+from inprocess import ENGINES, Ranks
+from inputs import SPECS, examples, kinds, lengths, make_inputs, same_bits, seeds
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from hvd_sparse import parse_spec

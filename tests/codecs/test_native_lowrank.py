@@ -5,7 +5,8 @@ from unittest import mock
 
 import pytest
 import torch
-from inprocess import DTYPES, ISAS, KINDS, same_bits
+from inprocess import ISAS
+from inputs import DTYPES, KINDS, same_bits
 from torch.utils.dlpack import to_dlpack
 
 from hvd_sparse import _native

@@ -7,7 +7,8 @@ from unittest import mock
 
 import pytest
 import torch
-from inprocess import Ranks, make_inputs
+from inprocess import Ranks
+from inputs import make_inputs
 from own_codec import Grid
 
 from hvd_sparse import Codec, parse_spec

@@ -3,7 +3,7 @@
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from inprocess import examples
+from inputs import examples
 
 from hvd_sparse import Spec, parse_spec
 

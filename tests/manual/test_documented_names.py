@@ -9,8 +9,9 @@ import horovod.torch as stock
 import pytest
 import torch
 import torch.distributed as dist
+from inprocess import on_ranks
 from safetensors import safe_open
-from threads import Rank, adam, assert_same, noise, on_ranks, replicas, sgd, slope, train
+from small_training import Rank, adam, assert_same, noise, replicas, sgd, slope, train
 
 import hvd_sparse
 import hvd_sparse.torch as hvd

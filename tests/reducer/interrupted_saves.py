@@ -14,8 +14,9 @@ from pathlib import Path
 
 import torch
 from fork_server import rebuild_autograd_engine
+from inprocess import on_ranks
 from saves import files_in
-from trainee import Ledger, drain, on_ranks
+from trainee import Ledger, drain
 
 from hvd_sparse import FeedbackError
 
@@ -28,11 +29,11 @@ def save(folder, steps, hosts="ab"):
         ledger.feed(transport.rank, transport.size, range(steps))
         ledger.optimizer.save_feedback(folder)
 
-    on_ranks(hosts, run)
+    on_ranks(run, hosts)
 
 
 def loaded(folder):
-    return on_ranks("ab", lambda transport: drain(SHAPES, transport, folder))[0]["w"]
+    return on_ranks(lambda transport: drain(SHAPES, transport, folder), "ab")[0]["w"]
 
 
 def count_threads():

@@ -8,7 +8,8 @@ import internals
 import numpy as np
 import pytest
 import torch
-from threads import Rank, assert_same, on_ranks, recipe, replicas, sgd, slope
+from inprocess import on_ranks
+from small_training import Rank, assert_same, recipe, replicas, sgd, slope
 
 from hvd_sparse import CompressedAllreduce, parse_spec
 from hvd_sparse.reducer.autotune import WINDOW_STEPS, LevelSearch, typical_step

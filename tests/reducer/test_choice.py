@@ -6,12 +6,12 @@ from unittest import mock
 
 import pytest
 import torch
-from threads import (
+from inprocess import on_ranks
+from small_training import (
     WHOLE,
     Rank,
     assert_close,
     assert_same,
-    on_ranks,
     recipe,
     replicas,
     sgd,
@@ -59,7 +59,7 @@ def test_a_parameter_with_no_match_gets_the_default():
 def test_a_glob_with_no_effect_warns_at_the_callers_line(rules, words):
     with pytest.warns(UserWarning, match=words) as caught:
         on_ranks(lambda transport: Rank(transport, compression=rules), "a")
-    assert caught[0].filename.endswith("threads.py")
+    assert caught[0].filename.endswith("small_training.py")
 
 
 @pytest.mark.parametrize(

@@ -9,10 +9,11 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from inprocess import in_threads, on_ranks
 from ranks import digest
 from safetensors import safe_open
 from saves import INDEX, rewrite
-from trainee import Ledger, in_threads, on_ranks
+from trainee import Ledger
 
 from hvd_sparse import FeedbackError
 
@@ -39,8 +40,8 @@ class Scene:
             ledger.feed(transport.rank, transport.size, steps)
             return ledger
 
-        on_ranks("abc", lambda w: trained(w, range(2)).optimizer.save_feedback(self._original))
-        self._ledgers = on_ranks("ab", lambda transport: trained(transport, range(5, 8)))
+        on_ranks(lambda w: trained(w, range(2)).optimizer.save_feedback(self._original), "abc")
+        self._ledgers = on_ranks(lambda transport: trained(transport, range(5, 8)), "ab")
         self._own = folder / "own"
         self._on_each(lambda optimizer: optimizer.save_feedback(self._own))
         self._before = self._state()

@@ -10,9 +10,10 @@ import interrupted_saves
 import launch
 import pytest
 import torch
+from inprocess import on_ranks
 from interrupted_saves import SHAPES, loaded, save
 from saves import files_in
-from trainee import Ledger, Trainee, on_ranks
+from trainee import Ledger, Trainee
 
 from hvd_sparse import FeedbackError, StallError
 
@@ -25,7 +26,7 @@ def errors_on_ranks(hosts, work):
             work(transport)
         return str(caught.value)
 
-    [message] = set(on_ranks(hosts, run))
+    [message] = set(on_ranks(run, hosts))
     return message
 
 
@@ -159,7 +160,7 @@ def test_each_rank_may_have_a_disk_of_its_own(tmp_path):
         return drained.delivered()["w"]
 
     save(tmp_path / "shared", 2)
-    assert torch.equal(on_ranks("ab", run)[0], loaded(tmp_path / "shared"))
+    assert torch.equal(on_ranks(run, "ab")[0], loaded(tmp_path / "shared"))
 
 
 def test_a_file_in_place_of_the_folder(tmp_path):
@@ -192,7 +193,7 @@ def test_an_optimizers_successor_takes_its_folder_over(tmp_path):
         newer.feed(transport.rank, transport.size, range(1))
         newer.optimizer.save_feedback(tmp_path)
 
-    on_ranks("ab", run)
+    on_ranks(run, "ab")
     assert loaded(tmp_path).any()
 
 
@@ -214,7 +215,7 @@ def test_feedback_goes_by_name_and_new_parameters_start_without(tmp_path):
         return ledger.delivered()
 
     save(tmp_path, 1)
-    delivered = on_ranks("ab", run)[0]
+    delivered = on_ranks(run, "ab")[0]
     assert torch.equal(delivered["w"], loaded(tmp_path))
     assert not delivered["new"].any()
 
@@ -228,7 +229,7 @@ def test_loaded_feedback_does_not_drain_into_a_frozen_weight(tmp_path):
         return ledger.delivered()["w"]
 
     save(tmp_path, 1)
-    assert not on_ranks("ab", run)[0].any()
+    assert not on_ranks(run, "ab")[0].any()
 
 
 def test_a_discarded_reduction_is_not_saved(tmp_path):
@@ -240,7 +241,7 @@ def test_a_discarded_reduction_is_not_saved(tmp_path):
         ledger.optimizer.zero_grad()
         ledger.optimizer.save_feedback(tmp_path)
 
-    on_ranks("ab", run)
+    on_ranks(run, "ab")
     assert not loaded(tmp_path).any()
 
 
@@ -260,7 +261,7 @@ def test_a_reduction_on_one_rank_makes_all_raise_and_goes_on(tmp_path, method):
         trainee.optimizer.step()
         assert trainee.digest() == usual.digest()
 
-    on_ranks("ab", run)
+    on_ranks(run, "ab")
 
 
 def test_a_save_on_one_rank_alone_says_so(tmp_path):
@@ -270,4 +271,4 @@ def test_a_save_on_one_rank_alone_says_so(tmp_path):
             with pytest.raises(StallError, match=r"save_feedback\(\), which every rank must call"):
                 trainee.optimizer.save_feedback(tmp_path)
 
-    on_ranks("ab", run)
+    on_ranks(run, "ab")

@@ -6,7 +6,8 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from trainee import SPECS, Ledger, Trainee, assert_same_sum, drain, on_ranks
+from inprocess import on_ranks
+from trainee import SPECS, Ledger, Trainee, assert_same_sum, drain
 
 LOSSY = st.sampled_from(["topk:0.02", "topk:0.3", "quant:2", "quant:8"])
 HOSTS = st.text("abc", min_size=2, max_size=5)
@@ -47,9 +48,9 @@ def test_a_resume_is_exact(tmp_path, spec, hosts, warmup_steps):
         trainee.train(range(4, 9))
         return trainee.digest()
 
-    [expected] = set(on_ranks(hosts, uninterrupted))
+    [expected] = set(on_ranks(uninterrupted, hosts))
     # The native op saved, and for some layouts the slower portable path carries on.
-    assert set(on_ranks(hosts, resumed, native=hosts not in ("ab", "aab"))) == {expected}
+    assert set(on_ranks(resumed, hosts, native=hosts not in ("ab", "aab"))) == {expected}
 
 
 @settings(max_examples=15, deadline=None)
@@ -68,7 +69,7 @@ def test_any_parameters_resume_exactly(tmp_path_factory, shapes, spec, hosts, st
             ledger.feed(transport.rank, transport.size, range(steps, steps + 2))
         torch.testing.assert_close(second_half.weights, whole.weights, rtol=0, atol=0)
 
-    on_ranks(hosts, run)
+    on_ranks(run, hosts)
 
 
 @settings(max_examples=15, deadline=None)
@@ -91,9 +92,9 @@ def test_the_undelivered_sum_outlives_any_series_of_jobs(tmp_path_factory, shape
             ledger.optimizer.save_feedback(folder)
             return ledger.owed(fed)
 
-        more = on_ranks(hosts, run)[0]
+        more = on_ranks(run, hosts)[0]
         owed = {name: owed[name] + more[name] for name in owed}
-    for delivered in on_ranks(last, lambda transport: drain(shapes, transport, folder)):
+    for delivered in on_ranks(lambda transport: drain(shapes, transport, folder), last):
         assert_same_sum(delivered, owed)
 
 
@@ -113,5 +114,5 @@ def test_one_rank_alone_gets_the_undelivered_sum_once(tmp_path):
             ledger.step({"w": 0.0})
         return ledger.delivered()
 
-    owed = on_ranks("abc", save)[0]
-    assert_same_sum(on_ranks("a", resume)[0], owed)
+    owed = on_ranks(save, "abc")[0]
+    assert_same_sum(on_ranks(resume, "a")[0], owed)

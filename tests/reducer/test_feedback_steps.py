@@ -2,8 +2,9 @@
 
 import pytest
 import torch
+from inprocess import on_ranks
 from saves import files_in
-from trainee import Ledger, Trainee, assert_same_sum, on_ranks
+from trainee import Ledger, Trainee, assert_same_sum
 
 import hvd_sparse.torch as hvd
 from hvd_sparse import FeedbackError
@@ -23,7 +24,7 @@ def test_a_save_between_synchronize_and_step_leaves_the_earlier_one(tmp_path):
             trainee.optimizer.save_feedback(tmp_path)
         assert files_in(tmp_path) == before
 
-    on_ranks("ab", run)
+    on_ranks(run, "ab")
 
 
 def test_a_save_may_follow_a_step_that_the_scaler_skipped(tmp_path):
@@ -37,7 +38,7 @@ def test_a_save_may_follow_a_step_that_the_scaler_skipped(tmp_path):
         assert trainee.digest() == before
         trainee.optimizer.save_feedback(tmp_path)
 
-    on_ranks("ab", run)
+    on_ranks(run, "ab")
     assert len(files_in(tmp_path)) == 3
 
 
@@ -50,7 +51,7 @@ def test_a_critic_may_save_while_it_holds_the_gradients_of_its_rivals_turn(tmp_p
             critic.optimizer.synchronize()
         critic.optimizer.save_feedback(tmp_path)
 
-    on_ranks("ab", run)
+    on_ranks(run, "ab")
     assert len(files_in(tmp_path)) == 3
 
 
@@ -66,7 +67,7 @@ def torn(tmp_path_factory):
             trainee.save_state(folder / f"{last}-{transport.rank}.pt")
         trainee.optimizer.save_feedback(folder)
 
-    on_ranks("ab", run)
+    on_ranks(run, "ab")
     return folder
 
 
@@ -82,7 +83,7 @@ def resumed(folder, *loads, steps_before=0):
         trainee.train([4])
         return trainee.digest()
 
-    [digest] = set(on_ranks("ab", run))
+    [digest] = set(on_ranks(run, "ab"))
     return digest
 
 
@@ -115,5 +116,5 @@ def test_an_average_delivers_what_it_owed_on_any_number_of_ranks(tmp_path, hosts
         optimizer.step()
         return -weight.detach()
 
-    owed_sum = on_ranks("abc", save)[0]
-    assert_same_sum(on_ranks(hosts, resume)[0], owed_sum / 3)
+    owed_sum = on_ranks(save, "abc")[0]
+    assert_same_sum(on_ranks(resume, hosts)[0], owed_sum / 3)

@@ -10,7 +10,8 @@ import launch
 import pytest
 import saves
 import torch
-from threads import SHAPES, Rank, assert_close, assert_same, on_ranks, replicas, slope, target
+from inprocess import on_ranks
+from small_training import SHAPES, Rank, assert_close, assert_same, replicas, slope, target
 
 from hvd_sparse import DisagreementError, parse_spec
 from hvd_sparse.allreduce.splits import Entry

@@ -6,7 +6,8 @@ import saves
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from trainee import Ledger, noise, on_ranks
+from inprocess import on_ranks
+from trainee import Ledger, noise
 
 from hvd_sparse import FeedbackError
 from hvd_sparse.allreduce.feedback import BASIS, CARRIED_OVER, MOMENTUM, Piece, add_up, take_over
@@ -22,7 +23,7 @@ def momentum_of(rank):
 
 def save_state(folder, hosts):
     """Makes a save in which each rank has its momentum, the bases and one unsent value."""
-    on_ranks(hosts, lambda transport: Ledger(SHAPES, transport).optimizer.save_feedback(folder))
+    on_ranks(lambda transport: Ledger(SHAPES, transport).optimizer.save_feedback(folder), hosts)
     saves.rewrite(folder / saves.INDEX, contents={"step": 3, "settings": SETTINGS})
     for rank in range(len(hosts)):
         own = [Piece(MOMENTUM, 0, momentum_of(rank)), Piece(CARRIED_OVER, 7, torch.ones(1))]
@@ -57,7 +58,7 @@ def test_state_outlives_any_series_of_sizes(tmp_path_factory, first, sizes):
     save_state(folder, "a" * first)
     before = [momentum_of(rank) for rank in range(first)]
     for size in sizes:
-        after = on_ranks("a" * size, load_and_save)
+        after = on_ranks(load_and_save, "a" * size)
         torch.testing.assert_close(sum(after), sum(before))
         if size == len(before):
             assert all(map(torch.equal, after, before))
@@ -82,7 +83,7 @@ def test_state_is_never_delivered(hosts, tmp_path):
 
     expected = torch.zeros(VALUES)
     expected[7] = len(hosts)
-    assert torch.equal(on_ranks(hosts, run)[0], expected)
+    assert torch.equal(on_ranks(run, hosts)[0], expected)
 
 
 @given(length=st.integers(1, 30), start=st.integers(0, 29), data=st.data())
@@ -108,4 +109,4 @@ def test_settings_that_are_no_json_fail_on_every_rank(tmp_path):
         with pytest.raises(FeedbackError, match="not JSON serializable"):
             optimizer.save_feedback(tmp_path)
 
-    on_ranks("ab", run)
+    on_ranks(run, "ab")

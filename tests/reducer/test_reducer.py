@@ -5,7 +5,8 @@ import sys
 import launch
 import pytest
 import torch
-from threads import Rank, noise, on_ranks
+from inprocess import on_ranks
+from small_training import Rank, noise
 from torch import nn
 
 import hvd_sparse.torch as hvd

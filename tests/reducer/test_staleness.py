@@ -9,13 +9,13 @@ import pytest
 import ranks
 import saves
 import torch
-from threads import (
+from inprocess import on_ranks
+from small_training import (
     Rank,
     adam,
     assert_close,
     assert_same,
     make_model,
-    on_ranks,
     recipe,
     replicas,
     sgd,

@@ -14,9 +14,10 @@ from unittest import mock
 import internals
 import pytest
 import saves
-import threads
+import small_training
 import torch
-from threads import Rank, on_ranks
+from inprocess import on_ranks
+from small_training import Rank
 
 import hvd_sparse.torch as hvd
 from hvd_sparse import LoadBalancingBatchSampler, cli
@@ -66,15 +67,15 @@ def traced(tmp_path_factory):
     """Rank 1 pauses before each backward pass, and both pause before each step."""
 
     def work(transport):
-        model = threads.make_model()
+        model = small_training.make_model()
         names = {"body": f"{HOSTILE}.weight", "head": "head.weight", "bias": "head.bias"}
-        plain = threads.sgd(list(model.values()))
+        plain = small_training.sgd(list(model.values()))
         named = [(names[name], parameter) for name, parameter in model.items()]
         optimizer = hvd.DistributedOptimizer(plain, named, process_set=transport, warmup_steps=3)
         for step in range(6):
             time.sleep(3 * PAUSE_S * transport.rank)
             optimizer.zero_grad()
-            threads.bowl(model, step, transport.rank).backward()
+            small_training.bowl(model, step, transport.rank).backward()
             optimizer.synchronize()
             time.sleep(PAUSE_S)
             with optimizer.skip_synchronize():
@@ -286,7 +287,7 @@ def test_the_trace_is_bounded_and_whole_after_every_step(tmp_path, monkeypatch):
 def test_a_long_warmup_leaves_room_for_the_method(tmp_path, monkeypatch):
     monkeypatch.setenv("HVD_SPARSE_TRACE", str(tmp_path))
     monkeypatch.setattr(trace, "MAX_BYTES", 30_000)
-    threads.train(33, warmup_steps=30)
+    small_training.train(33, warmup_steps=30)
     (traces,), _ = read_folder(tmp_path)
     assert [step.number for step in traces[0].steps if not step.is_warmup] == [30, 31, 32]
     assert all(sum(s.stages.values()) == pytest.approx(s.total) for s in traces[0].steps)
@@ -312,7 +313,7 @@ def test_a_full_disk_leaves_a_file_that_perfetto_can_open(tmp_path, monkeypatch)
     with pytest.warns(UserWarning, match="The trace ends here.*too large"):  # noqa: PT031
         resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, limits[1]))
         try:
-            threads.train(12)
+            small_training.train(12)
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     events = json.loads((tmp_path / "rank-00000.optimizer-0.json").read_text())["traceEvents"]
@@ -352,4 +353,4 @@ def test_a_trace_that_cannot_be_written_does_not_stop_training(tmp_path, monkeyp
     (tmp_path / "file").touch()
     monkeypatch.setenv("HVD_SPARSE_TRACE", str(tmp_path / "file" / "folder"))
     with pytest.warns(UserWarning, match="The trace ends here, and training goes on"):
-        assert threads.train(3).optimizer.stats().steps == 3
+        assert small_training.train(3).optimizer.stats().steps == 3

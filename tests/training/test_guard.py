@@ -7,7 +7,8 @@ import internals
 import pytest
 import saves
 import torch
-from threads import Rank, bowl, on_ranks, recipe, sgd, slope
+from inprocess import on_ranks
+from small_training import Rank, bowl, recipe, sgd, slope
 
 from hvd_sparse.allreduce.feedback import add_up
 from hvd_sparse.codecs import parse_spec

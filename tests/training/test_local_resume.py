@@ -5,7 +5,8 @@ import functools
 import pytest
 import saves
 import torch
-from threads import Rank, adamw, digest, local, on_ranks, replicas, sgd, slope
+from inprocess import on_ranks
+from small_training import Rank, adamw, digest, local, replicas, sgd, slope
 
 
 def resumed(transport, folder, **options):

@@ -7,7 +7,8 @@ import warnings
 import internals
 import pytest
 import torch
-from threads import (
+from inprocess import on_ranks
+from small_training import (
     Rank,
     adam,
     adamw,
@@ -16,7 +17,6 @@ from threads import (
     local,
     make_model,
     noise,
-    on_ranks,
     replicas,
     sgd,
     slope,

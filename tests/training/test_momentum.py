@@ -6,13 +6,13 @@ import logging
 
 import pytest
 import torch
-from threads import (
+from inprocess import on_ranks
+from small_training import (
     WHOLE,
     Rank,
     adam,
     assert_close,
     assert_same,
-    on_ranks,
     recipe,
     replicas,
     sgd,

@@ -5,7 +5,8 @@ import warnings
 
 import pytest
 import torch
-from threads import Rank, adam, assert_close, noise, on_ranks, recipe, replicas, train
+from inprocess import on_ranks
+from small_training import Rank, adam, assert_close, noise, recipe, replicas, train
 from torch import nn
 
 import hvd_sparse.torch as hvd

@@ -20,8 +20,8 @@ from balanced_training import (
 )
 from hypothesis import given
 from hypothesis import strategies as st
-from inprocess import examples
-from threads import on_ranks
+from inprocess import on_ranks
+from inputs import examples
 from torch.utils.data import DataLoader
 
 import hvd_sparse.torch as hvd

@@ -1,7 +1,7 @@
 """The batch sampler refuses a DataLoader whose batches it could not follow."""
 
 import pytest
-from threads import Rank
+from small_training import Rank
 from torch.utils.data import DataLoader
 
 from hvd_sparse import LoadBalancingBatchSampler

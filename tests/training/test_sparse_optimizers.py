@@ -7,7 +7,7 @@ from unittest import mock
 
 import pytest
 import torch
-from threads import Rank, assert_close, assert_same, noise, recipe, replicas
+from small_training import Rank, assert_close, assert_same, noise, recipe, replicas
 
 from hvd_sparse.allreduce import splits
 from hvd_sparse.optim import SparseAdamW, SparseSGD

@@ -4,7 +4,8 @@ import functools
 
 import pytest
 import torch
-from threads import (
+from inprocess import on_ranks
+from small_training import (
     RANKS,
     WHOLE,
     Rank,
@@ -12,7 +13,6 @@ from threads import (
     assert_close,
     assert_same,
     make_model,
-    on_ranks,
     recipe,
     replicas,
     sgd,

@@ -9,7 +9,8 @@ import own_codec
 import pytest
 import ranks
 import torch
-from inprocess import DTYPES, ENGINES, ISAS, Ranks, make_inputs, same_bits
+from inprocess import ENGINES, ISAS, Ranks
+from inputs import DTYPES, make_inputs, same_bits
 
 import hvd_sparse.torch as hvd
 from hvd_sparse import CompressedAllreduce

@@ -11,7 +11,7 @@ from unittest import mock
 import launch
 import pytest
 import torch
-from threads import on_ranks
+from inprocess import on_ranks
 
 from hvd_sparse import ExchangeError
 from hvd_sparse.transport import mesh, sockets

@@ -1,16 +1,15 @@
-"""Trains in-process ranks, each on its own thread, on a loss whose gradient is known."""
+"""A training run for in-process ranks, on a loss whose gradient is known."""
 
 import functools
-from concurrent.futures import ThreadPoolExecutor
 
 import internals
 import ranks
 import torch
+from inprocess import on_ranks
 from torch import nn
 
 import hvd_sparse.torch as hvd
 from hvd_sparse.codecs.recipes import Recipe
-from hvd_sparse.transport.local import make_local_transports
 
 RANKS = 2
 SHAPES = {"body": (64, 80), "head": (64, 64), "bias": (64,)}
@@ -89,12 +88,6 @@ def local(transport, make_optimizer=adam, compression="balanced", local_steps=4,
 
 def digest(rank):
     return ranks.digest(rank.model.values())
-
-
-def on_ranks(work, hosts="a" * RANKS, native=True):
-    """Returns what `work(transport)` gives on each rank."""
-    with ThreadPoolExecutor(len(hosts)) as pool:
-        return list(pool.map(work, make_local_transports(hosts, native=native)))
 
 
 def replicas(work, **where):
