@@ -18,7 +18,7 @@ from mpi4py import MPI  # It owns MPI, so Horovod can start again.
 
 import hvd_sparse.torch as hvd
 from hvd_sparse import CompressedAllreduce
-from hvd_sparse.bench.traffic import sent_bytes
+from hvd_sparse.toolkit.counters import sent_bytes
 from hvd_sparse.transport.horovod import transport_of
 
 # By the ranks on each host. Ranks 0 to 3 are on the first.
