@@ -7,7 +7,7 @@ uses the result. If the next backward pass comes first, the script has either ke
 
 import functools
 import warnings
-from collections.abc import Callable, Collection, Mapping, Set
+from collections.abc import Callable, Collection, Iterable, Mapping, Set
 from typing import Any
 
 import torch
@@ -51,6 +51,7 @@ class FrontEnd:
         self.session = session
         self._discards_in_a_row = 0
         self._undecided: set[int] = set()  # the optimizers that have not used the latest result
+        self._accumulating: set[int] = set()  # those that kept the result before it in `.grad`
         self._zero_results: dict[str, Snapshot] = {}  # whose values cannot show a zero_grad()
         self._is_reviewed = True
         self._is_uncounted = False  # the next step ends one of the reducer's
@@ -105,16 +106,15 @@ class FrontEnd:
             return
         session, parameters = self.session, self.session.parameters
         with session.lock, torch.no_grad():
-            undecided = [parameters.names_in(parameters.wrappers[i]) for i in self._undecided]
-            self._undecided = set()
-            self._is_reviewed = True
-            dropped = [names for names in undecided if drops_kept or not self._are_kept(names)]
-            if len(dropped) == len(parameters.optimizers):
+            undecided = {i: parameters.names_in(parameters.wrappers[i]) for i in self._undecided}
+            kept = {i for i, names in undecided.items() if not drops_kept and self._are_kept(names)}
+            self._undecided, self._accumulating, self._is_reviewed = set(), kept, True
+            if len(undecided) == len(parameters.optimizers) and not kept:
                 self._discard()
-            else:
-                session.reducer.commit(except_for={name for names in undecided for name in names})
-                if dropped:
-                    session.discard({name for names in dropped for name in names})
+                return
+            session.reducer.commit(except_for=self._names_of(undecided))
+            if dropped := self._names_of(undecided.keys() - kept):
+                session.discard(dropped)
 
     def _reduce(self, **options: bool) -> None:
         self.session.backward_done(**options)
@@ -124,14 +124,15 @@ class FrontEnd:
     def _withhold(self, unused: Set[str], results: Mapping[str, Tensor]) -> set[str]:
         """Reports the parameters that no rank used. Returns those that get their result anyway.
 
-        An optimizer that has no other parameters has no turn, and so no result to use or drop.
+        An optimizer that has no other parameters has no turn, and so no new result to decide on.
         """
         parameters = self.session.parameters
         used, idle = parameters.active().keys() - unused, set[str]()
         for index, wrapper in enumerate(parameters.wrappers):
             if used.isdisjoint(names := parameters.names_in(wrapper)):
-                self._undecided.discard(index)
                 idle.update(names)
+                if index not in self._accumulating:
+                    self._undecided.discard(index)
         return self.session.parameters_were_unused(unused, results, idle)
 
     def _results_written(self) -> None:
@@ -146,6 +147,10 @@ class FrontEnd:
         self._count_step()
 
     # What becomes of a result.
+
+    def _names_of(self, optimizer_indices: Iterable[int]) -> set[str]:
+        parameters = self.session.parameters
+        return {n for i in optimizer_indices for n in parameters.names_in(parameters.wrappers[i])}
 
     def _await_decisions(self) -> None:
         self._undecided = set(range(len(self.session.parameters.optimizers)))
@@ -203,9 +208,7 @@ class FrontEnd:
         reducer = self.session.reducer
         reducer.meter.charge("script" if reducer.has_result else "forward")
         self._undecided.discard(index)
-        parameters = self.session.parameters
-        others = (parameters.names_in(parameters.wrappers[other]) for other in self._undecided)
-        self.session.before_step(index, undecided={name for names in others for name in names})
+        self.session.before_step(index, undecided=self._names_of(self._undecided))
         self._updating.add(index)
         self._discards_in_a_row = 0
         self._is_reviewed = False

@@ -67,6 +67,4 @@ class OneStepStale(EveryStep):
         """
         was_anothers_turn = self._counter.steps > self._steps_at_result
         super().discard(names, restores=restores and was_anothers_turn)
-        if restores and was_anothers_turn:
-            dropped = set(self.parameters.all() if names is None else names)
-            self._unused = (self._unused - dropped) | (dropped & self._unused_before)
+        self._unused = set() if names is None else self._unused.difference(names)

@@ -13,7 +13,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from programs import rewrites
+from programs import rewrites, turns
 from programs.bad_runs import bad_runs, drained
 from programs.front_ends import FRONT_ENDS
 from programs.generator import LOSSLESS, PRESETS, programs
@@ -158,6 +158,16 @@ def test_a_run_that_goes_badly_resumes_exactly(ranks, search, staleness):
     # With staleness, the inf would arrive in a step that does not mend it.
     fixed = {"staleness": 1, "scales_loss": True} if staleness else {}
     search(bad_runs(PRESETS, interrupted=True, momentum="auto", **fixed), check, rounds=1)
+
+
+@with_and_without_staleness
+def test_optimizers_that_take_turns_get_their_own_gradients_and_no_others(ranks, search, staleness):
+    def check(program):
+        (first,), (second,) = ranks.run(program)
+        assert_same(first, second, "The replicas differ")
+        assert_same(first, turns.expected(program), "The players' own turns give otherwise", 2e-5)
+
+    search(turns.turns(ranks.front_end, PRESETS, staleness), check, rounds=2)
 
 
 def assert_equals_local_sgd(ranks, program, compared):

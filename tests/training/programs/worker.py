@@ -7,6 +7,14 @@ import traceback
 from multiprocessing.connection import Client
 from pathlib import Path
 
+from programs.turns import Turns, TurnsScript
+
+
+def script_for(front_end, program, rank, folder):
+    if isinstance(program, Turns):
+        return TurnsScript(program, rank, folder / "turns", getattr(front_end, "hvd", None))
+    return front_end.Script(program, rank, folder / "feedback")
+
 
 def main():
     front_end = importlib.import_module(sys.argv[1])
@@ -16,7 +24,7 @@ def main():
     with Client(str(folder / "socket")) as connection:
         while (program := connection.recv()) is not None:
             try:
-                outcome = front_end.Script(program, rank, folder / "feedback").run()
+                outcome = script_for(front_end, program, rank, folder).run()
             except Exception:
                 outcome = traceback.format_exc()
             gc.collect()  # no program may meet the optimizer of an earlier one
