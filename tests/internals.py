@@ -90,6 +90,11 @@ def set_timeout(handle, seconds):
     planner.config = dataclasses.replace(planner.config, timeout_s=seconds)
 
 
+def detach(exchange):
+    """Takes compression off the model, so that nothing reduces between the nodes."""
+    exchange._front_end.detach()
+
+
 def become_newcomer(handle, step):
     """Leaves this rank at `step` with no feedback, like a rank that has just joined."""
     _reducer(handle).settle()

@@ -24,35 +24,35 @@ from hvd_sparse.devices import device_of
 class Residuals:
     """Holds what a rank has not yet sent, and its method's state.
 
-    They lie inside the exchanges that use them, and here while there are none. Nothing else
-    clears them, carries them over to other exchanges, or hands them out to be saved.
+    They lie inside the buckets that use them, and here while there are none. Nothing else
+    clears them, carries them over to other buckets, or hands them out to be saved.
     """
 
     def __init__(self) -> None:
-        self.exchanges: list[Bucket] = []
+        self.buckets: list[Bucket] = []
         self._stored: Feedback = {}
         self._scalers: dict[object, dict[torch.device, Callable[[Tensor], None]]] = {}
 
     def pieces(self) -> Feedback:
-        """Views, which an exchange in flight may be writing to."""
-        return merged(self._stored, *(exchange.state_dict() for exchange in self.exchanges))
+        """Views, which a bucket in flight may be writing to."""
+        return merged(self._stored, *(bucket.state_dict() for bucket in self.buckets))
 
     def replace(self, feedback: Feedback) -> None:
-        """Lets go of the exchanges, which may be in flight. The next ones take `feedback` over."""
-        self.exchanges = []
+        """Lets go of the buckets, which may be in flight. The next ones take `feedback` over."""
+        self.buckets = []
         self._stored = feedback
         self._scalers = {}
 
     def move_into(self, build: Callable[[], list[Bucket]]) -> None:
-        """Carries everything over to new exchanges. If they cannot be built, nothing is lost.
+        """Carries everything over to new buckets. If they cannot be built, nothing is lost.
 
         The feedback of a tensor that none of them holds is dropped: it must not drain later.
         """
         self.replace(self.pieces())
-        exchanges = build()
-        for exchange in exchanges:
-            exchange.load_state_dict(self._stored)
-        self.exchanges = exchanges
+        buckets = build()
+        for bucket in buckets:
+            bucket.load_state_dict(self._stored)
+        self.buckets = buckets
         self._stored = {}
 
     def add(self, values: Mapping[str, Tensor]) -> None:
@@ -67,16 +67,16 @@ class Residuals:
         """Adds pieces of any layout, which the caller must not use again."""
         if feedback:
             self._scalers = {}
-        if not self.exchanges:
+        if not self.buckets:
             self._stored = merged(self._stored, feedback)
-        for exchange in self.exchanges:
-            if not feedback.keys().isdisjoint(exchange.names):
-                exchange.add_state(feedback)
+        for bucket in self.buckets:
+            if not feedback.keys().isdisjoint(bucket.names):
+                bucket.add_state(feedback)
 
     def clear(self) -> None:
         self._stored = {}
-        for exchange in self.exchanges:
-            exchange.clear()
+        for bucket in self.buckets:
+            bucket.clear()
 
     def scale(self, factors: Mapping[str, float]) -> None:
         """Multiplies, tensor by tensor, all that is made of gradients, which a basis is not."""
@@ -97,7 +97,7 @@ class Residuals:
                 for piece in held[name]:
                     by_device[piece.values.device].append((piece.values, places[name]))
             scalers = {where: scaler_on(device_of(where), own) for where, own in by_device.items()}
-            if self.exchanges and not with_roles(held, CARRIED_OVER):  # the others stay in place
+            if self.buckets and not with_roles(held, CARRIED_OVER):  # the others stay in place
                 self._scalers[names] = scalers
         for where, scale in scalers.items():
             scale(factors.view(-1).to(where))

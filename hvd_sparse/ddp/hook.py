@@ -90,7 +90,7 @@ class DdpFrontEnd(FrontEnd):
         self._model = weakref.proxy(model)  # which holds this object where no collector can see it
         self._names = {id(weight): name for name, weight in parameters.all().items()}
         self._views = _BucketViews({}, {})  # its templates are all that DDP has ever handed over
-        self._arrived: dict[str, object] = {}  # since the last reduction
+        self._computed: dict[str, object] = {}  # since the last reduction
         self._promised: list[tuple[torch.futures.Future[Tensor], Tensor | str]] = []
         self._is_present = True
         # Gradients may be launched ahead of DDP's bucket, but not where ranks use different
@@ -127,8 +127,8 @@ class DdpFrontEnd(FrontEnd):
     def _on_gradient(self, name: str) -> None:
         with self.session.lock:
             meter = self.session.reducer.meter
-            meter.charge(*(("backward", name) if self._arrived else ("forward",)))
-            self._arrived[name] = None
+            meter.charge(*(("backward", name) if self._computed else ("forward",)))
+            self._computed[name] = None
             # Once DDP has called, this pass is known to reduce. A static graph may add to a
             # gradient twice, and a later hook of the script's may change it.
             if self._promised and self._runs_ahead and not self._model.static_graph:
@@ -147,14 +147,14 @@ class DdpFrontEnd(FrontEnd):
         self._is_present = is_in_backward or not self._model._join_config.enable
         self._review_last_result()
         self._views = _BucketViews(self._views.templates, {})
-        self._views.order = self._arrived
+        self._views.order = self._computed
         self.session.backward_begins(self._views, is_present=self._is_present)
         if self._is_present:
             self.session.reducer.announce()
 
     def _finish_backward(self) -> None:
         views, model = self._views, self._model
-        arrived, self._arrived = self._arrived, {}
+        computed, self._computed = self._computed, {}
         promised, self._promised = self._promised, []
         is_by_present = not getattr(model, "_divide_by_initial_world_size", True)
         self._reduce(is_present=self._is_present, divides_by_present=is_by_present)
@@ -164,7 +164,7 @@ class DdpFrontEnd(FrontEnd):
             self._skip_step()
             return
         finds_unused = model.find_unused_parameters and not model.static_graph
-        idle = views.templates.keys() - arrived.keys() if finds_unused else set()
+        idle = views.templates.keys() - computed.keys() if finds_unused else set()
         before = {name: _snapshot(views.templates[name]) for name in idle}
 
         def after_copies() -> None:

@@ -102,8 +102,8 @@ class Guard:
     def residual_was_scaled(self, name: str, factor: float) -> None:
         self._inflation[name] = max(self._inflation.get(name, 1) * factor, 1)
 
-    def measure(self, exchange: Bucket, gradients: list[Tensor], step: int) -> None:
-        """Takes the norms before the exchange starts, without waiting for the device."""
+    def measure(self, bucket: Bucket, gradients: list[Tensor], step: int) -> None:
+        """Takes the norms before the bucket starts, without waiting for the device."""
         if self._has_warned or not self._specs:
             return
         if step == self._judged_step:  # GradScaler has skipped it
@@ -112,13 +112,13 @@ class Guard:
         self.has_measured = True
         held = [
             (name, piece)
-            for name, pieces in exchange.state_dict().items()
+            for name, pieces in bucket.state_dict().items()
             for piece in pieces
             if piece.is_unsent and name in self._specs
         ]
         labels = [(name, self._ranks if p.role == OWNER else self._neighbours) for name, p in held]
         norms = _norms([*(piece.values for _, piece in held), *gradients])
-        device = device_of(exchange.device)
+        device = device_of(bucket.device)
         self._unread[device, device.stream()] += zip_longest(labels, norms)
 
     def send_to_host(self) -> None:

@@ -110,19 +110,19 @@ class Meter:
         return self.charging(stage, self._labels.get(bucket.names[0], ""))
 
     def describe(
-        self, exchanges: Sequence[Bucket], config: Config, ranks: int, link: Link | None
+        self, buckets: Sequence[Bucket], config: Config, ranks: int, link: Link | None
     ) -> None:
         """Takes buckets that have just been built."""
-        self._methods = tuple(map(_method_of, exchanges))
-        self._labels = {bucket.names[0]: f"bucket {i}" for i, bucket in enumerate(exchanges)}
+        self._methods = tuple(map(_method_of, buckets))
+        self._labels = {bucket.names[0]: f"bucket {i}" for i, bucket in enumerate(buckets)}
         if self._trace is not None:
             buckets = [
                 {
                     "method": method,
-                    "bytes": exchange.network_bytes,
-                    "tensors": {entry.name: entry.values for entry in exchange.entries},
+                    "bytes": bucket.network_bytes,
+                    "tensors": {entry.name: entry.values for entry in bucket.entries},
                 }
-                for method, exchange in zip(self._methods, exchanges, strict=True)
+                for method, bucket in zip(self._methods, buckets, strict=True)
             ]
             facts = {"compression": str(config.rules), "warmup_steps": config.warmup_steps}
             facts |= config.labels
@@ -135,22 +135,22 @@ class Meter:
             self._first_wait = self._now
             self._backward_end = device.mark()
 
-    def wait_for(self, exchange: Bucket, waiter: Waiter) -> None:
-        with self.stage("wait", exchange):
-            waiter.wait(exchange.work, exchange.names)
+    def wait_for(self, bucket: Bucket, waiter: Waiter) -> None:
+        with self.stage("wait", bucket):
+            waiter.wait(bucket.work, bucket.names)
 
-    def wait_for_devices(self, exchanges: Sequence[Bucket], waiter: Waiter) -> None:
+    def wait_for_devices(self, buckets: Sequence[Bucket], waiter: Waiter) -> None:
         """Once all are written or set aside. Only then can a device tell when they arrived."""
-        for device, names in {device_of(e.device): e.names for e in exchanges}.items():
+        for device, names in {device_of(e.device): e.names for e in buckets}.items():
             if device.is_async:
                 with self.charging("wait", "device"):
                     waiter.for_device(device, names)
-        self.note_transits(exchanges)
+        self.note_transits(buckets)
 
-    def note_transits(self, exchanges: Sequence[Bucket]) -> None:
-        for exchange in exchanges:
-            label = self._labels.get(exchange.names[0], "")
-            self._transits += [(label, transit) for transit in exchange.transits()]
+    def note_transits(self, buckets: Sequence[Bucket]) -> None:
+        for bucket in buckets:
+            label = self._labels.get(bucket.names[0], "")
+            self._transits += [(label, transit) for transit in bucket.transits()]
 
     def reduced(self, bytes_sent: int, dense_bytes: int, collectives: int) -> Sample:
         """Closes a reduction, and returns the times since the one before."""
@@ -231,8 +231,8 @@ def _covered_seconds(transits: Iterable[Transit]) -> float:
     return total
 
 
-def _method_of(exchange: Bucket) -> str:
+def _method_of(bucket: Bucket) -> str:
     """Small tensors ride along, in whatever form."""
-    lossy = [entry for entry in exchange.entries if not entry.spec.lossless]
+    lossy = [entry for entry in bucket.entries if not entry.spec.lossless]
     large = [entry for entry in lossy if entry.values >= SMALLEST_COMPRESSED]
     return " + ".join(dict.fromkeys(str(entry.spec) for entry in large or lossy)) or "none"

@@ -209,12 +209,12 @@ class CompressedAllreduce:
 
     def _bucket_for(self, transport: Transport, like: Tensor) -> Bucket:
         entries = [Entry(self._name, like.numel(), self._spec.at_step(self._step))]
-        if [bucket.entries for bucket in self._residuals.exchanges] != [entries]:
+        if [bucket.entries for bucket in self._residuals.buckets] != [entries]:
             where = [like.shape], self._nodes, like.device
             self._residuals.move_into(
                 lambda: [make_bucket(transport, self._label, entries, *where)]
             )
-        return self._residuals.exchanges[0]
+        return self._residuals.buckets[0]
 
     def _introduction(self, transport: Transport, tensor: Tensor) -> Any:
         terms = {

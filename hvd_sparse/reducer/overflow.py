@@ -22,8 +22,8 @@ from hvd_sparse.transport.work import Work
 class Overflow:
     """The buckets of one step whose results are not complete yet."""
 
-    def __init__(self, exchanges: Iterable[Bucket], *, will_be_skipped: bool) -> None:
-        self._exchanges = deque(exchanges)
+    def __init__(self, buckets: Iterable[Bucket], *, will_be_skipped: bool) -> None:
+        self._buckets = deque(buckets)
         self._will_be_skipped = will_be_skipped
         self._sum: Work[Tensor] | None = None
 
@@ -31,29 +31,29 @@ class Overflow:
         self, waiter: Waiter, meter: Meter, result_of: Callable[[str], Tensor], scale: float
     ) -> None:
         """Needs every rank, and waits. After Ctrl-C or a timeout, another call goes on."""
-        while self._exchanges:
-            exchange = self._exchanges[0]
-            lossy = {name: size for name, size, spec in exchange.entries if not spec.lossless}
+        while self._buckets:
+            bucket = self._buckets[0]
+            lossy = {name: size for name, size, spec in bucket.entries if not spec.lossless}
             if self._will_be_skipped:
                 for name in lossy:
                     result_of(name).fill_(math.nan)
             elif lossy:
                 with meter.charging("wait", "allreduce"):
-                    unsent = self._sum_unsent(waiter, exchange, lossy, scale)
+                    unsent = self._sum_unsent(waiter, bucket, lossy, scale)
                 meter.add_traffic(ring_bytes(unsent.nbytes, waiter.transport.size), 1)
                 for name, values in zip(lossy, unsent.split(list(lossy.values())), strict=True):
                     result = result_of(name)
                     result.add_(values.view(result.shape))
-            self._exchanges.popleft().clear()
+            self._buckets.popleft().clear()
             self._sum = None
 
     def _sum_unsent(
-        self, waiter: Waiter, exchange: Bucket, sizes: dict[str, int], scale: float
+        self, waiter: Waiter, bucket: Bucket, sizes: dict[str, int], scale: float
     ) -> Tensor:
         """One bucket at a time, which bounds the memory."""
         if self._sum is None:
-            held = exchange.state_dict()
-            own = [add_up(held.get(name, ()), n, exchange.device) for name, n in sizes.items()]
-            label = f"{exchange.label}.unsent"
+            held = bucket.state_dict()
+            own = [add_up(held.get(name, ()), n, bucket.device) for name, n in sizes.items()]
+            label = f"{bucket.label}.unsent"
             self._sum = waiter.transport.allreduce(label, torch.cat(own), 1.0, scale)
         return waiter.wait(self._sum, list(sizes), "allreduce")

@@ -18,7 +18,7 @@ from hvd_sparse.transport.base import Transport
 from hvd_sparse.transport.tcp import TcpTransport
 from hvd_sparse.transport.wait import Waiter
 
-# Nothing hides the last bucket's exchange, so buckets shrink towards the backward pass's end.
+# Nothing hides the last bucket's allreduce, so buckets shrink towards the backward pass's end.
 LAST_BUCKET_VALUES = 2**18
 BUCKET_VALUES = 2**21
 # In a small model, the last one is this part of it, unless that is not worth a collective.

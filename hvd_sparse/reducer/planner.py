@@ -258,7 +258,7 @@ class Planner:
             )
         config = self.config
         specs = config.specs_at(step)
-        if self._built is self._residuals.exchanges and self._built_specs == specs:
+        if self._built is self._residuals.buckets and self._built_specs == specs:
             return self._built
 
         buckets = [[self._entry(name, templates[name]) for name in names] for names in plan.buckets]
@@ -285,7 +285,7 @@ class Planner:
 
         self._built = None
         self._residuals.move_into(lambda: [build(*bucket) for bucket in enumerate(buckets)])
-        self._built = self._residuals.exchanges
+        self._built = self._residuals.buckets
         self._built_specs = specs
         if not transport.is_within_node:
             self._meter.describe(self._built, config, transport.size, plan.link)

@@ -45,7 +45,7 @@ def open_trace(transport: Transport | None) -> "Trace | None":
 
 
 class Trace:
-    """Collects one engine's events, and appends them to its file after each step."""
+    """Collects one reducer's events, and appends them to its file after each step."""
 
     def __init__(self, path: Path, transport: Transport, optimizer: int) -> None:
         rank = transport.ranks[transport.rank]

@@ -40,7 +40,7 @@ from hvd_sparse.transport.work import shielded
 MOST_REPAIRS_IN_A_ROW = 3
 JOIN_REFUSAL = (
     "does not work with local_steps: a rank that has joined takes no steps, so it would miss the"
-    " exchanges. Give every rank as many batches, as DistributedSampler does, and leave it out."
+    " syncs. Give every rank as many batches, as DistributedSampler does, and leave it out."
 )
 SKIPPING_ADVICE = (
     "With local_steps, all nodes must call step() equally often. To skip a batch on one node, call"

@@ -310,6 +310,11 @@ class Rivals(lightning.LightningModule):
 
 
 def case_lightning_loses_nothing_with_optimizers_that_take_turns():
+    take_turns(staleness=0)
+    take_turns(staleness=1)
+
+
+def take_turns(**options):
     def drain(trainer, _):
         if trainer.current_epoch == 2:
             assert callback.stats().residual_norm > 0
@@ -321,14 +326,12 @@ def case_lightning_loses_nothing_with_optimizers_that_take_turns():
         "gradient_clip_val": None,
         "max_epochs": 4,
     }
-    callback = CompressionCallback("sign", warmup_steps=0, momentum="keep", timeout=60)
+    callback = CompressionCallback("sign", warmup_steps=0, momentum="keep", timeout=60, **options)
     trainer = make_trainer(callback, LambdaCallback(on_train_epoch_start=drain), **settings)
     module = fitted(trainer, Rivals())
     ranks.assert_identical(module.parameters())
     assert_delivered(module.first, range(4))
     assert_delivered(module.second, range(4))
-    with pytest.raises(ValueError, match="Use staleness=0, or one optimizer"):
-        fitted(make_trainer(CompressionCallback(staleness=1), **settings), Rivals())
 
 
 def case_lightning_refusals():

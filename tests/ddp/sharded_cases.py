@@ -177,6 +177,37 @@ def case_a_resume_with_feedback_is_exact():
     assert ranks.digest(forgetful.shards()) != ranks.digest(first.shards())
 
 
+def case_local_steps_are_local_sgd():
+    """Each node trains a sharded model by itself, and every third step they are averaged."""
+    job, by_hand = Job("none", local_steps=3, momentum="keep"), Job("none")
+    internals.detach(by_hand.exchange)
+    for steps in (range(3), range(3, 6), [6]):
+        job.train(steps), by_hand.train(steps)
+        assert job.exchange.flush() == (len(steps) == 1)
+        with torch.no_grad():
+            for weight in by_hand.model.parameters():
+                dist.all_reduce(shard := weight.to_local(), group=across())
+                shard /= 2
+        assert_close(job, by_hand)
+        ranks.assert_identical(job.shards(), across())
+
+
+def case_local_steps_resume_exactly_between_two_syncs():
+    folder = Path(os.environ["TEST_FOLDER"], "local")
+    first, resumed = (Job("balanced", adam, local_steps=3) for _ in range(2))
+    first.train(range(4)).exchange.save_feedback(folder)
+    resumed.exchange.load_feedback(folder)
+    assert_close(resumed.train(range(4, 8)), first.train(range(4, 8)), 0)
+
+
+def case_an_evaluation_after_a_flush_sees_the_synced_weights():
+    job = Job("safe", local_steps=3).train(range(2))
+    with torch.no_grad():
+        job.model(noise((2, WIDTH), 0, rank=0))  # FSDP keeps the root's parameters gathered
+        assert job.exchange.flush()
+        ranks.assert_identical([job.model(noise((2, WIDTH), 0, rank=0))])
+
+
 def case_a_dropped_result_never_reaches_the_weights():
     job = Job("sign", momentum="keep")
     loss_of(job.model, 9).backward()

@@ -6,12 +6,10 @@ import torch
 from training import (
     SPEC,
     STEPS,
-    all_warnings,
     assert_equal,
     batch,
     by_hand,
     check,
-    count_warnings,
     loop,
     loss_of,
     mlp,
@@ -22,8 +20,6 @@ from training import (
 )
 
 import hvd_sparse.torch as hvd
-
-DISCARD_WARNING = "Use quant:4"
 
 
 def two_halves():
@@ -65,15 +61,9 @@ def train_gan(wrap, spec, *, freezes=False):
     return model
 
 
-def case_gan_warns_once_of_discards():
-    with all_warnings() as caught:
-        model = train_gan(ours, SPEC)
-    assert len(caught) == count_warnings(caught, DISCARD_WARNING) == 1
-    assert_equal(model, train_gan(by_hand, SPEC))
-
-
-def case_gan_with_quant_is_quiet():
-    assert_equal(train_gan(ours, "quant:4"), train_gan(by_hand, "quant:4"))
+def case_a_critic_keeps_what_its_own_turns_left_unsent():
+    for spec in (SPEC, "quant:4"):
+        assert_equal(train_gan(ours, spec), train_gan(by_hand, spec))
 
 
 def case_gan_that_freezes_its_critic_keeps_the_feedback():
@@ -109,7 +99,7 @@ def case_discarded_gradients_never_reach_the_weights():
         assert_equal(model, seeded())
 
 
-def case_rare_discards_are_quiet():
+def case_rare_discards_are_rolled_back():
     def train(model, optimizer):
         for first in range(0, 12, 3):
             loop(model, optimizer, range(first, first + 3))

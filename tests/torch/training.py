@@ -68,11 +68,13 @@ class ByHand:
 
     dense = False  # goes through Horovod, and leaves the residuals alone
     warming_up = False  # goes through the bare op, uncompressed
-    skips = unapplied = False
+    skips = unapplied = has_discarded = False
+    applied = latest = ()  # the inputs that the ops have had, as pairs with their parameters
 
     def synchronize(self):
         if self.unapplied:
-            self.ops.clear()
+            self.roll_back()
+        self.latest = ()
         parameters = [p for group in self.param_groups for p in group["params"] if p.requires_grad]
         self.ops = {p: self.ops.get(p) or self.new_op(p) for p in parameters}
         waits = [self.start(p) for p in parameters]
@@ -80,7 +82,17 @@ class ByHand:
             parameter.grad = torch.empty_like(parameter).copy_(wait())
         if not all(p.grad.isfinite().all() for p in parameters):
             self.ops.clear()
+            self.applied, self.latest = (), None
         self.unapplied = True
+
+    def roll_back(self):
+        """New ops get the applied inputs again. The first discard drops those too."""
+        self.ops.clear()
+        self.applied = self.applied if self.has_discarded else ()
+        self.has_discarded |= self.latest is not None
+        for parameter, gradient in self.applied:
+            self.ops[parameter] = self.ops.get(parameter) or self.new_op(parameter)
+            self.ops[parameter].start(gradient).wait()
 
     def name_of(self, parameter):
         return f"by_hand.{self.numbers.setdefault(parameter, len(self.numbers))}"
@@ -97,6 +109,7 @@ class ByHand:
             exact = hvd_sparse.CompressedAllreduce("none", name=name, **self.options)
             return exact.start(gradient).wait
         if not self.dense:
+            self.latest += ((parameter, gradient.detach().clone()),)
             return self.ops[parameter].start(gradient).wait
         handle = hvd.allreduce_async(gradient, name=self.name_of(parameter), **self.options)
         return functools.partial(hvd.synchronize, handle)
@@ -110,7 +123,8 @@ class ByHand:
     def step(self, *args, **kwargs):
         if not self.skips:
             self.synchronize()
-        self.unapplied = False
+        self.applied += self.latest or ()
+        self.unapplied, self.latest = False, ()
         return super().step(*args, **kwargs)
 
 
