@@ -19,7 +19,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from hvd_sparse.allreduce.chunked import Transit
+from hvd_sparse.allreduce.bucket import Transit
 from hvd_sparse.environment import read_variable
 from hvd_sparse.reducer.stages import LIMIT_EVENT, TRACE_FORMAT, TRACE_VARIABLE, TRACE_VERSION
 from hvd_sparse.transport.base import Transport
@@ -45,7 +45,7 @@ def open_trace(transport: Transport | None) -> "Trace | None":
 
 
 class Trace:
-    """Collects one engine's events, and appends them to its file after each step."""
+    """Collects one reducer's events, and appends them to its file after each step."""
 
     def __init__(self, path: Path, transport: Transport, optimizer: int) -> None:
         rank = transport.ranks[transport.rank]

@@ -13,7 +13,7 @@ from torch import Tensor
 from hvd_sparse.checkpoint.feedback_files import LOCAL_STEPS
 from hvd_sparse.checkpoint.saving import Extras, Saved
 from hvd_sparse.codecs import Spec
-from hvd_sparse.reducer.reducer import Reducer, Result
+from hvd_sparse.reducer.reducer import Reducer, StepResult
 from hvd_sparse.reducer.rules import Rules
 from hvd_sparse.sync import notices
 from hvd_sparse.sync.momentum import Momentum
@@ -53,7 +53,7 @@ class EveryStep:
     def before_reduction(self) -> None:
         """Settles which ranks the gradients reach. It may be called several times."""
 
-    def after_reduction(self, result: Result) -> None:
+    def after_reduction(self, result: StepResult) -> None:
         self._unused = set()
         self._follow_plan(is_due=result.is_compressed)
 
@@ -72,9 +72,9 @@ class EveryStep:
             self.reducer.add_residuals(results)
         return set()
 
-    def discard(self, names: Collection[str] | None) -> None:
+    def discard(self, names: Collection[str] | None, *, restores: bool) -> None:
         """The script has dropped the latest result, of these parameters or of all."""
-        self.reducer.rollback(names)
+        self.reducer.rollback(names, restores=restores)
 
     def flush(self, gradients: Gradients) -> Flushed:
         """Puts a deferred result into `.grad`."""
@@ -86,7 +86,8 @@ class EveryStep:
                 "flush() was called after backward(). Call it after step(), and before the next"
                 " backward()."
             )
-        self.discard(None)
+        if reducer.has_result:
+            self.discard(None, restores=True)
         if reducer.flush(gradients) is None:
             return Flushed.NOTHING
         # The methods are not read from the plan, which a job that has just resumed lacks.

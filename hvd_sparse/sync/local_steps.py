@@ -20,10 +20,9 @@ from hvd_sparse.checkpoint.feedback_files import LOCAL_STEPS
 from hvd_sparse.checkpoint.saving import Extras, Saved
 from hvd_sparse.codecs import Spec, Uncompressed
 from hvd_sparse.errors import StallError
-from hvd_sparse.reducer.link import Survey
 from hvd_sparse.reducer.metrics import ring_bytes
 from hvd_sparse.reducer.planner import Position
-from hvd_sparse.reducer.reducer import Reducer, Result
+from hvd_sparse.reducer.reducer import Reducer, StepResult
 from hvd_sparse.reducer.tensors import Tensors
 from hvd_sparse.sync import node_state, snapshots
 from hvd_sparse.sync.every_step import EveryStep, Flushed
@@ -32,16 +31,16 @@ from hvd_sparse.sync.momentum import family_of
 from hvd_sparse.sync.options import Options
 from hvd_sparse.sync.outer_optimizer import METADATA, OuterOptimizer
 from hvd_sparse.sync.parameters import Gradients, Parameters, local_part, version_of
-from hvd_sparse.transport import c10d, handshake
+from hvd_sparse.transport import handshake
 from hvd_sparse.transport.base import Transport
 from hvd_sparse.transport.diagnose import list_names
 from hvd_sparse.transport.node import connect_node
-from hvd_sparse.transport.wait import shielded
+from hvd_sparse.transport.work import shielded
 
 MOST_REPAIRS_IN_A_ROW = 3
 JOIN_REFUSAL = (
     "does not work with local_steps: a rank that has joined takes no steps, so it would miss the"
-    " exchanges. Give every rank as many batches, as DistributedSampler does, and leave it out."
+    " syncs. Give every rank as many batches, as DistributedSampler does, and leave it out."
 )
 SKIPPING_ADVICE = (
     "With local_steps, all nodes must call step() equally often. To skip a batch on one node, call"
@@ -101,7 +100,7 @@ class LocalSteps(EveryStep):
     def before_reduction(self) -> None:
         self._meet()
 
-    def after_reduction(self, result: Result) -> None:
+    def after_reduction(self, result: StepResult) -> None:
         """The recipe does not depend on the gradients' reduction."""
 
     def before_step(self) -> None:
@@ -176,8 +175,8 @@ class LocalSteps(EveryStep):
         """The parameters must already be those that belong to this state."""
         super().load_state_dict(state)
         self.compressing.load_state_dict(state["pseudo_gradients"])
-        if self._scope is _Scope.NODE:
-            c10d.hang_up(self.reducer.transport)  # a rank of this node may have missed a failure
+        if self._scope is _Scope.NODE and self.reducer.transport is not None:
+            self.reducer.transport.hang_up()  # a rank of this node may have missed a failure
         self.set_transport(self.compressing.transport)
         self._go_to(state["outer"], state["interval"])
 
@@ -256,8 +255,8 @@ class LocalSteps(EveryStep):
             fresh.take(active)
             self._nodes = self.compressing.agree(Tensors(fresh.templates(), {})).nodes
             waiter = self.compressing.waiter()
-            handshake.agree(waiter, "the optimizer", {"warmup_steps": str(warmup_steps)})
-            everyones = handshake.gather_json(waiter, "hvd_sparse.meeting", own, "agreement")
+            terms = {"warmup_steps": str(warmup_steps)}
+            everyones = handshake.agree(waiter, "the optimizer", terms, own)
         steps, progresses, checksums = zip(*everyones, strict=True)
         if not self._outer.weights or any(theirs != progress for theirs in progresses):
             self._outer, self._interval = fresh, _Interval()
@@ -275,9 +274,7 @@ class LocalSteps(EveryStep):
         plan, waiter = self.compressing.plan, self.compressing.waiter()
         assert plan is not None
         has_nccl = waiter.transport.has_nccl and plan.device.is_async
-        node = connect_node(waiter, self._nodes, has_nccl=has_nccl)
-        node.survey = Survey(None, None)
-        self.reducer.set_transport(node)
+        self.reducer.set_transport(connect_node(waiter, self._nodes, has_nccl=has_nccl))
         self._scope = _Scope.NODE
         self._note_versions()
 
@@ -433,9 +430,9 @@ class LocalSteps(EveryStep):
             for index, n in enumerate(names)
         ]
         for name, work in zip(names, sums, strict=True):
-            weights[name].copy_(waiter.result(work, [name], "allreduce")).div_(transport.size)
+            weights[name].copy_(waiter.wait(work, [name], "allreduce")).div_(transport.size)
             self._outer.momenta.pop(name, None)
-        self.compressing.clear_residuals(names)
+        self.compressing.rollback(names, restores=False)
         size = sum(weights[name].nbytes for name in names)
         self.compressing.meter.add_traffic(ring_bytes(size, transport.size), len(names) + 1)
         is_costly = 100 * size > sum(weight.nbytes for weight in weights.values())

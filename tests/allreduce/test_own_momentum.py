@@ -4,7 +4,8 @@ import math
 
 import pytest
 import torch
-from inprocess import ENGINES, Ranks, make_inputs, same_bits
+from inprocess import ENGINES, Ranks
+from inputs import make_inputs, same_bits
 
 from hvd_sparse import CompressedAllreduce, parse_spec
 from hvd_sparse.allreduce.chunked import ChunkedBucket
@@ -92,11 +93,11 @@ def test_a_residual_from_another_layout_stays_out_of_the_momentum(native, spec):
         ChunkedBucket(transport, "x", entries, [[0]], unsent.device),
         torch.empty(LENGTH),
     )
-    exchange.adopt({"x": [Piece(OWNER, 0, unsent)]})
+    exchange.add_state({"x": [Piece(OWNER, 0, unsent)]})
     exchange.start([torch.zeros(LENGTH)], 0)
-    exchange.wait(Waiter(transport, 20, 0))
+    Waiter(transport, 20, 0).wait(exchange.work, exchange.names)
     exchange.write([output], 1.0)
-    pieces = exchange.feedback()["x"]
+    pieces = exchange.state_dict()["x"]
     assert torch.equal(output + add_up(pieces, LENGTH, unsent.device), unsent)
     assert [bool(piece.values.any()) for piece in pieces if piece.role == MOMENTUM] == [False]
 

@@ -5,7 +5,8 @@ from unittest import mock
 
 import pytest
 import torch
-from inprocess import DTYPES, ISAS, KINDS, same_bits
+from inprocess import ISAS
+from inputs import DTYPES, KINDS, same_bits
 from torch.utils.dlpack import to_dlpack
 
 from hvd_sparse import _native
@@ -35,7 +36,7 @@ def make_batch(shape, rank, *, is_native):
 
 
 def residuals(batch):
-    return torch.stack([pieces[0].values for pieces in batch.feedback().values()])
+    return torch.stack([pieces[0].values for pieces in batch.state_dict().values()])
 
 
 @pytest.mark.usefixtures("isa")

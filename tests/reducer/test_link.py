@@ -10,7 +10,8 @@ import launch
 import pytest
 import saves
 import torch
-from threads import SHAPES, Rank, assert_close, assert_same, on_ranks, replicas, slope, target
+from inprocess import on_ranks
+from small_training import SHAPES, Rank, assert_close, assert_same, replicas, slope, target
 
 from hvd_sparse import DisagreementError, parse_spec
 from hvd_sparse.allreduce.splits import Entry
@@ -18,7 +19,7 @@ from hvd_sparse.reducer import buckets, link
 from hvd_sparse.reducer.autotune import LevelSearch
 from hvd_sparse.reducer.link import Link
 from hvd_sparse.reducer.metrics import Sample
-from hvd_sparse.transport import mesh
+from hvd_sparse.transport import tcp_connections
 
 LONG, NARROW = "40ms,100mbit", "40ms,10kbit"
 FOUR = {"hosts": "abcd"}
@@ -111,7 +112,10 @@ def test_dgc_keeps_its_owners_since_each_of_its_ranks_is_a_node(pin):
 def test_without_a_mesh_a_long_link_works_and_says_what_it_costs(pin, caplog):
     pin(LONG)
     expected = train(3)
-    with mock.patch.object(mesh, "_call", return_value=None), caplog.at_level(logging.WARNING):
+    with (
+        mock.patch.object(tcp_connections, "_call", return_value=None),
+        caplog.at_level(logging.WARNING),
+    ):
         assert_same(train(3), expected)
     assert caplog.text.count("several round trips") == 1
 
