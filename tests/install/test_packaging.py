@@ -85,10 +85,11 @@ def install_and_use(requirement, project, build_python):
 
     elsewhere = {"env": {"PYTHONPATH": str(target)}, "cwd": project.parent}
     succeed(sys.executable, "-c", USE_THE_PACKAGE, target, **elsewhere)
-    assert "--source" in succeed(target / "bin/hvd-sparse", "install-horovod", "-h", **elsewhere)
+    command = sys.executable, target / "bin/hvd-sparse"  # The build's Python lacks what it imports.
+    assert "--source" in succeed(*command, "install-horovod", "-h", **elsewhere)
     assert (target / "hvd_sparse" / "py.typed").exists()
     assert shutil.which("ssh", path=target / "hvd_sparse/cluster/slurm_ssh")
-    succeed(target / "bin/hvd-sparse", "slurm", "scripts", **elsewhere)
+    succeed(*command, "slurm", "scripts", **elsewhere)
     for script in (CHECKOUT / "slurm").iterdir():
         assert (project.parent / "scripts" / script.name).read_bytes() == script.read_bytes()
 
