@@ -16,7 +16,10 @@ from hvd_sparse.transport.horovod import transport_of
 
 
 def init(comm: Any = None, process_sets: Any = None) -> None:
-    """Horovod's `init`. It raises if several tasks were launched, but each finds itself alone."""
+    """Start Horovod, with the arguments of Horovod's own `init`. Every rank must call it.
+
+    Raises RuntimeError if a launcher started several tasks, but each finds itself alone.
+    """
     checks = is_enabled(SWITCH) and not horovod_shutdown.is_usable() and _is_whole_world(comm)
     horovod_shutdown.init(comm, process_sets)
     if not checks or not hvd.is_initialized() or hvd.size() > 1:
@@ -39,13 +42,13 @@ def init(comm: Any = None, process_sets: Any = None) -> None:
 
 
 def should_stop() -> bool:
-    """Whether any rank has had SIGTERM or SIGUSR1. Every rank must call it, at the same steps.
+    """Tell whether any rank has had SIGTERM or SIGUSR1. Every rank must call it, at the same steps.
 
     From the first call on, these signals no longer end the process. Once true, it stays true.
     """
-    world = transport_of(hvd.global_process_set)
-    assert world is not None  # every rank is in that set
-    return stopping.should_stop(lambda: world, resolve_timeout(Default.DEFAULT))
+    transport = transport_of(hvd.global_process_set)
+    assert transport is not None  # Every rank is in that set.
+    return stopping.should_stop(lambda: transport, resolve_timeout(Default.DEFAULT))
 
 
 def _is_whole_world(comm: Any) -> bool:

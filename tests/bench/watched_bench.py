@@ -13,10 +13,12 @@ import psutil
 from hvd_sparse import cli
 from hvd_sparse.bench import methods
 from hvd_sparse.toolkit.trainer import Trainer
+from hvd_sparse.toolkit.workloads.tasks import TransformerTask
 
 RANK = psutil.Process()
 plain_distribute = methods.distribute
 plain_step = Trainer.step
+plain_held_out = TransformerTask.held_out
 names = {}
 
 
@@ -53,4 +55,5 @@ def step(trainer, *arguments):
 
 methods.distribute = distribute
 Trainer.step = step
+TransformerTask.held_out = lambda task: plain_held_out(task)[:2]  # A race would mostly evaluate.
 sys.exit(cli.main(sys.argv[2:]))

@@ -165,7 +165,7 @@ def test_the_installers_options_and_variables_reach_the_build(toolkit, tmp_path,
         return wheel
 
     # tests/install has the real build. These must leave this environment's Horovod alone.
-    stand_ins = dict.fromkeys(["horovod_sdist", "_install_wheel", "signal"], mock.DEFAULT)
+    stand_ins = dict.fromkeys(["horovod_sdist", "_install_wheel", "processes"], mock.DEFAULT)
     with mock.patch.multiple(installer, build_wheel=build_wheel, **stand_ins):
         for options in ([], [], ["--rebuild"], ["--without-nccl"]):
             assert cli.main(["install-horovod", "--without-mpi", *options]) == 0
