@@ -1,4 +1,4 @@
-"""Imports torch once, and forks a Python for each connection: fork_server.py LISTENER [MODULE...]
+"""Imports torch once, and forks a Python for each connection: fork_server.py LISTENER
 
 LISTENER is the descriptor of a Unix socket, and forked_python.py describes the requests. A child
 runs its program as `__main__`, and ends through the interpreter's real exit. The server and its
@@ -8,7 +8,6 @@ children end when its input closes.
 import contextlib
 import ctypes
 import gc
-import importlib
 import json
 import os
 import runpy
@@ -124,8 +123,6 @@ def run(first, *rest):
 
 
 if __name__ == "__main__":
-    for module in sys.argv[2:]:
-        importlib.import_module(module)
     torch.optim.SGD([torch.zeros(1)]).step()  # its first call imports as much again
     gc.freeze()  # or each child's last collection would copy all of torch's pages
     request, streams = serve(socket.socket(fileno=int(sys.argv[1])))

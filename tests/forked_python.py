@@ -28,6 +28,10 @@ def start_settings(environment):
     }
 
 
+def server_of(folder, rank):
+    return f"{folder}/{rank % SERVERS}"
+
+
 def request_fork(address, arguments, environment, streams, namespaces, **options):
     """Returns a connection that gives a line with the pid, and one with the exit status.
 
@@ -54,7 +58,7 @@ def main(folder, *arguments):
             os.execv(sys.executable, [sys.executable, *arguments])
     rank = next((int(os.environ[name]) for name in RANK_VARIABLES if name in os.environ), 0)
     namespaces = [f"/proc/{os.getpid()}/ns/{kind}" for kind in ("user", "net", "uts", "mnt")]
-    address = f"{folder}/{rank % SERVERS}"
+    address = server_of(folder, rank)
     # They take half a second. The tests of exits in tests/faults keep them.
     options = {"skips_torchs_destructors": True}
     connection = request_fork(

@@ -1,4 +1,7 @@
-"""Starts real ranks for tests, with a deadline, and leaves none behind."""
+"""The harness for real ranks. It starts them with a deadline, and leaves none behind.
+
+ranks.py runs many cases in one launch, and faults/scenarios.py runs ranks without a launcher.
+"""
 
 import atexit
 import contextlib
@@ -98,13 +101,13 @@ def environment():
     }
 
 
-def start_fork_server(address, *modules):
+def _start_fork_server(address):
     """Starts fork_server.py, which ends with this process at the latest."""
     with socket.socket(socket.AF_UNIX) as listener:
         listener.bind(str(address))
         listener.listen()
         return subprocess.Popen(
-            [sys.executable, "-u", TESTS / "fork_server.py", str(listener.fileno()), *modules],
+            [sys.executable, "-u", TESTS / "fork_server.py", str(listener.fileno())],
             stdin=subprocess.PIPE,
             pass_fds=[listener.fileno()],
             env=environment(),
@@ -122,8 +125,13 @@ def python():
     if not settings.exists():
         settings.write_text(json.dumps(forked_python.start_settings(environment())))
         for number in range(forked_python.SERVERS):
-            atexit.register(start_fork_server(folder / str(number)).stdin.close)
+            atexit.register(_start_fork_server(folder / str(number)).stdin.close)
     return (sys.executable, "-S", forked_python.__file__, str(folder))
+
+
+def fork_server(rank):
+    """The address of the server that forks this rank."""
+    return forked_python.server_of(python()[-1], rank)
 
 
 class Job:

@@ -1,14 +1,9 @@
 """Runs many cases in one launch of real ranks, and reports each as a test of its own.
 
-A module of cases defines functions named `case_*`, and ends with `ranks.main(globals())`:
+A module of cases defines functions named `case_*`, and ends with `ranks.main(globals())`. One line
+in a test file makes them tests:
 
-    @pytest.fixture(scope="module")
-    def results():
-        return ranks.run_cases("mpi", 2, some_cases)
-
-    @pytest.mark.parametrize("case", ranks.case_names(some_cases))
-    def test_some(results, case):
-        results.check(case)
+    test_on_two_ranks = ranks.as_tests("mpi", 2, some_cases)
 
 The ranks start Horovod, or under "torchrun" a Gloo process group. A case that fails, crashes or
 hangs leaves them out of step, so a new launch runs the cases after it.
@@ -16,7 +11,9 @@ hangs leaves them out of step, so a new launch runs the cases after it.
 
 import contextlib
 import faulthandler
+import functools
 import hashlib
+import itertools
 import os
 import signal
 import subprocess
@@ -45,6 +42,47 @@ def case_names(module):
 
 def _names(namespace):
     return [name.removeprefix("case_") for name in namespace if name.startswith("case_")]
+
+
+def include(namespace, *modules):
+    """Adds the modules' cases to `globals()`, so that they share its launch."""
+    for module in modules:
+        cases = {f"case_{name}": vars(module)[f"case_{name}"] for name in case_names(module)}
+        assert not cases.keys() & namespace.keys(), "one case would hide another"
+        namespace.update(cases)
+
+
+def variants(namespace, **choices):
+    """A decorator that adds a case for each combination of the choices, named after them."""
+
+    def add_cases(function):
+        for values in itertools.product(*choices.values()):
+            arguments = dict(zip(choices, values, strict=True))
+            label = ",".join(f"{key}={value}" for key, value in arguments.items())
+            namespace[f"case_{function.__name__}({label})"] = functools.partial(
+                function, **arguments
+            )
+        return function
+
+    return add_cases
+
+
+def as_tests(launcher, ranks, module, *, cases=(), **options):
+    """Returns a test for each case. They share a launch, which runs those that pytest selected.
+
+    The arguments are those of `run_cases`.
+    """
+    launches = []
+
+    @pytest.mark.parametrize("case", cases or case_names(module))
+    def test(case, request):
+        if not launches:
+            items = (item for item in request.session.items if item.function is test)
+            selected = [item.callspec.params["case"] for item in items]
+            launches.append(run_cases(launcher, ranks, module, cases=selected, **options))
+        launches[0].check(case)
+
+    return test
 
 
 @dataclass
@@ -119,7 +157,7 @@ def _watch(job, folder, timeout):
                 with contextlib.suppress(psutil.Error):
                     process.send_signal(SHOW_STACKS)
             break
-        time.sleep(0.1)
+        time.sleep(0.05)
     with contextlib.suppress(subprocess.TimeoutExpired):
         job.process.wait(GRACE_S)
 
@@ -145,21 +183,20 @@ def read_reports(folder):
 
 def main(namespace, init=None):
     """Runs the cases on this rank, until one fails on any rank."""
-    folder, *chosen = sys.argv[1:]
+    reports_folder, *chosen = sys.argv[1:]
+    folder("").mkdir(exist_ok=True)
     faulthandler.register(SHOW_STACKS)
     (init or _init)()
-    library = _horovod()
-    rank = library.rank() if library else dist.get_rank()
-    size = library.size() if library else dist.get_world_size()
-    Path(folder, STARTED).touch()
+    Path(reports_folder, STARTED).touch()
+    own, everyone = rank(), range(size())  # a case may leave the job
     for case in chosen or _names(namespace):
-        reports = [Path(folder, f"{case}.{peer}") for peer in range(size)]
+        reports = [Path(reports_folder, f"{case}.{peer}") for peer in everyone]
         try:
             namespace[f"case_{case}"]()
         except BaseException:
-            _publish(reports[rank], traceback.format_exc())
+            _publish(reports[own], traceback.format_exc())
             raise
-        _publish(reports[rank], "")
+        _publish(reports[own], "")
         # No rank runs ahead, so a crash belongs to the first case that is unfinished.
         for report in reports:
             while not report.exists():
@@ -168,6 +205,28 @@ def main(namespace, init=None):
                 sys.exit(1)
     if dist.is_initialized():
         dist.destroy_process_group()
+
+
+def rank():
+    """In a case, this rank's number, from Horovod if it has started and else from torch."""
+    return hvd.rank() if (hvd := _horovod()) else dist.get_rank()
+
+
+def size():
+    return hvd.size() if (hvd := _horovod()) else dist.get_world_size()
+
+
+def folder(name):
+    """In a case, a path that all ranks of this launch share. Nothing is there at first."""
+    return Path(sys.argv[1], ".shared", name)
+
+
+def gather(value):
+    """In a case, returns every rank's `value`."""
+    if hvd := _horovod():
+        return hvd.allgather_object(value, name="tests.gather")
+    dist.all_gather_object(everyones := [None] * size(), value)
+    return everyones
 
 
 def _init():

@@ -3,14 +3,12 @@
 import functools
 import itertools
 import math
-import os
-from pathlib import Path
 
 import ranks
 import torch
 import torch.distributed as dist
-from ddp_training import Slopes
 from either_front_end import EVERY_WAY, FRONT_ENDS, PRESETS, Run, sgd
+from front_ends import Slopes
 from torch import nn
 
 
@@ -95,9 +93,7 @@ def case_going_back_leaves_nothing_of_the_abandoned_steps():
     def recovered(way, spike, loads_optimizer, staleness):
         run = Run(*way, sgd, staleness=staleness).train(3)
         weights, state = run.copy_state()
-        run.train(2, spike=spike).exchange.save_feedback(
-            Path(os.environ["TEST_FOLDER"], "abandoned")
-        )
+        run.train(2, spike=spike).exchange.save_feedback(ranks.folder("abandoned"))
         run.module.load_state_dict(weights)
         if loads_optimizer:
             run.optimizer.load_state_dict(state)
@@ -128,7 +124,7 @@ def case_loaded_feedback_survives_going_back_in_either_order():
     for front_end, feedback_first in itertools.product(FRONT_ENDS, (False, True)):
         run = Run(front_end, "balanced").train(3)
         weights, state = run.copy_state()
-        run.exchange.save_feedback(folder := Path(os.environ["TEST_FOLDER"], "rollback"))
+        run.exchange.save_feedback(folder := ranks.folder("rollback"))
         run.train(2, spike=1e6).steps = 3
         loads = [
             functools.partial(run.module.load_state_dict, weights),
@@ -144,7 +140,7 @@ def case_writing_the_weights_is_not_always_going_back():
     def evaluate_an_average(run):
         weights, state = run.copy_state()
         run.module.load_state_dict({name: weight / 2 for name, weight in weights.items()})
-        run.exchange.save_feedback(Path(os.environ["TEST_FOLDER"], "average"))
+        run.exchange.save_feedback(ranks.folder("average"))
         run.module.load_state_dict(weights)
         run.optimizer.load_state_dict(state)
 
@@ -199,7 +195,7 @@ def case_a_scaler_of_another_model_is_not_followed():
         run.scaler = other.scaler
         run.train(1).scaler = torch.amp.GradScaler("cpu", enabled=False)
         for steps in (1, 2, 1):
-            run.exchange.save_feedback(folder := Path(os.environ["TEST_FOLDER"], "unscaled"))
+            run.exchange.save_feedback(folder := ranks.folder("unscaled"))
             run.exchange.load_feedback(folder)
             other.train(1), run.train(steps)
         assert run.digest() == Run(front_end, "balanced").train(5).digest()

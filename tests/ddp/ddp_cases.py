@@ -3,13 +3,13 @@
 import sys
 import warnings
 
+import front_end_cases
 import keyword_cases
 import launch_order_cases
 import ranks
 import wrapper_cases
 
-for _module in (wrapper_cases, keyword_cases, launch_order_cases):
-    globals().update({k: v for k, v in vars(_module).items() if k.startswith("case_")})
+ranks.include(globals(), wrapper_cases, keyword_cases, front_end_cases, launch_order_cases)
 
 
 def case_neither_horovod_nor_mpi_was_imported():

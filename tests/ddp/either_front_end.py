@@ -8,12 +8,9 @@ import itertools
 import ranks
 import torch
 import torch.distributed as dist
-from ddp_training import noise
+from front_ends import noise, wrap
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
-
-import hvd_sparse.torch as hvd
-from hvd_sparse.ddp import compress
 
 PRESETS = ("safe", "balanced", "extreme")
 FRONT_ENDS = ("ddp", "horovod")
@@ -41,12 +38,7 @@ class Run:
             self.compress(compression, **options)
 
     def compress(self, compression, **options):
-        options = {"compression": compression, "warmup_steps": 0, "timeout": 60, **options}
-        if self.front_end == "ddp":
-            self.exchange = compress(self.model, self.optimizer, **options)
-        else:
-            named = self.module.named_parameters()
-            self.exchange = hvd.DistributedOptimizer(self.optimizer, named, **options)
+        self.exchange = wrap(self, compression, **options)
 
     def train(self, steps, edit=lambda run: None, spike=1):
         is_horovods = self.front_end == "horovod"

@@ -10,7 +10,7 @@ import time
 
 import internals
 import torch.distributed as dist
-from ddp_training import Job
+from front_ends import Job
 
 TIMEOUT_S = 3
 FAULTS = {

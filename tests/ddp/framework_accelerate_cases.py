@@ -4,8 +4,8 @@ import pytest
 import ranks
 import torch
 from accelerate import Accelerator
-from ddp_training import loss_of, mlp, sgd
 from framework_checks import assert_close, assert_wire_agrees
+from front_ends import loss_of, mlp, sgd
 from tcp_counters import bytes_sent_by
 
 from hvd_sparse.ddp import compress

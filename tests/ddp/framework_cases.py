@@ -16,8 +16,9 @@ from framework_checks import assert_same
 from hvd_sparse.ddp.lightning import CompressionCallback
 from hvd_sparse.ddp.transformers import compress
 
-for _module in (framework_accelerate_cases, framework_trainer_cases, framework_lightning_cases):
-    globals().update({k: v for k, v in vars(_module).items() if k.startswith("case_")})
+ranks.include(
+    globals(), framework_accelerate_cases, framework_trainer_cases, framework_lightning_cases
+)
 
 
 def case_one_process_trains_as_without_compression():

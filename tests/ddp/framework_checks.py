@@ -1,15 +1,8 @@
 """What the cases of all frameworks compare."""
 
-import os
-from pathlib import Path
-
 import pytest
 import ranks
 import torch
-
-
-def folder(name):
-    return Path(os.environ["TEST_FOLDER"], name)
 
 
 def assert_close(one, other, tolerance=2e-5):

@@ -16,14 +16,15 @@ import ranks
 import tiny_jobs
 import torch
 import torch.distributed as dist
-from ddp_training import adam, assert_delivered, loss_of, mlp, noise, sgd
-from framework_checks import assert_close, assert_different, assert_same, assert_wire_agrees, folder
+from framework_checks import assert_close, assert_different, assert_same, assert_wire_agrees
+from front_ends import adam, assert_delivered, loss_of, mlp, noise, sgd
 from fsspec.implementations.local import LocalFileSystem
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.plugins import AsyncCheckpointIO
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.trainer.connectors import signal_connector
+from ranks import folder
 from tcp_counters import bytes_sent_by
 
 from hvd_sparse.ddp.lightning import CompressionCallback

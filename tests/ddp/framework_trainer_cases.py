@@ -6,7 +6,8 @@ import pytest
 import ranks
 import torch
 import torch.distributed as dist
-from framework_checks import assert_close, assert_different, assert_same, assert_wire_agrees, folder
+from framework_checks import assert_close, assert_different, assert_same, assert_wire_agrees
+from ranks import folder
 from tcp_counters import bytes_sent_by
 from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainerCallback, TrainingArguments
 

@@ -1,21 +1,16 @@
 """The keywords and methods of `compress`."""
 
 import copy
-import json
 import os
-import tempfile
-from pathlib import Path
 from unittest import mock
 
-import balanced_training
 import pytest
 import ranks
 import torch
 import torch.distributed as dist
-from ddp_training import (
+from front_ends import (
     STEPS,
     Job,
-    adam,
     assert_close,
     assert_delivered,
     assert_same,
@@ -25,37 +20,17 @@ from ddp_training import (
     sgd,
     slopes,
 )
-from files_of_a_step import assert_few_files_run
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 from wrapper_cases import scaled_steps
 
-from hvd_sparse import DisagreementError, cli
+from hvd_sparse import DisagreementError
 from hvd_sparse.allreduce.cpp_schedule import NativeCoder
 from hvd_sparse.ddp import compress, should_stop
-
-SPECS = [
-    "fp16", "bf16", "quant:2", "sign", "dither:4", "topk:0.01,bits=4", "blocktopk:0.05",
-    "randomk:0.1", "dgc:0.01,ramp=2", "lowrank:2,bits=4", "sign,nesterov=0.9,rescale=lr",
-]  # fmt: skip
-
-
-def shared_folder():
-    names = [tempfile.mkdtemp(dir=os.environ["TEST_FOLDER"])]
-    dist.broadcast_object_list(names)
-    return Path(names[0])
 
 
 def case_it_equals_the_bare_op_on_each_matrix():
     for spec in ("quant:4", "topk:0.05"):
         assert_close(Job(spec, momentum="keep").train(), by_hand(spec), 1e-6)
-
-
-def case_every_method_keeps_the_replicas_identical():
-    for index, spec in enumerate(SPECS):
-        job = Job(spec, make_optimizer=adam, warmup_steps=1, staleness=index % 2).train()
-        assert job.exchange.flush() == index % 2
-        ranks.assert_identical(job.module.parameters())
-        assert spec.split(":")[0].split(",")[0] in job.exchange.stats().methods[0]
 
 
 def case_the_compiled_kernels_serve_and_equal_the_torch_code():
@@ -71,64 +46,11 @@ def case_the_compiled_kernels_serve_and_equal_the_torch_code():
     assert_same(mixed, compiled)
 
 
-def case_the_recipe_caps_the_momentum_during_a_step_only():
-    job = Job("balanced", warmup_steps=2)
-    seen = []
-    init_group = job.optimizer._init_group
-    job.optimizer._init_group = lambda group, *a: (
-        seen.append(group["momentum"]) or init_group(group, *a)
-    )
-    job.train()
-    assert seen == [0.9, 0.9, 0.5, 0.5]
-    assert job.optimizer.param_groups[0]["momentum"] == 0.9
-
-
 def case_globs_take_the_bare_name_or_the_wrappers():
     bare = Job({"0.*": "quant:8", "*": "sign"}, exclude="4.*").train()
     wrapped = Job({"module.0.*": "quant:8", "*": "sign"}, exclude=["module.4.*"]).train()
     assert_same(bare, wrapped)
     assert "quant:8" in bare.exchange.stats().methods[-1]
-
-
-def case_auto_switches_on_all_ranks_at_once():
-    job = Job("auto:balanced", warmup_steps=None).train(range(20))
-    ranks.assert_identical(job.module.parameters())
-    everyones = [None] * dist.get_world_size()
-    dist.all_gather_object(everyones, job.exchange.stats().methods)
-    assert len(set(everyones)) == 1
-
-
-def case_a_resume_is_exact():
-    for spec, staleness in [("balanced", 1), ("extreme", 0)]:
-        folder = shared_folder()
-        unbroken = Job(spec, make_optimizer=adam, staleness=staleness).train()
-        unbroken.exchange.save_feedback(folder)
-        resumed = Job(spec, make_optimizer=adam, staleness=staleness)
-        resumed.module.load_state_dict(unbroken.module.state_dict())
-        resumed.optimizer.load_state_dict(copy.deepcopy(unbroken.optimizer.state_dict()))
-        resumed.exchange.load_feedback(folder)
-        assert_same(*(job.train(range(STEPS, 2 * STEPS)) for job in (resumed, unbroken)))
-
-
-def case_the_report_reads_its_trace():
-    folder = shared_folder()
-    with mock.patch.dict(os.environ, HVD_SPARSE_TRACE=str(folder)):
-        Job("safe").train()
-    dist.barrier()
-    events = json.loads(next(folder.glob(f"rank-{dist.get_rank():05}.*")).read_text())[
-        "traceEvents"
-    ]
-    assert {"forward", "backward", "encode", "decode", "update"} <= {e.get("cat") for e in events}
-    assert [e["args"]["step"] for e in events if e["name"] == "step"] == list(range(STEPS))
-    if dist.get_rank() == 0:
-        assert not cli.main(["report", str(folder)])
-
-
-def case_a_second_call_replaces_the_settings():
-    job = Job("topk:0.01")
-    compress(job.model, job.optimizer, "safe")
-    assert_same(job.train(), Job("safe").train())
-    assert job.exchange.stats().steps == 0
 
 
 def case_ranks_that_disagree_are_named():
@@ -167,7 +89,7 @@ def case_mistakes_name_the_remedy():
 
 
 def case_calls_work_in_inference_mode():
-    folder = shared_folder()
+    folder = ranks.folder("inference")
     job = Job("extreme", staleness=1).train()
     with torch.inference_mode():
         job.exchange.save_feedback(folder)
@@ -187,7 +109,7 @@ def case_a_resume_knows_which_delayed_gradients_nobody_used():
     def without_second(model, step):
         return model(step, uses_second=False)
 
-    first, resumed, folder = make(), make(), shared_folder()
+    first, resumed, folder = make(), make(), ranks.folder("unused")
     first.train([0], lambda model, step: model(step)).train([1], without_second)
     first.exchange.save_feedback(folder)
     resumed.module.load_state_dict(first.module.state_dict())
@@ -195,13 +117,8 @@ def case_a_resume_knows_which_delayed_gradients_nobody_used():
     assert_same(resumed.train([2], without_second), first.train([2], without_second))
 
 
-def case_a_step_runs_few_of_our_files():
-    job = Job("safe").train()
-    assert_few_files_run(lambda: job.train([STEPS]))
-
-
 def case_one_process_takes_over_feedback_that_is_at_the_loss_scale():
-    folder, job = shared_folder(), slopes("topk:0.01")
+    folder, job = ranks.folder("alone"), slopes("topk:0.01")
     scaler = torch.amp.GradScaler("cpu")
     scaled_steps(job, scaler, range(2))
     job.exchange.save_feedback(folder)
@@ -216,12 +133,3 @@ def case_one_process_takes_over_feedback_that_is_at_the_loss_scale():
     scaler.scale(0 * alone(0)).backward()
     scaler.step(optimizer)
     assert_delivered(alone.first, range(2))
-
-
-def case_a_slow_rank_gets_fewer_samples():
-    module, optimizer = balanced_training.make_model()
-    model = torch.nn.parallel.DistributedDataParallel(module)
-    exchange = compress(model, optimizer, "none", timeout=60)
-    balanced_training.check_on_real_ranks(
-        model, optimizer, exchange, dist.get_rank(), model.no_sync
-    )

@@ -5,7 +5,7 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
-from ddp_training import Job, loss_of, mlp
+from front_ends import Job, loss_of, mlp
 
 from hvd_sparse.transport import c10d
 

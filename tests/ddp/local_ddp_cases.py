@@ -2,13 +2,12 @@
 
 import contextlib
 import copy
-import os
 
 import pytest
 import ranks
 import torch
 import torch.distributed as dist
-from ddp_training import WIDTH, Job, adam, assert_same, loss_of, mlp, on_hosts, sgd
+from front_ends import WIDTH, Job, adam, assert_same, loss_of, mlp, on_hosts, sgd
 from torch import nn
 from torch.distributed.algorithms import Join
 from torch.distributed.optim import ZeroRedundancyOptimizer
@@ -102,7 +101,7 @@ def case_local_steps_with_accumulation_a_scheduler_and_two_optimizers():
 
 
 def case_local_steps_resume_with_each_ranks_own_buffers():
-    folder = os.environ["TEST_FOLDER"]
+    folder = ranks.folder("buffers")
     with on_hosts("abca"):
         unbroken, broken = local(with_batch_norm).train(range(4)), local(with_batch_norm)
     unbroken.exchange.save_feedback(folder)
@@ -116,7 +115,7 @@ def case_local_steps_resume_with_each_ranks_own_buffers():
 
 
 def case_local_steps_resume_with_a_static_graph():
-    folder = f"{os.environ['TEST_FOLDER']}/static"
+    folder = ranks.folder("static")
     unbroken, broken = (local(ddp={"static_graph": True}) for _ in range(2))
     unbroken.train(range(4)).exchange.save_feedback(folder)
     broken.exchange.load_feedback(folder)

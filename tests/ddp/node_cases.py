@@ -1,16 +1,17 @@
-"""Four ranks: the owners' phase, sums inside a node, subgroups and local steps."""
+"""Four ranks: the owners' phase, sums inside a node, subgroups, local steps and saves."""
 
 import warnings
 
 import local_ddp_cases
 import pytest
 import ranks
+import saving_cases
 import torch.distributed as dist
-from ddp_training import Job, assert_delivered, check, drain, on_hosts, slopes
+from front_ends import Job, assert_delivered, check, drain, on_hosts, slopes
 
 from hvd_sparse.ddp import compress
 
-globals().update({k: v for k, v in vars(local_ddp_cases).items() if k.startswith("case_")})
+ranks.include(globals(), local_ddp_cases, saving_cases)
 
 
 def case_every_grouping_into_nodes_loses_nothing():

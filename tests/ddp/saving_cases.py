@@ -2,17 +2,15 @@
 
 import copy
 import functools
-import os
 import shutil
-import warnings
 from pathlib import Path
 from unittest import mock
 
 import pytest
-import ranks
 import torch
 import torch.distributed as dist
-from ddp_training import Job, adam, assert_same, loss_of, mlp
+from front_ends import Job, adam, assert_same, loss_of, mlp
+from ranks import folder
 from safetensors.torch import load_file
 from tiny_jobs import OPTIONS, STEPS, Slope, owed
 from torch import nn
@@ -27,10 +25,6 @@ from hvd_sparse.ddp import compress
 
 SAMPLE = Path(__file__).parents[1] / "checkpoints/fsdp-shards"
 SHAPE = (128, 64)
-
-
-def folder(name):
-    return Path(os.environ["TEST_FOLDER"], name)
 
 
 def on_first_rank(work):
@@ -187,8 +181,3 @@ def case_a_save_before_the_step_is_refused_unless_no_step_will_come():
     if dist.get_rank() % 2:
         sharded.model.weight.grad.to_local()[0, 0] = torch.inf
     sharded.exchange.save_feedback(folder("overflowed"))
-
-
-if __name__ == "__main__":
-    warnings.filterwarnings("error", module="hvd_sparse")
-    ranks.main(globals())

@@ -5,7 +5,6 @@ import functools
 import os
 import time
 import warnings
-from pathlib import Path
 
 import internals
 import pytest
@@ -13,7 +12,7 @@ import ranks
 import sharded_programs
 import torch
 import torch.distributed as dist
-from ddp_training import STEPS, WIDTH, adam, loss_of, mlp, noise, sgd
+from front_ends import STEPS, WIDTH, adam, loss_of, mlp, noise, sgd
 from sharded_programs import SWITCHES, Backward, Forward, Run, Step, across, mesh
 from tcp_counters import bytes_sent_by
 from torch import nn
@@ -169,7 +168,7 @@ def case_a_resume_with_feedback_is_exact():
             job.exchange.load_feedback(feedback)
         return job.train([2, 3])
 
-    folder = Path(os.environ["TEST_FOLDER"], "sharded")
+    folder = ranks.folder("sharded")
     first = Job("sign", staleness=1).train([0, 1])
     first.exchange.save_feedback(folder)
     exact, forgetful = resumed(first, folder), resumed(first, None)
@@ -391,7 +390,7 @@ def case_in_a_pipeline():
 
 
 def check_program(seed):
-    folder = Path(os.environ["TEST_FOLDER"], "programs", *seed.split("/"))
+    folder = ranks.folder(f"programs/{seed}")
     sharded_programs.check(sharded_programs.generate(seed), folder)
 
 

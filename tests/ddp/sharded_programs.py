@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 import ranks
 import torch
-from ddp_training import noise
+from front_ends import noise
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard

@@ -4,7 +4,6 @@ import ast
 import types
 from pathlib import Path
 
-import pytest
 import ranks
 
 HERE = Path(__file__).parent
@@ -17,14 +16,6 @@ CASES = [
     if isinstance(node, ast.FunctionDef) and node.name.startswith("case_")
 ]
 
+SCRIPT = types.SimpleNamespace(__file__=HERE / "framework_cases.py")
 
-@pytest.fixture(scope="module")
-def results(tmp_path_factory):
-    module = types.SimpleNamespace(__file__=HERE / "framework_cases.py")
-    env = {"TEST_FOLDER": str(tmp_path_factory.mktemp("frameworks"))}
-    return ranks.run_cases("torchrun", 2, module, cases=CASES, env=env, timeout=300)
-
-
-@pytest.mark.parametrize("case", CASES)
-def test_on_two_ranks(results, case):
-    results.check(case)
+test_on_two_ranks = ranks.as_tests("torchrun", 2, SCRIPT, cases=CASES, timeout=300)

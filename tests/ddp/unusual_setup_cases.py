@@ -2,15 +2,14 @@
 
 import functools
 import itertools
-import os
 from dataclasses import dataclass
-from pathlib import Path
 
 import pytest
+import ranks
 import torch
 import torch.distributed as dist
-from ddp_training import noise
 from either_front_end import FRONT_ENDS, Run, adam, sgd, two_layers
+from front_ends import noise
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -64,7 +63,7 @@ def case_masked_weights_do_not_move():
 
         first, resumed = (Run(front_end, "extreme", sgd, masked) for _ in range(2))
         before = first.module[0].weight.detach().clone()
-        first.train(3).exchange.save_feedback(folder := Path(os.environ["TEST_FOLDER"], "masks"))
+        first.train(3).exchange.save_feedback(folder := ranks.folder("masks"))
         resumed.module.load_state_dict(first.module.state_dict())
         resumed.exchange.load_feedback(folder)
         resumed.steps = first.steps

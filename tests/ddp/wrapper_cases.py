@@ -11,7 +11,7 @@ import pytest
 import ranks
 import torch
 import torch.distributed as dist
-from ddp_training import (
+from front_ends import (
     STEPS,
     WIDTH,
     Job,

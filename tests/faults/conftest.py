@@ -5,25 +5,20 @@ from concurrent.futures import ThreadPoolExecutor
 
 import launch
 import pytest
-from forked_jobs import ForkServer, Scenario
+import scenarios
 
 JOBS_AT_ONCE = 4
 
 
-@pytest.fixture(scope="session")
-def fork_server():
-    with ForkServer() as server:
-        yield server
-
-
 @pytest.fixture(scope="module")
-def started_jobs(request, fork_server):
+def started_jobs(request):
+    launch.python()  # which starts the servers, before several threads ask for them
     jobs = {}
     with ThreadPoolExecutor(JOBS_AT_ONCE) as pool:
         for item in (test for test in request.session.items if test.path == request.path):
             scenario = item.callspec.params.get("job") if hasattr(item, "callspec") else None
-            if isinstance(scenario, Scenario) and repr(scenario) not in jobs:
-                jobs[repr(scenario)] = pool.submit(fork_server.run, scenario)
+            if isinstance(scenario, scenarios.Scenario) and repr(scenario) not in jobs:
+                jobs[repr(scenario)] = pool.submit(scenarios.run, scenario)
         yield jobs
         pool.shutdown(cancel_futures=True)
 

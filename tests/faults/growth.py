@@ -2,7 +2,7 @@
 
 import argparse
 
-from forked_jobs import PATHS, ForkServer, Scenario
+from scenarios import PATHS, Scenario, run
 
 # Tensors and values, before and after. Small tensors show the cost of their number best.
 SIZES = {
@@ -14,9 +14,9 @@ USERS = {"op": "gloo", "optimizer": "gloo", "ddp": "ddp"}
 FIGURES = {"first_s": ("ms", 1e3), "later_s": ("ms", 1e3), "peak_bytes": ("MB", 1e-6)}
 
 
-def measure(server, user, path, tensors, values):
+def measure(user, path, tensors, values):
     options = {"user": user, "tensors": tensors, "values": values}
-    job = server.run(Scenario("growth_scripts", "reduces", USERS[user], path, options, limit_s=900))
+    job = run(Scenario("growth_scripts", "reduces", USERS[user], path, options, limit_s=900))
     assert all(rank.status == 0 for rank in job.ranks), str(job)
     return {name: max(rank.notes[name] for rank in job.ranks) for name in FIGURES}
 
@@ -28,17 +28,16 @@ def main():
     options = parser.parse_args()
     print("| ten times the | path | user | first step | later steps | peak memory |")
     print("| --- " * 6 + "|")
-    with ForkServer() as server:
-        for path in options.path:
-            for grown in options.grow:
-                for user in USERS:
-                    usual, large = (measure(server, user, path, *size) for size in SIZES[grown])
-                    cells = [
-                        f"{usual[name] * factor:,.0f} → {large[name] * factor:,.0f} {unit}"
-                        f" ({large[name] / usual[name]:.1f}x)"
-                        for name, (unit, factor) in FIGURES.items()
-                    ]
-                    print(f"| {' | '.join([grown, path, user, *cells])} |", flush=True)
+    for path in options.path:
+        for grown in options.grow:
+            for user in USERS:
+                usual, large = (measure(user, path, *size) for size in SIZES[grown])
+                cells = [
+                    f"{usual[name] * factor:,.0f} → {large[name] * factor:,.0f} {unit}"
+                    f" ({large[name] / usual[name]:.1f}x)"
+                    for name, (unit, factor) in FIGURES.items()
+                ]
+                print(f"| {' | '.join([grown, path, user, *cells])} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""What the scripts of forked_jobs.py share. It runs in the ranks."""
+"""What the scripts of scenarios.py share. It runs in the ranks."""
 
 import json
 import logging

@@ -6,9 +6,10 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from itertools import cycle, islice, product
 
+import launch
 from exit_checks import STATUSES, assert_clean
-from forked_jobs import ForkServer, Scenario
 from launch import LAUNCHERS
+from scenarios import Scenario, run
 
 MOST_GROWTH_BYTES = 2**20  # under 4 bytes for each exchange of the longest job
 JOBS_AT_ONCE = 4
@@ -59,10 +60,10 @@ def check_exit(job):
     assert_clean(job, job.scenario.options["ending"])
 
 
-def count_failures(server, scenarios, check):
+def count_failures(scenarios, check):
     def fails(scenario):
         try:
-            check(server.run(scenario))
+            check(run(scenario))
         except AssertionError as error:
             print(f"FAILED: {error}", flush=True)
             return True
@@ -78,12 +79,12 @@ def main():
     parser.add_argument("--exits", type=int, default=1000, help="of each front end")
     parser.add_argument("--front-ends", nargs="+", choices=FRONT_ENDS, default=FRONT_ENDS)
     options = parser.parse_args()
-    with ForkServer() as server:
-        failed = count_failures(server, long_jobs(options.exchanges), check_long_job)
-        for name in options.front_ends:
-            unclean = count_failures(server, exits(options.exits, *FRONT_ENDS[name]), check_exit)
-            print(f"{name}: {options.exits} exits, {unclean} unclean", flush=True)
-            failed += unclean
+    launch.python()  # which starts the servers, before several threads ask for them
+    failed = count_failures(long_jobs(options.exchanges), check_long_job)
+    for name in options.front_ends:
+        unclean = count_failures(exits(options.exits, *FRONT_ENDS[name]), check_exit)
+        print(f"{name}: {options.exits} exits, {unclean} unclean", flush=True)
+        failed += unclean
     return bool(failed)
 
 

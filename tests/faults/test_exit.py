@@ -3,8 +3,8 @@
 from itertools import product
 
 from exit_checks import STATUSES, assert_clean
-from forked_jobs import PATHS, Scenario, for_jobs
 from launch import LAUNCHERS
+from scenarios import PATHS, Scenario, for_jobs
 
 SIGNALS = ["SIGINT", "SIGTERM"]
 

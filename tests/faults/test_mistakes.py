@@ -2,9 +2,9 @@
 
 import pytest
 from exit_checks import assert_clean
-from forked_jobs import PATHS, Scenario, for_jobs
 from launch import LAUNCHERS
 from mistake_scripts import CASES
+from scenarios import PATHS, Scenario, for_jobs
 
 JOBS = [
     Scenario("mistake_scripts", "makes_mistakes", launcher, path, ranks=3)

@@ -4,10 +4,10 @@ import re
 from itertools import product
 
 from exit_checks import assert_clean
-from forked_jobs import PATHS, Scenario, for_jobs
 from launch import LAUNCHERS
 from peer_scripts import TIMEOUT_S
 from rank_tools import USERS
+from scenarios import PATHS, Scenario, for_jobs
 
 SLACK_S = 5
 ABORTED_BY_PEER = -61 % 256  # PMIX_ERR_LOST_CONNECTION, once MPI_Abort has ended mpirun

@@ -24,11 +24,4 @@ def test_a_first_script_prints_what_the_readme_says(launcher, mark, tmp_path):
     assert list(map(float, printed)) == pytest.approx(list(map(float, promised)), rel=0.03)
 
 
-@pytest.fixture(scope="module")
-def results():
-    return ranks.run_cases("torchrun", 2, documented_ddp_cases)
-
-
-@pytest.mark.parametrize("case", ranks.case_names(documented_ddp_cases))
-def test_under_ddp(results, case):
-    results.check(case)
+test_under_ddp = ranks.as_tests("torchrun", 2, documented_ddp_cases)

@@ -4,22 +4,39 @@ import functools
 import warnings
 from unittest import mock
 
+import contract_cases
+import front_end_cases
+import gan_cases
 import internals
+import join_cases
+import local_steps_cases
+import model_cases
+import optimizer_cases
+import option_cases
 import ranks
-from contract_cases import *  # noqa: F403
-from gan_cases import *  # noqa: F403
-from join_cases import *  # noqa: F403
-from local_steps_cases import *  # noqa: F403
-from model_cases import *  # noqa: F403
-from optimizer_cases import *  # noqa: F403
-from option_cases import *  # noqa: F403
-from recipe_cases import *  # noqa: F403
-from scaler_cases import *  # noqa: F403
-from sparse_cases import *  # noqa: F403
-from staleness_cases import *  # noqa: F403
+import recipe_cases
+import scaler_cases
+import sparse_cases
+import staleness_cases
 
 import hvd_sparse.torch as hvd
 from hvd_sparse.transport.horovod import transport_of
+
+ranks.include(
+    globals(),
+    contract_cases,
+    gan_cases,
+    join_cases,
+    local_steps_cases,
+    model_cases,
+    optimizer_cases,
+    option_cases,
+    recipe_cases,
+    scaler_cases,
+    sparse_cases,
+    staleness_cases,
+    front_end_cases,
+)
 
 # Where the schedule, the back end or the number of ranks could matter.
 CORE = [

@@ -4,14 +4,12 @@ import os
 import time
 from unittest import mock
 
-import balanced_training
 import horovod.torch as horovod
 import internals
 import pytest
 import ranks
 import torch
 from contract_cases import Coarse
-from files_of_a_step import assert_few_files_run
 from torch import nn
 from training import (
     STEPS,
@@ -27,8 +25,6 @@ from training import (
     loss_of,
     mlp,
     ours,
-    seeded,
-    sgd,
     stock,
     trained,
     wrapped,
@@ -209,24 +205,3 @@ def case_gradients_changed_late_and_on_one_rank():
         model = trained(ours, change_before_synchronize(change))
     assert count_warnings(caught, "were changed between") == (hvd.rank() == 0)
     ranks.assert_identical(model.parameters())
-
-
-def case_wrapping_again_replaces_the_settings():
-    model = seeded()
-    optimizer = sgd(model.parameters())
-    assert ours(ours(optimizer, model, "quant:2"), model) is optimizer
-    loop(model, optimizer)
-    assert_equal(model, trained(by_hand))
-
-
-def case_a_step_runs_few_of_our_files():
-    model, optimizer = wrapped(compression="safe")
-    loop(model, optimizer, range(2))
-    assert_few_files_run(lambda: loop(model, optimizer, [2]))
-
-
-def case_a_slow_rank_gets_fewer_samples():
-    model, optimizer = balanced_training.make_model()
-    ours(optimizer, model, "none", backward_passes_per_step=2)
-    balanced_training.check_on_real_ranks(model, optimizer, optimizer, hvd.rank())
-    assert hvd.allreduce(torch.ones(()), op=hvd.Sum) == hvd.size()  # named by a count of calls

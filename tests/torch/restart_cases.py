@@ -228,7 +228,7 @@ def case_second_a_bad_file_fails_every_rank_and_changes_nothing():
     assert_reached_twenty(trainee, "topk")
 
 
-globals().update({k: v for k, v in vars(broadcast_cases).items() if k.startswith("case_")})
+ranks.include(globals(), broadcast_cases)
 
 if __name__ == "__main__":
     ranks.main(globals(), lambda: hvd.init(process_sets=[PAIR]))

@@ -1,7 +1,5 @@
 """A Horovod script works unchanged. The cases are in the `*_cases.py` files beside this one."""
 
-import functools
-
 import alone_cases
 import communicator_script
 import dropin_cases
@@ -12,13 +10,7 @@ import ranks
 
 import hvd_sparse.torch as hvd
 
-ALL = ranks.case_names(dropin_cases)
-# The script, its processes, the ranks among them that train, and the cases.
-JOBS = {
-    "mpi": (communicator_script, 3, 2, ALL),
-    "gloo": (dropin_cases, 3, 3, dropin_cases.CORE),
-    "mpi over a long link": (dropin_cases, 2, 2, ranks.case_names(join_cases)),
-}
+SETTINGS = {"HOROVOD_DYNAMIC_PROCESS_SETS": "1", "HVD_SPARSE_TIMEOUT": "60", "HVD_SPARSE_LINK": ""}
 REPLACED = {
     "DistributedOptimizer",
     "broadcast_optimizer_state",
@@ -29,41 +21,21 @@ REPLACED = {
     "shutdown",
 }
 
-
-@pytest.fixture(scope="module")
-def results_of():
-    @functools.cache
-    def run(job):
-        script, processes, count, cases = JOBS[job]
-        env = {"HOROVOD_DYNAMIC_PROCESS_SETS": "1", "HVD_SPARSE_TIMEOUT": "60"}
-        env["HVD_SPARSE_LINK"] = "40ms,100mbit" if "long" in job else ""
-        return ranks.run_cases(
-            job.split()[0], processes, script, cases=cases, reporting=count, env=env
-        )
-
-    return run
-
-
-@pytest.mark.parametrize(
-    ("job", "case"),
-    [
-        pytest.param(job, case, marks=[pytest.mark.extra] * (job == "gloo"))
-        for job in JOBS
-        for case in JOBS[job][-1]
-    ],
+# Of its three processes, two train.
+test_under_mpi = ranks.as_tests(
+    "mpi", 3, communicator_script, cases=ranks.case_names(dropin_cases), reporting=2, env=SETTINGS
 )
-def test_on_real_ranks(results_of, job, case):
-    results_of(job).check(case)
-
-
-@pytest.fixture(scope="module")
-def results_alone():
-    return ranks.run_cases(None, 1, alone_cases)
-
-
-@pytest.mark.parametrize("case", ranks.case_names(alone_cases))
-def test_alone_without_a_launcher(results_alone, case):
-    results_alone.check(case)
+test_under_gloo = pytest.mark.extra(
+    ranks.as_tests("gloo", 3, dropin_cases, cases=dropin_cases.CORE, env=SETTINGS)
+)
+test_over_a_high_latency_link = ranks.as_tests(
+    "mpi",
+    2,
+    dropin_cases,
+    cases=ranks.case_names(join_cases),
+    env=SETTINGS | {"HVD_SPARSE_LINK": "40ms,100mbit"},
+)
+test_alone_without_a_launcher = ranks.as_tests(None, 1, alone_cases)
 
 
 def test_every_public_name_of_horovod_is_offered():

@@ -13,7 +13,6 @@ from small_loops import (
     momentum,
     recorded_warnings,
     sgd,
-    variants,
     wrap,
 )
 
@@ -224,7 +223,7 @@ def run_with_backward(*settings):
     return run(Backward(), *settings)
 
 
-@variants(globals(), source=SOURCES, staleness=(0, 1))
+@ranks.variants(globals(), source=SOURCES, staleness=(0, 1))
 def every_loop_gives_the_weights_of_backward(source, staleness):
     for loop in LOOPS:
         expected, _ = run_with_backward(loop, "topk:0.05", staleness)
@@ -236,14 +235,14 @@ def every_loop_gives_the_weights_of_backward(source, staleness):
             raise AssertionError(f"in the loop {loop!r}") from error
 
 
-@variants(globals(), source=SOURCES)
+@ranks.variants(globals(), source=SOURCES)
 def a_skipped_step_loses_only_its_own_gradient(source):
     source = SOURCES[source]()
     skipping(source.fill, wrap(sgd(source.weights), source.model), skipped=(1, 2))
     assert_applied(source.model, [0, 3, 4])
 
 
-@variants(globals(), source=("assigned", "copied", "flat_backward"), staleness=(0, 1))
+@ranks.variants(globals(), source=("assigned", "copied", "flat_backward"), staleness=(0, 1))
 def the_scripts_tensors_stay_in_place(source, staleness):
     source = SOURCES[source]()
     optimizer = wrap(sgd(source.weights), source.model, staleness=staleness)
@@ -257,7 +256,7 @@ def the_scripts_tensors_stay_in_place(source, staleness):
     assert_applied(source.model, range(STEPS))
 
 
-@variants(globals(), source=("copied", "flat_backward", "flat_copied"), steps=(True, False))
+@ranks.variants(globals(), source=("copied", "flat_backward", "flat_copied"), steps=(True, False))
 def training_goes_on_after_a_flush(source, steps):
     source = SOURCES[source]()
     optimizer = wrap(sgd(source.weights), source.model, staleness=1)
@@ -304,7 +303,7 @@ def case_assigned_gradients_are_reduced_within_skip_synchronize():
     assert_applied(source.model, range(3))
 
 
-@variants(globals(), staleness=(0, 1))
+@ranks.variants(globals(), staleness=(0, 1))
 def a_result_that_is_clipped_out_of_place_is_not_reduced_again(staleness):
     model = Slopes()
     optimizer = wrap(sgd(model.parameters()), model, op=hvd.Sum, staleness=staleness)

@@ -14,7 +14,6 @@ from small_loops import (
     shared_folder,
     start,
     train,
-    variants,
     wrap,
 )
 
@@ -47,7 +46,7 @@ def commit(model, optimizer):
     return state
 
 
-@variants(globals(), busy_rank=(0, 1), broadcasts_state=(True, False))
+@ranks.variants(globals(), busy_rank=(0, 1), broadcasts_state=(True, False))
 def flush_after_an_uneven_join(busy_rank, broadcasts_state):
     """The busy rank has applied the gradient that the other still held."""
     model, optimizer = start(staleness=1)
@@ -60,7 +59,7 @@ def flush_after_an_uneven_join(busy_rank, broadcasts_state):
     assert_applied(model, range(3), [3], busy_rank)
 
 
-@variants(globals(), compression=("safe", "balanced", "extreme"))
+@ranks.variants(globals(), compression=("safe", "balanced", "extreme"))
 def flush_after_an_uneven_join_with_a_recipe(compression):
     model, optimizer = start(compression, adamw, staleness=1)
     train(model, optimizer, range(3 + hvd.rank()))
@@ -70,7 +69,7 @@ def flush_after_an_uneven_join_with_a_recipe(compression):
     assert ranks.digest(model.parameters()) == before
 
 
-@variants(globals(), busy_rank=(0, 1), resumes=(False, True))
+@ranks.variants(globals(), busy_rank=(0, 1), resumes=(False, True))
 def training_goes_on_after_an_uneven_join(busy_rank, resumes):
     model, optimizer = start(staleness=1)
     train(model, optimizer, range(5 if hvd.rank() == busy_rank else 3))
@@ -90,7 +89,7 @@ MEETINGS = {
 }
 
 
-@variants(globals(), meeting=MEETINGS)
+@ranks.variants(globals(), meeting=MEETINGS)
 def a_gradient_that_all_ranks_hold_is_kept(meeting):
     model, optimizer = start(staleness=1)
     train(model, optimizer, range(3))
@@ -100,7 +99,7 @@ def a_gradient_that_all_ranks_hold_is_kept(meeting):
     assert_applied(model, range(3))
 
 
-@variants(globals(), meeting=MEETINGS, flushing_rank=(0, 1))
+@ranks.variants(globals(), meeting=MEETINGS, flushing_rank=(0, 1))
 def a_gradient_that_one_rank_has_flushed_is_dropped(meeting, flushing_rank):
     model, optimizer = start(staleness=1)
     train(model, optimizer, range(3))
@@ -113,7 +112,7 @@ def a_gradient_that_one_rank_has_flushed_is_dropped(meeting, flushing_rank):
     assert_applied(model, range(3 if flushing_rank == 0 else 2))
 
 
-@variants(globals(), meeting=MEETINGS)
+@ranks.variants(globals(), meeting=MEETINGS)
 def gradients_that_differ_are_dropped(meeting):
     model, optimizer = start(staleness=1)
     train(model, optimizer, range(2))
@@ -128,7 +127,7 @@ def gradients_that_differ_are_dropped(meeting):
     assert_applied(model, [0])
 
 
-@variants(globals(), compression=("none", "topk:0.05"), staleness=(0, 1))
+@ranks.variants(globals(), compression=("none", "topk:0.05"), staleness=(0, 1))
 def a_closure_after_a_skipped_step_applies_nothing_of_it(compression, staleness):
     """Neither the gradient that was sent meanwhile, nor what stayed in the residual."""
 
@@ -157,7 +156,7 @@ def case_flush_needs_no_peer():
     assert_applied(model, range(3))
 
 
-@variants(globals(), meeting=MEETINGS, way=("restore", "load_feedback"))
+@ranks.variants(globals(), meeting=MEETINGS, way=("restore", "load_feedback"))
 def going_back_with_a_gradient_in_flight(meeting, way):
     model, optimizer = start(staleness=1)
     train(model, optimizer, range(2))
@@ -177,7 +176,7 @@ def going_back_with_a_gradient_in_flight(meeting, way):
     assert_applied(model, range(2))
 
 
-@variants(globals(), compression=("safe", "extreme", "dither:2"))
+@ranks.variants(globals(), compression=("safe", "extreme", "dither:2"))
 def a_join_after_a_restore_changes_nothing(compression):
     expected, unbroken = start(compression, adamw, staleness=1)
     train(expected, unbroken, range(ROUNDS))
@@ -193,7 +192,7 @@ def a_join_after_a_restore_changes_nothing(compression):
     assert_same_weights(model, expected)
 
 
-@variants(globals(), fate=("wrapped_again", "deleted"))
+@ranks.variants(globals(), fate=("wrapped_again", "deleted"))
 def a_join_after_the_sender_of_a_gradient_is_gone(fate):
     for _ in range(ROUNDS):
         model, optimizer = start("safe", staleness=1)
@@ -216,7 +215,7 @@ def resumed(model, optimizer, *settings, **options):
     return new_model, new_optimizer
 
 
-@variants(globals(), change=CHANGES, optimizer=OPTIMIZERS)
+@ranks.variants(globals(), change=CHANGES, optimizer=OPTIMIZERS)
 def a_resume_after_a_change_of_method_is_exact(change, optimizer):
     first, second = CHANGES[change]
     make_optimizer = OPTIMIZERS[optimizer]

@@ -1,13 +1,14 @@
 """What `broadcast_optimizer_state` leaves in `.grad` when the optimizer has no state yet."""
 
 import horovod.torch as horovod
+import ranks
 import torch
-from small_loops import Slopes, adamw, assert_applied, sgd, start, variants, wrap
+from small_loops import Slopes, adamw, assert_applied, sgd, start, wrap
 
 import hvd_sparse.torch as hvd
 
 
-@variants(globals(), wrapped=(True, False), optimizer=("adamw", "sgd"))
+@ranks.variants(globals(), wrapped=(True, False), optimizer=("adamw", "sgd"))
 def a_fresh_broadcast_leaves_horovods_zeros(wrapped, optimizer):
     def gradients_after(front_end):
         model = Slopes()

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 
+import ranks
 import torch
 from small_loops import (
     Slopes,
@@ -13,7 +14,6 @@ from small_loops import (
     slope,
     start,
     train,
-    variants,
     wrap,
 )
 
@@ -122,17 +122,17 @@ def check(mode, chosen):
         assert answers == expected_answers
 
 
-@variants(globals(), group=GROUPS)
+@ranks.variants(globals(), group=GROUPS)
 def some_calls_under_inference_mode(group):
     check("inference_mode", GROUPS[group])
 
 
-@variants(globals(), mode=MODES)
+@ranks.variants(globals(), mode=MODES)
 def every_call_under(mode):
     check(mode, CALLS)
 
 
-@variants(globals(), mode=MODES, staleness=(0, 1))
+@ranks.variants(globals(), mode=MODES, staleness=(0, 1))
 def the_first_step_under(mode, staleness):
     """With an SGD that has no state, since torch itself could not update one that was made so."""
 
@@ -152,7 +152,7 @@ def the_first_step_under(mode, staleness):
         assert_same_weights(run(compression, MODES[mode]), run(compression, contextlib.nullcontext))
 
 
-@variants(globals(), mode=MODES, compression=("safe", "dither:2", "lowrank:2", "dgc:0.05"))
+@ranks.variants(globals(), mode=MODES, compression=("safe", "dither:2", "lowrank:2", "dgc:0.05"))
 def the_bare_op_under(mode, compression):
     def run(mode):
         """Calls inside and outside the mode take turns."""

@@ -8,6 +8,7 @@ import sys
 import tempfile
 
 import pytest
+import ranks
 import torch
 from small_loops import (
     Slopes,
@@ -18,7 +19,6 @@ from small_loops import (
     shared_folder,
     start,
     train,
-    variants,
     wrap,
 )
 from torch.utils.checkpoint import checkpoint
@@ -44,7 +44,7 @@ def printed_to(stream):
             lines += capture.read().splitlines()
 
 
-@variants(globals(), method=("default", "topk", "sign"))
+@ranks.variants(globals(), method=("default", "topk", "sign"))
 def rank_0_prints_one_line_that_names_the_method(method):
     """`sign` is named while its warm-up lasts, too."""
     options = {"default": {}, "topk": {"compression": "topk:0.02"}, "sign": {"compression": "sign"}}
@@ -93,7 +93,7 @@ def resume(compression, make_optimizer, feedback):
     train(model, optimizer, range(5, 7))
 
 
-@variants(globals(), compression=("balanced", "topk:0.01"), optimizer=("adamw", "momentum"))
+@ranks.variants(globals(), compression=("balanced", "topk:0.01"), optimizer=("adamw", "momentum"))
 def a_resume_without_feedback_is_mentioned_once(compression, optimizer):
     make_optimizer = {"adamw": adamw, "momentum": momentum}[optimizer]
     count = notices_of_missing_feedback(lambda: resume(compression, make_optimizer, None))
@@ -126,7 +126,7 @@ QUIET_SCRIPTS = {
 }
 
 
-@variants(globals(), script=QUIET_SCRIPTS)
+@ranks.variants(globals(), script=QUIET_SCRIPTS)
 def feedback_is_not_mentioned_where_none_is_missed(script):
     assert notices_of_missing_feedback(QUIET_SCRIPTS[script]) == 0
 

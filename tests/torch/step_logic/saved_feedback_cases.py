@@ -6,7 +6,7 @@ import shutil
 import pytest
 import ranks
 import torch
-from small_loops import Slopes, sgd, shared_folder, start, train, variants, wrap
+from small_loops import Slopes, sgd, shared_folder, start, train, wrap
 
 import hvd_sparse
 import hvd_sparse.torch as hvd
@@ -53,7 +53,7 @@ def save_or_refuse(folder, steps):
     return moves
 
 
-@variants(globals(), filled=("both", "first", "second"))
+@ranks.variants(globals(), filled=("both", "first", "second"))
 def a_save_into_two_shared_folders_loses_no_earlier_one(filled):
     names = ["first", "second"]
     with shared_folder() as root:
@@ -85,7 +85,7 @@ def case_folders_on_each_nodes_disk_work_and_keep_one_save():
             assert len(list(disk.glob("feedback-ranks-*"))) == 1
 
 
-@variants(globals(), replaced_rank=(0, 1))
+@ranks.variants(globals(), replaced_rank=(0, 1))
 def a_node_with_a_new_disk_can_save(replaced_rank):
     with shared_folder() as root:
         disk = root / f"node{hvd.rank()}"
@@ -105,7 +105,7 @@ def case_one_folder_may_have_a_path_for_each_rank():
         assert loaded(root / "real") == move
 
 
-@variants(globals(), wrapper=list(WRAPPERS)[1:], wrapped=("loader", "saver"))
+@ranks.variants(globals(), wrapper=list(WRAPPERS)[1:], wrapped=("loader", "saver"))
 def feedback_loads_under_another_prefix(wrapper, wrapped):
     def start_as(role, compression, staleness):
         model = Slopes()

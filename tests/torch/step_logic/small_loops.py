@@ -1,7 +1,6 @@
-"""What these cases share: a model whose right weights are known, and a way to name variants."""
+"""What these cases share: a model whose right weights are known."""
 
 import contextlib
-import functools
 import itertools
 import tempfile
 import warnings
@@ -14,21 +13,6 @@ from torch import nn
 import hvd_sparse.torch as hvd
 
 SHAPES = {"first": (64, 80), "second": (130, 40), "bias": (40,)}
-
-
-def variants(namespace, **choices):
-    """Adds a case for each combination of the choices, and names it after them."""
-
-    def add_cases(function):
-        for values in itertools.product(*choices.values()):
-            arguments = dict(zip(choices, values, strict=True))
-            label = ",".join(f"{key}={value}" for key, value in arguments.items())
-            namespace[f"case_{function.__name__}({label})"] = functools.partial(
-                function, **arguments
-            )
-        return function
-
-    return add_cases
 
 
 def slope(name, step, rank):

@@ -13,7 +13,6 @@ from small_loops import (
     assert_same_weights,
     recorded_warnings,
     train,
-    variants,
     wrap,
 )
 from torch.optim.optimizer import register_optimizer_step_pre_hook
@@ -76,7 +75,7 @@ def start_holder(holder, wrapped):
     return model, wrap(HOLDERS[holder](base), model, "safe")
 
 
-@variants(globals(), holder=HOLDERS, wrapped=("base", "holder"), way=("broadcast", "sync"))
+@ranks.variants(globals(), holder=HOLDERS, wrapped=("base", "holder"), way=("broadcast", "sync"))
 def a_resume_on_rank_0_reaches_every_rank(holder, wrapped, way):
     old_model, old_optimizer = start_holder(holder, wrapped)
     train(old_model, old_optimizer, range(4))
@@ -100,7 +99,7 @@ def a_resume_on_rank_0_reaches_every_rank(holder, wrapped, way):
     assert_same_weights(model, expected)
 
 
-@variants(globals(), holder=HOLDERS, wrapped=("base", "holder"))
+@ranks.variants(globals(), holder=HOLDERS, wrapped=("base", "holder"))
 def a_holder_is_broadcast_after_an_uneven_join(holder, wrapped):
     model, optimizer = start_holder(holder, wrapped)
     train(model, optimizer, range(2 + 2 * hvd.rank()))
@@ -111,7 +110,7 @@ def a_holder_is_broadcast_after_an_uneven_join(holder, wrapped):
     ranks.assert_identical(model.parameters())
 
 
-@variants(globals(), holder=HOLDERS, wrapped=("base", "holder"))
+@ranks.variants(globals(), holder=HOLDERS, wrapped=("base", "holder"))
 def the_broadcast_of_a_fresh_holder_changes_no_weight(holder, wrapped):
     model, optimizer = start_holder(holder, wrapped)
     for weight in model.parameters():
@@ -147,7 +146,7 @@ def steered_sgd(weight, steer, place):
         yield optimizer
 
 
-@variants(globals(), place=("subclass", "hook", "global_hook"), rule=("sets", "decays"))
+@ranks.variants(globals(), place=("subclass", "hook", "global_hook"), rule=("sets", "decays"))
 def a_rate_from_within_the_step_keeps_its_meaning(place, rule):
     """Or else one warning says why not. The momentum cap of these presets raises the rate."""
 
@@ -177,7 +176,9 @@ def a_rate_from_within_the_step_keeps_its_meaning(place, rule):
             assert move == pytest.approx(expected_move, rel=0.02), f"{compression}: moved {move}"
 
 
-@variants(globals(), op=("Adasum", "Average"), way=("nothing", "load", "broadcast", "restore"))
+@ranks.variants(
+    globals(), op=("Adasum", "Average"), way=("nothing", "load", "broadcast", "restore")
+)
 def a_scheduler_from_before_wrapping_keeps_acting(op, way):
     """All ranks have the same gradient, so Adasum gives their mean too."""
     layer = torch.nn.Linear(8, 8, bias=False)

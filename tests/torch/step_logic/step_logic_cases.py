@@ -11,7 +11,8 @@ import steered_optimizer_cases
 
 import hvd_sparse.torch as hvd
 
-MODULES = (
+ranks.include(
+    globals(),
     message_cases,
     fresh_broadcast_cases,
     assigned_gradient_cases,
@@ -20,8 +21,6 @@ MODULES = (
     grad_mode_cases,
     delayed_gradient_cases,
 )
-for module in MODULES:
-    globals().update({name: case for name, case in vars(module).items() if name[:5] == "case_"})
 
 if __name__ == "__main__":
     ranks.main(globals(), lambda: hvd.init(process_sets="dynamic"))

@@ -1,4 +1,4 @@
-"""Small DDP jobs, and the two references that they are held against."""
+"""Small jobs on real ranks under either front end, and the references to hold them against."""
 
 import functools
 from unittest import mock
@@ -29,7 +29,7 @@ def mlp(layers=5):
 
 
 def noise(shape, step, rank=None):
-    seed = 100 * step + (dist.get_rank() if rank is None else rank)
+    seed = 100 * step + (ranks.rank() if rank is None else rank)
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
 
 
@@ -38,18 +38,36 @@ def loss_of(model, step):
     return (model(inputs) - inputs.roll(1, 1)).abs().float().square().sum(1).mean()
 
 
-class Job:
-    """With `compression=None` it is stock DDP."""
+def wrap(job, compression, **options):
+    """Turns compression on for a job. Returns the object that has `stats()` and `flush()`."""
+    options = {"timeout": 60, "warmup_steps": 0, **options}
+    if job.front_end == "ddp":
+        return compress(job.model, job.optimizer, compression, **options)
+    import hvd_sparse.torch as hvd  # Late, since the DDP tests must run without Horovod.
 
-    def __init__(self, compression, make_model=mlp, make_optimizer=sgd, ddp=None, **options):
+    named = job.module.named_parameters()
+    return hvd.DistributedOptimizer(job.optimizer, named, compression, **options)
+
+
+class Job:
+    """Trains under DDP, or under Horovod where the launch has no process group.
+
+    With `compression=None` it is stock DDP.
+    """
+
+    def __init__(
+        self, compression, make_model=mlp, make_optimizer=sgd, ddp=None, front_end=None, **options
+    ):
         torch.manual_seed(0)
-        self.module = make_model()
-        # Several of DDP's buckets, which are not ours.
-        self.model = DistributedDataParallel(self.module, **{"bucket_cap_mb": 0.1, **(ddp or {})})
+        self.front_end = front_end or ("ddp" if dist.is_initialized() else "horovod")
+        self.model = self.module = make_model()
+        if self.front_end == "ddp":
+            # Several of DDP's buckets, which are not ours.
+            settings = {"bucket_cap_mb": 0.1, **(ddp or {})}
+            self.model = DistributedDataParallel(self.module, **settings)
         self.optimizer = make_optimizer(self.model.parameters())
         if compression is not None:
-            options = {"timeout": 60, "warmup_steps": 0, **options}
-            self.exchange = compress(self.model, self.optimizer, compression, **options)
+            self.exchange = wrap(self, compression, **options)
 
     def train(self, steps=range(STEPS), loss=loss_of):
         for step in steps:

@@ -1,8 +1,8 @@
-"""Runs jobs of real ranks that are forked from one server, so that none pays for importing torch.
+"""Runs jobs whose ranks no launcher watches, on the fork servers of launch.py.
 
 Under MPI, mpirun starts placeholders whose environments the ranks take over. Under Gloo, each job
-has its own rendezvous, and under DDP a file. No launcher ends a rank, so each one's exit status is
-its own.
+has its own rendezvous, and under DDP a file. So each rank's exit status is its own, and it ends
+through all of torch's destructors.
 """
 
 import contextlib
@@ -125,53 +125,35 @@ class Ended:
         return "\n".join([str(self.scenario), *reports])
 
 
-class ForkServer:
-    """Runs jobs on a fork server that has imported hvd_sparse too."""
+def run(scenario):
+    """Runs a job until every rank has ended, or has said that it never will."""
+    with contextlib.ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        cluster = stack.enter_context(_hosts(scenario.ranks)) if scenario.on_hosts else None
+        job = Ended(scenario, [Rank(folder / str(rank)) for rank in range(scenario.ranks)])
+        launcher = {"mpi": _mpi_slots, "gloo": _gloo_slots, "ddp": _ddp_slots}[scenario.launcher]
+        with launcher(job, folder, cluster) as slots:
+            try:
+                for rank, slot in zip(job.ranks, slots, strict=True):
+                    _fork(scenario, rank, *slot)
+                _watch(job, cluster)
+                job.leftovers += _settled(lambda: _processes_left(job))
+            finally:
+                for rank in job.ranks:
+                    _kill(rank)
+        job.leftovers += _settled(lambda: _files_left(job))
+    return job
 
-    def __init__(self):
-        self._folder = tempfile.TemporaryDirectory(dir="/tmp")
-        self._address = f"{self._folder.name}/socket"
-        self._process = launch.start_fork_server(
-            self._address, "hvd_sparse.torch", "hvd_sparse.ddp"
-        )
 
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *error):
-        self._process.stdin.close()
-        self._process.wait(JOB_TIMEOUT_S)
-        self._folder.cleanup()
-
-    def run(self, scenario):
-        """Runs a job until every rank has ended, or has said that it never will."""
-        with contextlib.ExitStack() as stack:
-            folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-            cluster = stack.enter_context(_hosts(scenario.ranks)) if scenario.on_hosts else None
-            job = Ended(scenario, [Rank(folder / str(rank)) for rank in range(scenario.ranks)])
-            launcher = {"mpi": _mpi_slots, "gloo": _gloo_slots, "ddp": _ddp_slots}[
-                scenario.launcher
-            ]
-            with launcher(job, folder, cluster) as slots:
-                try:
-                    for rank, slot in zip(job.ranks, slots, strict=True):
-                        self._fork(scenario, rank, *slot)
-                    _watch(job, cluster)
-                    job.leftovers += _settled(lambda: _processes_left(job))
-                finally:
-                    for rank in job.ranks:
-                        _kill(rank)
-            job.leftovers += _settled(lambda: _files_left(job))
-        return job
-
-    def _fork(self, scenario, rank, environment, namespaces):
-        native = {"HVD_SPARSE_NATIVE": str(int(scenario.path == "native"))}
-        call = [scenario.function, json.dumps(scenario.options)]
-        arguments = [str(HERE / f"{scenario.script}.py"), str(rank.stem.parent), *call]
-        environment = {**environment, **ENVIRONMENT, **native, "RANK": rank.stem.name}
-        with open(os.devnull) as nothing, open(f"{rank.stem}.output", "a") as output:
-            streams = [nothing.fileno(), output.fileno(), output.fileno()]
-            rank.follow(request_fork(self._address, arguments, environment, streams, namespaces))
+def _fork(scenario, rank, environment, namespaces):
+    native = {"HVD_SPARSE_NATIVE": str(int(scenario.path == "native"))}
+    call = [scenario.function, json.dumps(scenario.options)]
+    arguments = [str(HERE / f"{scenario.script}.py"), str(rank.stem.parent), *call]
+    environment = {**environment, **ENVIRONMENT, **native, "RANK": rank.stem.name}
+    address = launch.fork_server(int(rank.stem.name))
+    with open(os.devnull) as nothing, open(f"{rank.stem}.output", "a") as output:
+        streams = [nothing.fileno(), output.fileno(), output.fileno()]
+        rank.follow(request_fork(address, arguments, environment, streams, namespaces))
 
 
 def _wait_until(condition, job):
