@@ -28,8 +28,9 @@ from hvd_sparse.sync.options import Options
 from hvd_sparse.sync.parameters import Gradients, Parameters, local_part
 from hvd_sparse.sync.session import Session
 from hvd_sparse.transport import c10d, wait
-from hvd_sparse.transport.base import Collective, Transport
+from hvd_sparse.transport.base import Transport
 from hvd_sparse.transport.handshake import gather_json
+from hvd_sparse.transport.work import Work
 
 _EXAMPLE = """
     mesh = init_device_mesh(device, (nodes, ranks_per_node), mesh_dim_names=("across", "within"))
@@ -69,8 +70,8 @@ def _agree_on_shard(model: nn.Module, waiter: wait.Waiter) -> int:
     shards = gather_json(waiter, "hvd_sparse.shard", own, label)
     if set(shards) != {own}:
         raise ValueError(
-            f"The ranks {list(waiter.transport.ranks)} of group= hold different shards, {shards}. Pass the"
-            f" group of those that hold the same one:{_EXAMPLE}"
+            f"The ranks {list(waiter.transport.ranks)} of group= hold different shards,"
+            f" {shards}. Pass the group of those that hold the same one:{_EXAMPLE}"
         )
     return own
 
@@ -339,7 +340,7 @@ class ShardedFrontEnd(FrontEnd):
         usage = usage or self._share_usage(finished)
         unused = {}
         if idle or finished.late:  # otherwise the answer cannot matter, and we do not wait for it
-            *users, late = reducer.waiter().result(usage, list(idle), "unused parameters").tolist()
+            *users, late = reducer.waiter().wait(usage, list(idle), "unused parameters").tolist()
             users_of = dict(zip(weights, users, strict=True))
             unused = {name: before for name, before in idle.items() if not users_of[name]}
             if finished.late and late < reducer.waiter().transport.size:
@@ -363,7 +364,7 @@ class ShardedFrontEnd(FrontEnd):
             else:
                 self._gradients.dense(name).copy_(before)
 
-    def _share_usage(self, finished: _Pass) -> Collective:
+    def _share_usage(self, finished: _Pass) -> Work[Tensor]:
         """Starts to count the ranks that used each shard, and those that have late parts."""
         flags = [*(name in finished.used for name in self._weights), bool(finished.late)]
         counts = torch.tensor(flags, dtype=torch.int32, device="cpu")

@@ -5,14 +5,14 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from hvd_sparse.allreduce.chunked import Check, all_finite
+from hvd_sparse.allreduce.bucket import Bucket, Check, Decoded, Result, all_finite
 from hvd_sparse.allreduce.feedback import STALE, Feedback, Piece, with_roles
-from hvd_sparse.allreduce.lowrank import AnyBucket, Decoded, Result
-from hvd_sparse.reducer.background import Background
+from hvd_sparse.reducer.background import finish_before_join
 from hvd_sparse.reducer.metrics import Meter
 from hvd_sparse.reducer.overflow import Overflow
 from hvd_sparse.reducer.tensors import Tensors
 from hvd_sparse.transport.wait import Waiter
+from hvd_sparse.transport.work import drive
 
 
 class DeferredResult:
@@ -20,7 +20,8 @@ class DeferredResult:
 
     def __init__(self, meter: Meter) -> None:
         self._meter = meter
-        self._in_flight: Background | None = None
+        self._buckets: list[Bucket] = []  # until their results have been checked
+        self._waiter: Waiter  # of the step that launched them
         self._scale = 1.0
         self._results: list[Result] = []
         self._overflow: Overflow | None = None
@@ -31,41 +32,39 @@ class DeferredResult:
 
     def hold(
         self,
-        buckets: Sequence[AnyBucket],
+        buckets: Sequence[Bucket],
         templates: Mapping[str, Tensor],
         waiter: Waiter,
         scale: float,
     ) -> None:
         """Takes buckets that have just been launched."""
         self.exists = self.is_in_flight = True
-        self._in_flight = Background(waiter, list(buckets))
+        self._buckets, self._waiter = list(buckets), waiter
+        finish_before_join(waiter, [bucket.work for bucket in buckets])
         self._scale = scale
         self._sizes = _sizes_of(templates)
 
     def drive(self) -> None:
         """Lets the buckets launch their later phases, in any hook or wait from now on."""
-        for exchange in self._in_flight.exchanges if self._in_flight else ():
-            exchange.drive()
+        for bucket in self._buckets:
+            drive(bucket.work)
 
     def wait(self, *, skips_overflow: bool) -> bool:
-        """Tells whether all is finite. After Ctrl-C, another call goes on waiting."""
+        """Waits for the buckets, and tells whether all is finite. A second call goes on."""
         self.drive()
-        work = self._in_flight
-        if work is not None:
-            for exchange in work.exchanges[len(self._results) :]:
-                self._meter.wait_for(exchange, work.waiter)
-                with self._meter.stage("decode", exchange):
-                    self._results.append(exchange.set_aside(self._scale))
-            self._meter.wait_for_devices(work.exchanges, work.waiter)
-            pairs = zip(work.exchanges, self._results, strict=False)
-            if overflowed := [exchange for exchange, result in pairs if not result.check()]:
-                self._overflow = Overflow(overflowed, will_be_skipped=skips_overflow)
-            work.exchanges = []
-            if self._overflow is not None:
-                sums = {result.names[0]: result.sums[0] for result in self._decoded()}
-                self._overflow.complete(work.waiter, self._meter, sums.__getitem__, self._scale)
-                self._overflow = None
-        self._in_flight = None
+        for bucket in self._buckets[len(self._results) :]:
+            self._meter.wait_for(bucket, self._waiter)
+            with self._meter.stage("decode", bucket):
+                self._results.append(bucket.set_aside(self._scale))
+        self._meter.wait_for_devices(self._buckets, self._waiter)
+        pairs = zip(self._buckets, self._results, strict=False)
+        if overflowed := [bucket for bucket, result in pairs if not result.check()]:
+            self._overflow = Overflow(overflowed, will_be_skipped=skips_overflow)
+        self._buckets = []
+        if self._overflow is not None:
+            sums = {result.names[0]: result.sums[0] for result in self._decoded()}
+            self._overflow.complete(self._waiter, self._meter, sums.__getitem__, self._scale)
+            self._overflow = None
         self.is_in_flight = False
         return all_finite(result.check for result in self._results)
 
@@ -89,7 +88,7 @@ class DeferredResult:
         self.drive()
         sums = {name: pieces[0].values for name, pieces in with_roles(feedback, STALE).items()}
         self.exists, self.is_in_flight = bool(sums), False
-        self._in_flight = self._overflow = None
+        self._buckets, self._overflow = [], None
         self._sizes = _sizes_of(sums)
         self._results = [
             Decoded([name], [values], _known(bool(values.isfinite().all())))

@@ -4,6 +4,7 @@ A step opens with a status allreduce, which counts the ranks that are present an
 new agreement. Buckets are launched only once it says that all are here, content, and at one step.
 """
 
+import contextlib
 import dataclasses
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Mapping, Set
@@ -12,23 +13,25 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from hvd_sparse.allreduce.chunked import OUT_OF_STEP_ADVICE, Check, all_finite
-from hvd_sparse.allreduce.lowrank import AnyBucket
+from hvd_sparse.allreduce.bucket import Bucket, Check, all_finite
+from hvd_sparse.allreduce.schedule import OUT_OF_STEP_ADVICE
 from hvd_sparse.devices import Device, device_of
 from hvd_sparse.errors import DisagreementError, TransportError
 from hvd_sparse.reducer import uncompressed
-from hvd_sparse.reducer.background import Background, Unwanted
+from hvd_sparse.reducer.background import finish_before_join
 from hvd_sparse.reducer.config import Config
 from hvd_sparse.reducer.metrics import Meter
 from hvd_sparse.reducer.overflow import Overflow
 from hvd_sparse.reducer.plan import Plan
 from hvd_sparse.reducer.tensors import Tensors
-from hvd_sparse.transport import wait
-from hvd_sparse.transport.direct import TcpStatusAllreduce
 from hvd_sparse.transport.handshake import StatusAllreduce, digest32, gather_json
+from hvd_sparse.transport.wait import Waiter
+from hvd_sparse.transport.work import Phases, drive, shielded, spawn, when
 
 # Until a reducer has a plan it communicates only while the script waits, so all can share this.
 FIRST_CHANNEL = "hvd_sparse.first"
+# Turns a bucket's tensors into its inputs at the given step, just before its launch.
+Prepare = Callable[[Bucket, list[Tensor], int], list[Tensor]]
 
 
 class Report(NamedTuple):
@@ -63,12 +66,11 @@ class Step:
     """Launches each bucket when its tensors are ready, and puts the results in their place.
 
     `early_groups` are uncompressed tensors that may be launched before the status is known.
-    `prepare` turns a bucket's tensors into its inputs, just before its launch.
     """
 
     def __init__(
         self,
-        waiter: wait.Waiter,
+        waiter: Waiter,
         tensors: Tensors,
         plan: Plan | None,
         config: Config,
@@ -76,12 +78,12 @@ class Step:
         report: Report,
         *,
         early_groups: list[list[str]],
-        prepare: Callable[[AnyBucket, list[Tensor], int], list[Tensor]],
+        prepare: Prepare,
     ) -> None:
         self.waiter = waiter
         self.tensors = tensors
         self.scale = config.scale_for(waiter.transport.size)
-        self.buckets: list[AnyBucket] = []
+        self.buckets: list[Bucket] = []
         self.found_sparse: dict[str, int] = {}  # tensors that turned out sparse, off the plan
         self.all_present = True
         self.is_fully_launched = False
@@ -92,7 +94,7 @@ class Step:
         self._config = config
         self._meter = meter
         self._prepare = prepare
-        self._in_flight: list[AnyBucket] = []
+        self._in_flight: list[Bucket] = []
         self._launched: set[str] = set()
         self._producers: dict[Device, set[Any]] = defaultdict(set)  # streams that made tensors
         self._transfers: deque[uncompressed.Transfer] = deque()
@@ -100,7 +102,6 @@ class Step:
         self._has_judged = False
         self._overflow: Overflow | None = None
         self._status: Status | None = None
-        self._has_failed = False
 
         transport = waiter.transport
         # Where the order of the calls matters, these wait for the end of the step.
@@ -125,14 +126,14 @@ class Step:
             (report.wants_agreement, report.checksum),
             # Ranks of any version must get through their first one, to compare their versions.
             *([(is_present and report.skips_overflow, 0)] if plan else []),
-        ).collective
+        )
 
-    def follow(self, plan: Plan, config: Config) -> None:
+    def follow(self, plan: Plan, config: Config, prepare: Prepare) -> None:
         """Takes a plan that the ranks have agreed on within this step."""
-        self._plan, self._config = plan, config
+        self._plan, self._config, self._prepare = plan, config, prepare
         self.waiter = dataclasses.replace(self.waiter, step=plan.step)
 
-    def assign(self, buckets: list[AnyBucket]) -> None:
+    def assign(self, buckets: list[Bucket]) -> None:
         if buckets is not self.buckets:
             self.buckets = buckets
             self._await_together(bucket.names for bucket in buckets)
@@ -175,7 +176,7 @@ class Step:
 
     @property
     def is_in_place(self) -> bool:
-        """Whether the buckets overwrite their tensors as soon as they are launched, and check nothing."""
+        """Whether the buckets overwrite their tensors from their launch on, and check nothing."""
         return bool(self.buckets) and self.buckets[0].is_in_place
 
     def only_reads(self, name: str) -> bool:
@@ -201,7 +202,7 @@ class Step:
 
     def launch_complete_buckets(self) -> None:
         if self._complete_buckets > len(self._in_flight) and self._may_send():
-            with wait.shielded():
+            with shielded():
                 self._launch_in_order()
 
     @property
@@ -222,11 +223,11 @@ class Step:
 
     def wait_for_status(self) -> Status:
         if self._status is None:
-            self._free_status_allreduce()
+            self._status_allreduce.allow_fallback()
             names = self.buckets[0].names if self.buckets else list(self.tensors.templates)
             with self._meter.charging("wait", "roll call"):
                 self._status = self._read(
-                    self.waiter.result(self._status_allreduce, names, "roll call")
+                    self.waiter.wait(self._status_allreduce, names, "roll call")
                 )
         return self._status
 
@@ -246,7 +247,7 @@ class Step:
         for bucket in () if self.defers else self.buckets:
             if bucket not in self._in_flight:
                 self._wait_for_room(bucket)
-                self._launch_bucket(bucket).drive()
+                drive(self._launch_bucket(bucket).work)
         bucketed = (name for bucket in self.buckets for name in bucket.names)
         for name in sorted(self.tensors.templates.keys() - self._launched - set(bucketed)):
             self._launch_uncompressed(name, all_present=self.all_present)
@@ -277,16 +278,17 @@ class Step:
         if self._overflow is not None:
             self._overflow.complete(self.waiter, self._meter, self.tensors.dense, self.scale)
 
-    def launch_deferred(self) -> list[AnyBucket]:
+    def launch_deferred(self) -> list[Bucket]:
         """Launches the buckets that only the next step will wait for. Front layers go first."""
         deferred = reversed(self.buckets) if self.defers else ()
         return [self._launch_bucket(bucket, is_deferred=True) for bucket in deferred]
 
     def abandon(self) -> None:
-        self._free_status_allreduce()
-        Unwanted(
-            [self._status_allreduce, *(c for held in self._transfers for c in held.collectives)]
-        )
+        self._status_allreduce.allow_fallback()
+        drive(self._status_allreduce)
+        for transfer in self._transfers:
+            for collective in transfer.collectives:
+                drive(collective)
 
     def run_out(self) -> None:
         """Ends a step that the caller drops, by sending zeros in the buckets that are left.
@@ -294,7 +296,8 @@ class Step:
         Which were launched differs by rank, and a collective without its peers would never end.
         """
 
-        def start_zeros() -> bool:
+        def send_zeros() -> Phases[None]:
+            yield when(self._status_allreduce.done)
             if self._may_send():
                 for bucket in self.buckets:
                     if bucket not in self._in_flight:
@@ -302,14 +305,16 @@ class Step:
                         zeros = [torch.zeros(size, device=bucket.device) for size in sizes]
                         bucket.start(zeros, self.waiter.step)
                         self._in_flight.append(bucket)
-            return self._status is not None or self._has_failed
+            works = [bucket.work for bucket in self._in_flight]
+            yield when(lambda: all([work.done() for work in works]))  # noqa: C419  # all advance
 
         if self.buckets:
-            self._free_status_allreduce()
-            work = Background(self.waiter, self._in_flight, start_zeros)
-            wait.drive(work)
+            self._status_allreduce.allow_fallback()
+            work = spawn(send_zeros())
+            finish_before_join(self.waiter, [work])
+            drive(work)
             if self.waiter.transport.is_ordered or self.is_in_place:
-                work.wait()
+                self.waiter.wait(work, (), "a reduction that no step has used")
             for device in {device_of(bucket.device) for bucket in self.buckets}:
                 device.follow(device.side)  # the caller may now write to its tensors
         self.abandon()
@@ -329,18 +334,13 @@ class Step:
                 for name in group:
                     self._launch_uncompressed(name, all_present=False)
 
-    def _free_status_allreduce(self) -> None:
-        """At a point that all ranks pass alike."""
-        if isinstance(self._status_allreduce, TcpStatusAllreduce):
-            self._status_allreduce.may_turn = True
-
     def _await_together(self, units: Iterable[list[str]]) -> None:
         for names in units:
             shared = set(names)
             self._awaited.update(dict.fromkeys(names, shared))
 
-    def _read(self, result: Tensor) -> Status:
-        (present, steps), (discontent, checksums), *rest = StatusAllreduce.read(result)
+    def _read(self, result: list[tuple[int, int]]) -> Status:
+        (present, steps), (discontent, checksums), *rest = result
         return Status(
             present,
             all_present=present == self.waiter.transport.size,
@@ -351,12 +351,9 @@ class Step:
         )
 
     def _may_send(self) -> bool:
-        if self._status is None:
-            try:
-                if (result := self._status_allreduce.poll()) is not None:
-                    self._status = self._read(result)
-            except TransportError:  # wait_for_status() raises it
-                self._has_failed = True
+        if self._status is None and self._status_allreduce.done():
+            with contextlib.suppress(TransportError):  # wait_for_status() raises it
+                self._status = self._read(self._status_allreduce.result())
         found = self._status
         return bool(found and found.all_present and found.is_in_step and not found.wants_agreement)
 
@@ -365,19 +362,19 @@ class Step:
             if bucket in self._in_flight:
                 continue
             if not self._awaited[bucket.names[0]] and self._has_room(bucket):
-                self._launch_bucket(bucket).drive()
+                drive(self._launch_bucket(bucket).work)
             elif self.waiter.transport.is_ordered or device_of(bucket.device).is_async:
                 return  # ranks that waited for room for different buckets would wait for ever
 
-    def _has_room(self, bucket: AnyBucket) -> bool:
+    def _has_room(self, bucket: Bucket) -> bool:
         """A node's dense sum takes 8 bytes a value, so on a device only one runs at a time."""
         is_scarce = device_of(bucket.device).is_async
         return not (is_scarce and any(other.holds_dense_buffers for other in self._in_flight))
 
-    def _wait_for_room(self, bucket: AnyBucket) -> None:
+    def _wait_for_room(self, bucket: Bucket) -> None:
         if not self._has_room(bucket):
             with self._meter.stage("wait", bucket):
-                self.waiter.until(lambda: self._has_room(bucket), bucket.names, lambda: "collect")
+                self.waiter.wait(when(lambda: self._has_room(bucket)), bucket.names, "collect")
 
     def _claim(self, name: str) -> None:
         self._launched.add(name)
@@ -393,7 +390,7 @@ class Step:
     def _planned_sparse(self) -> dict[str, int]:
         return self._plan.sparse if self._plan else {}
 
-    def _launch_bucket(self, bucket: AnyBucket, *, is_deferred: bool = False) -> AnyBucket:
+    def _launch_bucket(self, bucket: Bucket, *, is_deferred: bool = False) -> Bucket:
         self._in_flight.append(bucket)
         for name in bucket.names:
             self._claim(name)

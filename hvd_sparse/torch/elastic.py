@@ -13,7 +13,7 @@ from hvd_sparse.torch.broadcasts import (
     broadcast_parameters,
     hooks_within,
 )
-from hvd_sparse.transport.wait import shielded
+from hvd_sparse.transport.work import shielded
 
 __all__ = ["ElasticSampler", "TorchState", "run"]
 
