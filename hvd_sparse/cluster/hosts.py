@@ -1,9 +1,8 @@
 """Where ranks run: a Slurm allocation, or a hostfile. Both give the ranks of each host."""
 
-import codecs
 import itertools
+import json
 import re
-import unicodedata
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -28,7 +27,10 @@ def expand_names(text: str) -> list[str]:
         for parts in itertools.product(*choices):
             names.append("".join(parts))
             if not _NAME.fullmatch(names[-1]):
-                raise ValueError(f"{pattern!r} is not a host's name")
+                raise ValueError(
+                    f"{pattern!a} is not a host's name, which has only ASCII letters, digits, dots,"
+                    " hyphens and underscores"
+                )
             if len(names) > MOST_HOSTS:
                 raise ValueError(f"{text!r} names more than {MOST_HOSTS} hosts")
     return names
@@ -62,7 +64,7 @@ def expand_counts(text: str) -> list[int]:
 
 
 def allocation(environ: Mapping[str, str]) -> Hosts | None:
-    """None outside a Slurm job."""
+    """Return the ranks of each node of the Slurm job, or None outside one."""
     nodes = _node_list(environ)
     if not nodes:
         return None
@@ -96,7 +98,7 @@ def allocated_cpus(environ: Mapping[str, str]) -> dict[str, int]:
 
 
 def is_in_step(environ: Mapping[str, str]) -> bool:
-    """As the shell of `srun --pty bash` is, and a batch script is not."""
+    """Tell whether this is a Slurm step. `srun --pty bash` is one, and a batch script is not."""
     return "SLURM_STEP_ID" in environ
 
 
@@ -131,12 +133,11 @@ def read_hostfile(path: Path) -> Hosts:
 def _read_text(path: Path) -> str:
     try:
         data = path.read_bytes()
+        return data.decode(json.detect_encoding(data))  # JSON too may be in UTF-8 or UTF-16.
     except OSError as error:
         raise ValueError(f"Cannot read the hostfile {path}: {error.strerror}.") from None
-    is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    # Comments may be in any encoding. A name with a bad byte is refused later.
-    text = data.decode("utf-16" if is_wide else "utf-8", errors="replace")
-    return unicodedata.normalize("NFKC", text).replace("\ufeff", "")
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{path} is not UTF-8 or UTF-16 ({error}). Save it as UTF-8.") from None
 
 
 def _parse_line(line: str) -> tuple[list[str], int | None]:
@@ -155,7 +156,7 @@ def _parse_line(line: str) -> tuple[list[str], int | None]:
 
 
 def first_ranks(hosts: Hosts, ranks: int) -> Hosts:
-    """Fills the hosts in order."""
+    """Place `ranks` ranks by filling the hosts in order."""
     if ranks > (slots := sum(hosts.values())):
         raise ValueError(f"-np {ranks} asks for more than the {slots} slots of these hosts.")
     chosen: Hosts = {}

@@ -8,9 +8,10 @@ import launch
 import pytest
 
 from hvd_sparse.cluster.fabric import Port
-from hvd_sparse.doctor import counters, rows, software, table
+from hvd_sparse.doctor import rows, software, table
 from hvd_sparse.doctor.findings import diagnose
 from hvd_sparse.doctor.report import Report, spell_numbers
+from hvd_sparse.toolkit import counters
 
 ACTIVE = dataclasses.asdict(Port("mlx5_0", 1, "ACTIVE", "InfiniBand", "100 Gb/sec (4X EDR)"))
 SUM = {"spec": "quant:4", "digest": "same", "error": 0.07, "lost": 3e-8}

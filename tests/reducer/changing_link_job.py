@@ -13,7 +13,8 @@ from itertools import islice
 import torch
 
 import hvd_sparse.torch as hvd
-from hvd_sparse.bench import methods, workload
+from hvd_sparse.toolkit.trainer import Trainer
+from hvd_sparse.toolkit.workloads import models
 
 PHASES = (("1gbit", 56), ("100mbit", 56), ("1gbit", 64))
 
@@ -30,16 +31,16 @@ def main():
     logging.basicConfig(level=logging.INFO, format="%(message)s")
     torch.set_num_threads(1)
     hvd.init()
-    model = workload.Transformer(4, 512, 64)
+    model = models.Transformer(4, 512, 64)
     plain = torch.optim.AdamW(model.parameters(), lr=3e-4, fused=True)
     optimizer = hvd.DistributedOptimizer(plain, model.named_parameters(), "auto:balanced")
-    batches = workload.batches(workload.load_text()[0], 4, 64, seed=hvd.rank())
+    batches = models.batches(models.load_text()[0], 4, 64, seed=hvd.rank())
     for rate, steps in PHASES:
         limit_own_link(rate)
         if hvd.rank() == 0:
             logging.info("The link has %s from step %d on.", rate, optimizer.stats().steps)
         for batch in islice(batches, steps):
-            methods.Trainer(model, optimizer).step(batch)
+            Trainer(model, optimizer).step(batch)
 
 
 if __name__ == "__main__":
