@@ -58,7 +58,7 @@ class Job:
     def __init__(
         self, compression, make_model=mlp, make_optimizer=sgd, ddp=None, front_end=None, **options
     ):
-        torch.manual_seed(0)
+        torch.default_generator.manual_seed(0)
         self.front_end = front_end or ("ddp" if dist.is_initialized() else "horovod")
         self.model = self.module = make_model()
         if self.front_end == "ddp":

@@ -12,6 +12,7 @@ hangs leaves them out of step, so a new launch runs the cases after it.
 import contextlib
 import faulthandler
 import functools
+import gc
 import hashlib
 import itertools
 import os
@@ -67,14 +68,16 @@ def variants(namespace, **choices):
     return add_cases
 
 
-def as_tests(launcher, ranks, module, *, cases=(), **options):
+def as_tests(launcher, ranks, module, *, cases=(), extra=(), **options):
     """Returns a test for each case. They share a launch, which runs those that pytest selected.
 
-    The arguments are those of `run_cases`.
+    The cases in `extra` get that marker. The other arguments are those of `run_cases`.
     """
-    launches = []
+    launches, names = [], cases or case_names(module)
+    assert set(extra) <= set(names)
+    marked = [pytest.param(case, marks=[pytest.mark.extra] * (case in extra)) for case in names]
 
-    @pytest.mark.parametrize("case", cases or case_names(module))
+    @pytest.mark.parametrize("case", marked)
     def test(case, request):
         if not launches:
             items = (item for item in request.session.items if item.function is test)
@@ -187,6 +190,7 @@ def main(namespace, init=None):
     folder("").mkdir(exist_ok=True)
     faulthandler.register(SHOW_STACKS)
     (init or _init)()
+    gc.freeze()  # so that the collection after each case is quick
     Path(reports_folder, STARTED).touch()
     own, everyone = rank(), range(size())  # a case may leave the job
     for case in chosen or _names(namespace):
@@ -196,6 +200,7 @@ def main(namespace, init=None):
         except BaseException:
             _publish(reports[own], traceback.format_exc())
             raise
+        gc.collect()  # or the threads of dropped process groups would go on polling
         _publish(reports[own], "")
         # No rank runs ahead, so a crash belongs to the first case that is unfinished.
         for report in reports:

@@ -94,6 +94,11 @@ def test_a_forked_python_ends_with_its_stand_in(number):
         job.wait_until(lambda: not psutil.pid_exists(int(job.output())), 30)
 
 
+def test_a_real_python_freezes_torch_and_keeps_its_collector_on():
+    code = "import gc, torch; print(gc.get_freeze_count() > 10_000, gc.isenabled())"
+    assert launch.run([sys.executable, "-c", code]).stdout == "True True\n"
+
+
 def test_no_folder_of_tests_hides_a_package():
     assert not list(launch.TESTS.glob("*/__init__.py"))
 

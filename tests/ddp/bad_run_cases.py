@@ -89,9 +89,10 @@ def case_with_staleness_a_dropped_spike_has_no_echo():
         ranks.assert_identical(run.module.parameters())
 
 
-def case_going_back_leaves_nothing_of_the_abandoned_steps():
-    def recovered(way, spike, loads_optimizer, staleness):
-        run = Run(*way, sgd, staleness=staleness).train(3)
+@ranks.variants(globals(), front_end=FRONT_ENDS, spec=PRESETS)
+def going_back_leaves_nothing_of_the_abandoned_steps(front_end, spec):
+    def recovered(spike, loads_optimizer, staleness):
+        run = Run(front_end, spec, sgd, staleness=staleness).train(3)
         weights, state = run.copy_state()
         run.train(2, spike=spike).exchange.save_feedback(ranks.folder("abandoned"))
         run.module.load_state_dict(weights)
@@ -99,8 +100,8 @@ def case_going_back_leaves_nothing_of_the_abandoned_steps():
             run.optimizer.load_state_dict(state)
         return run.train(2).digest()
 
-    for way, *rest in itertools.product(EVERY_WAY, (False, True), (0, 1)):
-        assert recovered(way, 1e6, *rest) == recovered(way, 1, *rest), (way, rest)
+    for settings in itertools.product((False, True), (0, 1)):
+        assert recovered(1e6, *settings) == recovered(1, *settings), settings
 
 
 def case_one_rank_may_go_back_and_hand_the_weights_on():
@@ -170,9 +171,10 @@ def case_a_weight_may_be_resized_while_a_gradient_is_delayed():
     ranks.assert_identical(run.train(2).module.parameters())
 
 
-def case_a_power_of_two_as_the_loss_scale_changes_no_bit():
-    def trained(way, scalers, **options):
-        run = Run(*way, **options)
+@ranks.variants(globals(), front_end=FRONT_ENDS, spec=PRESETS)
+def a_power_of_two_as_the_loss_scale_changes_no_bit(front_end, spec):
+    def trained(scalers, staleness):
+        run = Run(front_end, spec, staleness=staleness)
         for run.scaler in scalers:
             run.train(2)
         return run.digest()
@@ -180,12 +182,10 @@ def case_a_power_of_two_as_the_loss_scale_changes_no_bit():
     def scaler(scale, **options):
         return torch.amp.GradScaler("cpu", scale or 1, enabled=bool(scale), **options)
 
-    for way, staleness in itertools.product(EVERY_WAY, (0, 1)):
+    for staleness in (0, 1):
         changing = [scaler(None), scaler(2.0**12, growth_interval=1), scaler(2.0**4), scaler(None)]
         steady = [scaler(None)] * 4
-        assert trained(way, changing, staleness=staleness) == trained(
-            way, steady, staleness=staleness
-        ), way
+        assert trained(changing, staleness) == trained(steady, staleness), staleness
 
 
 def case_a_scaler_of_another_model_is_not_followed():
@@ -247,12 +247,12 @@ def with_one_inf(way, value, **options):
     return seen[options.get("staleness", 0)]
 
 
-def case_one_inf_stays_one_inf():
-    specs = (*PRESETS, "lowrank:2", "topk:0.1,bits=4", "dither:4")
+@ranks.variants(globals(), spec=(*PRESETS, "lowrank:2", "topk:0.1,bits=4", "dither:4"))
+def one_inf_stays_one_inf(spec):
     for value in (math.inf, math.nan):
         expected = with_one_inf(("ddp", None), value)
         assert int((~expected.isfinite()).sum()) == 1
-        for *way, staleness in itertools.product(FRONT_ENDS, specs, (0, 1)):
+        for *way, staleness in itertools.product(FRONT_ENDS, [spec], (0, 1)):
             found = with_one_inf(way, value, staleness=staleness)
             torch.testing.assert_close(found, expected, equal_nan=True, rtol=0, atol=1e-6)
 

@@ -27,7 +27,7 @@ class Run:
     """With no compression it is stock DDP."""
 
     def __init__(self, front_end, compression, make_optimizer=adam, make=two_layers, **options):
-        torch.manual_seed(0)
+        torch.default_generator.manual_seed(0)
         self.front_end, self.steps = front_end, 0
         self.model = self.module = make()
         self.optimizer = make_optimizer([p for p in self.module.parameters() if p.requires_grad])

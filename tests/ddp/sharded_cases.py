@@ -192,7 +192,7 @@ def case_local_steps_are_local_sgd():
 
 
 def case_local_steps_resume_exactly_between_two_syncs():
-    folder = Path(os.environ["TEST_FOLDER"], "local")
+    folder = ranks.folder("local")
     first, resumed = (Job("balanced", adam, local_steps=3) for _ in range(2))
     first.train(range(4)).exchange.save_feedback(folder)
     resumed.exchange.load_feedback(folder)

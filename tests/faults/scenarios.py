@@ -74,6 +74,13 @@ def for_jobs(scenarios, extra=()):
     return pytest.mark.parametrize("job", [*scenarios, *costly], ids=str, indirect=True)
 
 
+def for_jobs_in_turns(groups):
+    """`make test` runs one scenario of each group, and the groups take turns in which one."""
+    groups = list(groups)
+    usual = [group[turn % len(group)] for turn, group in enumerate(groups)]
+    return for_jobs(usual, extra=[job for group in groups for job in group if job not in usual])
+
+
 @dataclass
 class Rank:
     """What one rank of a job has printed and noted, and how it ended."""

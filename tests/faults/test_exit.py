@@ -4,7 +4,7 @@ from itertools import product
 
 from exit_checks import STATUSES, assert_clean
 from launch import LAUNCHERS
-from scenarios import PATHS, Scenario, for_jobs
+from scenarios import PATHS, Scenario, for_jobs, for_jobs_in_turns
 
 SIGNALS = ["SIGINT", "SIGTERM"]
 
@@ -21,13 +21,10 @@ def under_both(function, turn=0, **options):
     ]
 
 
-@for_jobs(
-    scenario
-    for ending, shuts_down in product(STATUSES, [False, True])
+@for_jobs_in_turns(
+    under_both("ends", shuts_down, ending=ending, shuts_down=shuts_down, work="in_flight")
+    for shuts_down, ending in product([False, True], STATUSES)
     if not (ending == "SIGTERM" and shuts_down)  # it runs no `finally`
-    for scenario in under_both(
-        "ends", shuts_down, ending=ending, shuts_down=shuts_down, work="in_flight"
-    )
 )
 def test_with_work_in_flight_and_handles_kept_or_dropped(job):
     assert_clean(job, job.scenario.options["ending"])

@@ -7,7 +7,7 @@ from exit_checks import assert_clean
 from launch import LAUNCHERS
 from peer_scripts import TIMEOUT_S
 from rank_tools import USERS
-from scenarios import PATHS, Scenario, for_jobs
+from scenarios import PATHS, Scenario, for_jobs, for_jobs_in_turns
 
 SLACK_S = 5
 ABORTED_BY_PEER = -61 % 256  # PMIX_ERR_LOST_CONNECTION, once MPI_Abort has ended mpirun
@@ -48,10 +48,10 @@ def assert_survivors_raise(job):
     assert job.leftovers == [], str(job)
 
 
-@for_jobs(
-    scenario
+@for_jobs_in_turns(
+    [job for job in everywhere("loses_peer", turn, fault=fault) if job.launcher == launcher]
+    for launcher in LAUNCHERS
     for turn, fault in enumerate(FAULTS)
-    for scenario in everywhere("loses_peer", turn, fault=fault)
 )
 def test_the_survivor_raises_in_time_and_ends(job):
     assert_survivors_raise(job)

@@ -28,7 +28,13 @@ SHAPES = st.builds(
     ("spec", "hosts", "warmup_steps"),
     [
         *product(["topk:0.05"], ["a", "ab", "abcd", "ababccc", "aab"], [2, 6]),
-        *product(SPECS, ["aabbcc"], [2]),
+        ("lowrank:2", "aabbcc", 2),
+        # tests/torch/test_restart.py resumes every method too.
+        *(
+            pytest.param(spec, "aabbcc", 2, marks=pytest.mark.extra)
+            for spec in SPECS
+            if spec != "lowrank:2"
+        ),
     ],
 )
 def test_a_resume_is_exact(tmp_path, spec, hosts, warmup_steps):

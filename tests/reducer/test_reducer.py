@@ -39,7 +39,9 @@ def test_a_discarded_step_takes_the_delayed_gradient_along():
     on_ranks(work)
 
 
-@pytest.mark.parametrize("hosts", ["aa", "aaa", "aabbc", "aabbcc"])
+@pytest.mark.parametrize(
+    "hosts", ["aa", "aaa", "aabbc", pytest.param("aabbcc", marks=pytest.mark.extra)]
+)
 @pytest.mark.parametrize("spec", ["none", "quant:4", "sign", "dgc:0.05,ramp=2", "lowrank:2,bits=4"])
 def test_the_compiled_coder_gives_the_same_bits_on_any_transport(spec, hosts):
     def reduced_gradients(transport, linked):

@@ -27,7 +27,7 @@ def mlp(layers=5, width=WIDTH):
 
 
 def seeded(make_model=mlp):
-    torch.manual_seed(0)
+    torch.default_generator.manual_seed(0)
     return make_model()
 
 

@@ -28,6 +28,9 @@ SEED = os.environ.get("HVD_SPARSE_TEST_SEED", "")
 
 pytestmark = pytest.mark.timeout(600 * max(EFFORT, 1))
 with_and_without_staleness = pytest.mark.parametrize("staleness", [0, 1])
+with_staleness_and_extra_without = pytest.mark.parametrize(
+    "staleness", [pytest.param(0, marks=pytest.mark.extra), 1]
+)
 
 
 @pytest.fixture(scope="module", params=FRONT_ENDS)
@@ -94,6 +97,7 @@ def test_none_equals_a_single_process(ranks, search, staleness):
 
 
 @with_and_without_staleness
+@pytest.mark.extra  # the other properties compare the replicas too
 @pytest.mark.parametrize("preset", PRESETS)
 def test_replicas_are_identical(ranks, search, staleness, preset):
     def check(program):
@@ -116,7 +120,7 @@ def test_nothing_is_lost(ranks, search, staleness):
     search(strategy.map(rewrites.conserving), check, rounds=1)
 
 
-@with_and_without_staleness
+@with_staleness_and_extra_without
 def test_a_resumed_run_equals_an_unbroken_one(ranks, search, staleness):
     def check(program):
         resumed = run_on_replicas(ranks, program)[-1]
@@ -148,7 +152,7 @@ def test_what_a_script_removes_never_reaches_the_weights(ranks, search, stock_dd
     search(strategy.map(drained), check, rounds=1)
 
 
-@with_and_without_staleness
+@with_staleness_and_extra_without
 def test_a_run_that_goes_badly_resumes_exactly(ranks, search, staleness):
     def check(program):
         resumed = run_on_replicas(ranks, program)[-1]
