@@ -28,7 +28,7 @@ from hvd_sparse.allreduce.feedback import (
     merged,
     take_over,
 )
-from hvd_sparse.allreduce.splits import Entry, check_limits
+from hvd_sparse.allreduce.splits import Entry, Window, check_limits
 from hvd_sparse.codecs import ChunkSpec, Spec
 from hvd_sparse.devices import device_of, keep_at_exit
 from hvd_sparse.transport.base import Transport
@@ -55,6 +55,16 @@ def fit_their_types(outputs: Sequence[Tensor]) -> Check:
     norms = torch._foreach_norm(narrow, math.inf, dtype=torch.float32)
     peaks = device_of(narrow[0].device).read(torch.stack(norms))
     return lambda: bool(peaks.value().isfinite().all())
+
+
+def cut(tensors: Sequence[Tensor], windows: Sequence[Window]) -> list[Tensor]:
+    """Returns a view for each window, given a contiguous tensor for each entry."""
+    return [
+        tensors[entry]
+        if stop - start == tensors[entry].numel()
+        else tensors[entry].view(-1)[start:stop]
+        for entry, start, stop in windows
+    ]
 
 
 def has_masked_momentum(spec: Spec) -> bool:

@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 from hvd_sparse._native import Introduction
-from hvd_sparse.allreduce.bucket import Bucket, Check, Result, Transit, has_masked_momentum
+from hvd_sparse.allreduce.bucket import Bucket, Check, Result, Transit, cut, has_masked_momentum
 from hvd_sparse.allreduce.cpp_schedule import CppSchedule, native_serves
 from hvd_sparse.allreduce.feedback import OWNER, SENDER, Feedback, Piece
 from hvd_sparse.allreduce.layout import Layout
 from hvd_sparse.allreduce.python_schedule import PythonSchedule
 from hvd_sparse.allreduce.route import Nodes, Route, as_equals
 from hvd_sparse.allreduce.schedule import Caller, Schedule
-from hvd_sparse.allreduce.splits import Entry, Window, cut, layout_of, windows_of
+from hvd_sparse.allreduce.splits import Entry, Window, layout_of, windows_of
 from hvd_sparse.allreduce.wire import Verdict
 from hvd_sparse.codecs import ChunkSpec
 from hvd_sparse.devices import Mark, device_of

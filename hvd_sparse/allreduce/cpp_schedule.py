@@ -11,7 +11,7 @@ from hvd_sparse import _native
 from hvd_sparse.allreduce.layout import Layout
 from hvd_sparse.allreduce.route import Route
 from hvd_sparse.allreduce.schedule import Caller
-from hvd_sparse.allreduce.wire import Frame, FramingCoder, Messages, Status, Verdict
+from hvd_sparse.allreduce.wire import STEP_LIMIT, Frame, FramingCoder, Messages, Status, Verdict
 from hvd_sparse.devices import device_of
 from hvd_sparse.environment import chosen_isa
 from hvd_sparse.errors import TransportError
@@ -110,8 +110,8 @@ class CppSchedule:
         return self._outcome.settled_at
 
     def start(self, inputs: Sequence[Tensor], caller: Caller) -> Work[str]:
-        tensors = _capsules(inputs), _capsules(self._momenta)
-        self._outcome = self._op.start(*tensors, caller.wire_step, caller.introduction, threads())
+        tensors, step = (_capsules(inputs), _capsules(self._momenta)), caller.step % STEP_LIMIT
+        self._outcome = self._op.start(*tensors, step, caller.introduction, threads())
         return _CppWork(self._outcome, caller)
 
     def collect(self) -> None:

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from hvd_sparse._native import Introduction
-from hvd_sparse.allreduce.bucket import Bucket, Check, Result, Transit
+from hvd_sparse.allreduce.bucket import Bucket, Check, Result, Transit, cut
 from hvd_sparse.allreduce.route import Nodes, Route
-from hvd_sparse.allreduce.splits import Entry, Window, cut, layout_of, windows_of
+from hvd_sparse.allreduce.splits import Entry, Window, layout_of, windows_of
 from hvd_sparse.codecs import ChunkSpec
 from hvd_sparse.devices import Mark, StreamOrder, device_of
 from hvd_sparse.transport.base import Transport

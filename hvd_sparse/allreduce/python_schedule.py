@@ -120,7 +120,7 @@ class PythonSchedule:
 
     def start(self, inputs: Sequence[Tensor], caller: Caller) -> Work[str]:
         self._streams.take(self._state)
-        status = self._status = Status(caller.wire_step, self._device)
+        status = self._status = Status(caller.step, self._device)
         frame = self._frames.slices if self._route.is_hierarchical else self._frames.encoded
         sent = frame.blank()
         with self._rejecting_on_error((frame, sent)):

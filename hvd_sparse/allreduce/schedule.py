@@ -24,10 +24,6 @@ class Caller(NamedTuple):
     names: Sequence[str]
     introduction: Introduction | None
 
-    @property
-    def wire_step(self) -> int:
-        return self.step % 2**32
-
     def out_of_step(self, phase: str, fault: str) -> DisagreementError:
         subject = describe(self.transport, self.step, self.names, phase)
         return DisagreementError(f"{subject} is out of step: {fault}. {OUT_OF_STEP_ADVICE}")

@@ -4,8 +4,6 @@ import zlib
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from torch import Tensor
-
 from hvd_sparse._native import MAX_RANKS
 from hvd_sparse.allreduce.layout import Layout, Segment
 from hvd_sparse.allreduce.route import Nodes
@@ -59,16 +57,6 @@ def windows_of(entries: Sequence[Entry], nodes: Nodes) -> Iterator[list[Window]]
             windows.append(Window(index, start, stop))
             held += stop - start
     yield windows
-
-
-def cut(tensors: Sequence[Tensor], windows: Sequence[Window]) -> list[Tensor]:
-    """Returns a view for each window, given a contiguous tensor for each entry."""
-    return [
-        tensors[entry]
-        if stop - start == tensors[entry].numel()
-        else tensors[entry].view(-1)[start:stop]
-        for entry, start, stop in windows
-    ]
 
 
 def layout_of(entries: Sequence[Entry], windows: Sequence[Window]) -> Layout:

@@ -20,6 +20,7 @@ from hvd_sparse.devices import Device
 
 _FORMAT = struct.Struct("<2sBBIII")
 HEADER_BYTES = _FORMAT.size
+STEP_LIMIT = 2**32  # a header's step wraps around
 NON_FINITE = 1
 REJECTED = 2
 _FLAGS_SHIFT = 24  # in a header's first word
@@ -90,7 +91,7 @@ class Status:
     """What one exchange has found so far."""
 
     def __init__(self, step: int, device: Device) -> None:
-        self.step = step
+        self.step = step % STEP_LIMIT
         self._device = device
         self.flags = torch.zeros(2, dtype=torch.int32, device=device.where)
         self.overflow, self.rejected = self.flags.split(1)

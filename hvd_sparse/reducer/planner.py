@@ -193,7 +193,7 @@ class Planner:
         )
 
     def check(self, templates: Mapping[str, Tensor]) -> None:
-        has_joined = self.plan is not None and self.plan.transport.has_been_absent()
+        has_joined = self.plan is not None and self.plan.transport.has_been_absent
         if has_joined or self.signature != _signature_of(templates):
             self.outdate()
 

@@ -24,6 +24,7 @@ class Transport(ABC):
     can_join = False  # a rank may run out of data, and wait in Horovod's `join`
     sends_eagerly = False  # what a rank has sent arrives, whatever that rank does next
     is_within_node = False  # its ranks are one node of a larger job, so no byte crosses a network
+    has_been_absent = False  # this rank has missed steps in `join`, so the plan is out of date
     rehearses = False  # a lone rank goes through every phase, as a test of the collectives
     link: _native.Transport | None = None  # the same ranks, for the C++ schedule
     restart_advice = "Restart the job."
@@ -102,10 +103,6 @@ class Transport(ABC):
 
     def hang_up(self) -> None:  # noqa: B027
         """After a failure, closes its idle connections, so that the peers stop waiting."""
-
-    def has_been_absent(self) -> bool:
-        """Whether this rank has missed steps in `join`, so that the transport must be replaced."""
-        return False
 
     def has_joined(self) -> bool:
         """Whether this rank is waiting in Horovod's `join`. Any thread may ask."""

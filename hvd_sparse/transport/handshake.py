@@ -45,7 +45,8 @@ class StatusAllreduce(Work[list[tuple[int, int]]]):
 
     def allow_fallback(self) -> None:
         """Lets it complete even if a rank has joined. Call it where all ranks pass alike."""
-        self._transport.allow_fallback()
+        if self._transport.sends_eagerly:  # any other is one that a joined rank serves
+            self._transport.allow_fallback()
 
     def _advance(self) -> None:
         if self._sum.done():

@@ -59,7 +59,8 @@ class TcpTransport(Transport):
         """Whether that rank has joined, and so answers no more status allreduces here."""
         return self._connections.is_paused(rank, self._plan)
 
-    def has_been_absent(self) -> bool:
+    @property
+    def has_been_absent(self) -> bool:  # type: ignore[override]
         return self.is_paused(self.rank)
 
     def carries(self, device: torch.device) -> bool:
