@@ -11,8 +11,6 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import torch
-from rich.console import Console
-from rich.table import Table
 from torch import Tensor
 
 from hvd_sparse.allreduce.chunked import ChunkedBucket
@@ -22,6 +20,7 @@ from hvd_sparse.allreduce.triton_coder import triton_serves
 from hvd_sparse.codecs import CHUNK_VALUES, ChunkSpec, Spec, parse_spec
 from hvd_sparse.devices import device_of
 from hvd_sparse.environment import chosen_isa
+from hvd_sparse.toolkit.console import figures_table, plain_console
 from hvd_sparse.transport.local import make_local_transports
 from hvd_sparse.transport.wait import Waiter
 
@@ -76,13 +75,13 @@ def run(args: argparse.Namespace) -> int:
     if device.type == "cuda":
         kernels = "Triton" if triton_serves(device_of(device)) else "portable"
         kernels = f"{torch.cuda.get_device_name(device)}, {kernels}"
-    table = Table("method", "stage", "median ms", "over add_")
+    table = figures_table(("method", "stage", "median ms", "over add_"), labels=2)
     table.title = f"{args.values:,} values, {kernels} kernels, threads: {args.threads}"
     for row in rows:
         table.add_row(
             f"{row['method']}", f"{row['stage']}", f"{row['ms']:.2f}", f"{row['over_add']:.2f}"
         )
-    Console().print(table)
+    plain_console().print(table)
     if args.json:
         args.json.write_text(json.dumps({"kernels": kernels, "rows": rows}, indent=2))
     return 0
@@ -109,7 +108,7 @@ def _chunk_spec(text: str) -> Spec:
 def _measure(
     specs: list[Spec], values: int, rounds: int, device: torch.device, *, native: bool
 ) -> dict[tuple[str, str], list[float]]:
-    """Methods take turns. Each round has a new gradient, so residuals behave as in training."""
+    """Time the methods in turns. A new gradient in each round keeps the residuals realistic."""
     gradient, output = torch.zeros(2, values, device=device)
     methods = [_baseline(gradient), *(_codec(spec, gradient, output, native) for spec in specs)]
     seconds = defaultdict(list)
@@ -157,7 +156,7 @@ def _baseline(gradient: Tensor) -> Callable[[], Timings]:
 
 
 def _codec(spec: Spec, gradient: Tensor, output: Tensor, native: bool) -> Callable[[], Timings]:
-    """The product's own exchange, on one rank, where it has no collective."""
+    """Return a timer of the library's own bucket, on one rank, where nothing is sent."""
     (world,) = make_local_transports(["here"], native=native)
     entries = [Entry("gradient", len(gradient), spec)]
     exchange = ChunkedBucket(world, "bench", entries, as_equals(1), gradient.device)

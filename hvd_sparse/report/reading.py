@@ -16,6 +16,7 @@ from hvd_sparse.reducer.stages import (
     TRACE_VARIABLE,
     TRACE_VERSION,
 )
+from hvd_sparse.toolkit.console import counted
 
 NO_LAYER = "(no single layer)"
 Seconds = dict[str, float]  # by stage
@@ -70,7 +71,7 @@ class RankTrace:
 
 
 def printable(text: object) -> str:
-    """A name from a trace must not steer a terminal, or reorder the text around it."""
+    """Escape control characters, so that a trace cannot steer a terminal or reorder text."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
 
 
@@ -97,7 +98,7 @@ def read_folder(folder: Path) -> tuple[list[list[RankTrace]], list[str]]:
     for number, traces in sorted(by_optimizer.items()):
         current = [trace for trace in traces if trace.ended >= latest.began]
         if old := len(traces) - len(current):
-            remarks.append(f"Left out {_count(old)} of an earlier job.")
+            remarks.append(f"Left out {counted(old, 'trace')} of an earlier job.")
         optimizers += (jobs := _by_job(current))
         if len(jobs) > 1:
             remarks.append(
@@ -106,16 +107,13 @@ def read_folder(folder: Path) -> tuple[list[list[RankTrace]], list[str]]:
             )
         for cause in sorted({trace.ended_by for trace in current} - {""}):
             ends = [trace.steps[-1].number for trace in current if trace.ended_by == cause]
-            remarks.append(f"{cause} ended {_count(len(ends))}, the first after step {min(ends)}.")
+            which = counted(len(ends), "trace")
+            remarks.append(f"{cause} ended {which}, the first after step {min(ends)}.")
     return optimizers, remarks
 
 
-def _count(traces: int) -> str:
-    return f"{traces} trace{'s' * (traces > 1)}"
-
-
 def _by_job(traces: list[RankTrace]) -> list[list[RankTrace]]:
-    """Groups with no rank in common count as one job, as those of a sharded model are."""
+    """Sort traces into jobs. Groups with no rank in common, as in a sharded model, are one."""
     groups: dict[object, dict[int, RankTrace]] = defaultdict(dict)
     for trace in sorted(traces, key=lambda trace: trace.began):
         is_apart = not trace.group or trace.rank in groups.get(trace.group, ())

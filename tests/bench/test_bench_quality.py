@@ -8,15 +8,15 @@ import pytest
 import torch
 
 from hvd_sparse import cli
-from hvd_sparse.bench import workload
-from hvd_sparse.bench.quality import command, runs, teams
+from hvd_sparse.bench.quality import runs, teams
+from hvd_sparse.toolkit.workloads import models, tasks
 
 
 @pytest.fixture(scope="module")
 def cnn():
-    if not command.IMAGES.is_dir():
+    if not tasks.IMAGES.is_dir():
         launch.unavailable("Debian's dataset-fashion-mnist is not installed")
-    return command.make_task("cnn", command.IMAGES)
+    return tasks.make_task("cnn")
 
 
 @pytest.fixture(autouse=True)
@@ -55,11 +55,13 @@ def test_extreme_learns_on_a_hundredth_of_the_bytes(cnn, monkeypatch):
 
 
 @pytest.mark.extra
-def test_distilgpt2_is_the_hubs_model_with_fewer_tokens_to_choose_from():
+def test_distilgpt2_is_the_hubs_model_with_fewer_tokens_to_choose_from(monkeypatch):
     from transformers import AutoModelForCausalLM
 
-    task = command.make_task("distilgpt2", command.IMAGES)
-    passages = next(workload.batches(task._training, task.batch_size, task.context, seed=1))
+    excerpts = [text[:20_000] for text in models.load_text()]  # All of it takes long to tokenize.
+    monkeypatch.setattr(models, "load_text", lambda: excerpts)
+    task = tasks.make_task("distilgpt2")
+    passages = next(models.batches(task._training, task.batch_size, task.context, seed=1))
     with torch.no_grad():
         logits = AutoModelForCausalLM.from_pretrained(task.model_name)(passages[:, :-1]).logits
         logits[:, :, task._labels < 0] = -torch.inf
@@ -70,7 +72,7 @@ def test_distilgpt2_is_the_hubs_model_with_fewer_tokens_to_choose_from():
 
 @pytest.mark.extra
 def test_resnet18s_pretrained_features_tell_clothes_apart(cnn):
-    task = command.make_task("resnet18", command.IMAGES)
+    task = tasks.make_task("resnet18")
     model, examples = task.make_model(1), cnn._test[:300]
     model.fc = torch.nn.Identity()
     with torch.no_grad():

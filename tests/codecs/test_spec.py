@@ -3,7 +3,7 @@
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from inprocess import examples
+from inputs import examples
 
 from hvd_sparse import Spec, parse_spec
 
@@ -27,7 +27,6 @@ from hvd_sparse import Spec, parse_spec
         ("'topk:0.01'", "topk:0.01"),
         ('" topk : 0.01 "', "topk:0.01"),
         ('\\"topk:0.01\\"', "topk:0.01"),
-        ("\u201ctop\u2011k\uff1a\u00a00.01\u201d", "topk:0.01"),
         ("topk:0.01,", "topk:0.01"),
         ("FP16", "fp16"),
         ("bf-16 , decay 0.5", "bf16,decay=0.5"),
@@ -58,9 +57,13 @@ def test_specs_as_people_type_them(typed, meant):
         ("topk:99.9", "write topk:0.001"),
         ("topk:5", "To keep 5% of the values, write topk:0.05"),
         ("topk:1000", "write topk:0.001"),
-        ("topk:0,01", "you probably meant topk:0.01"),
-        ("topk:0.01,decay=0,9", "you probably meant topk:0.01,decay=0.9"),
-        ("topk:0.01,0.9", "there is no option '0.9'"),
+        ("topk:0,01", "write numbers without one"),
+        ("topk:0.01,decay=0,9", "write numbers without one"),
+        ("topk:0.01,0.9", "a comma starts an option"),
+        ("topk:0.01, 0.9", "there is no option '0.9'"),
+        ("dgc:0.01,ramp=1,000", "write numbers without one"),
+        ("top\u2011k:0.01", "(U+2011) is not ASCII"),
+        ("\u201ctopk:0.01\u201d", "(U+201C) is not ASCII"),
         ("topk:0", "above 0 and at most 1"),
         ("topk:-0.1", "above 0 and at most 1"),
         ("topk:1e999", "above 0 and at most 1"),

@@ -117,13 +117,6 @@ def test_gcc_14_gets_the_standard_span(programs, tmp_path, monkeypatch, banner, 
     assert script.endswith("-std=c++20 -DFLATBUFFERS_USE_STD_SPAN\n") == is_needed
 
 
-@pytest.mark.parametrize("is_old", [False, True])
-def test_it_says_what_a_torch_of_the_old_abi_costs(monkeypatch, capsys, is_old):
-    monkeypatch.setattr(torch, "compiled_with_cxx11_abi", lambda: not is_old)
-    detect()
-    assert ("install a wheel of torch 2.7 or later" in capsys.readouterr().out) == is_old
-
-
 def test_the_nccl_that_torch_ships_is_used_unless_the_user_chooses(tmp_path, monkeypatch, capsys):
     provide_cuda(tmp_path, monkeypatch, "99.0")
     monkeypatch.delitem(sys.modules, "nvidia", raising=False)

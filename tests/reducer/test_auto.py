@@ -4,10 +4,12 @@ import logging
 import random
 from unittest import mock
 
+import internals
 import numpy as np
 import pytest
 import torch
-from threads import Rank, assert_same, on_ranks, recipe, replicas, sgd, slope
+from inprocess import on_ranks
+from small_training import Rank, assert_same, recipe, replicas, sgd, slope
 
 from hvd_sparse import CompressedAllreduce, parse_spec
 from hvd_sparse.reducer.autotune import WINDOW_STEPS, LevelSearch, typical_step
@@ -137,7 +139,7 @@ def test_the_choice_is_saved_and_a_newcomer_adopts_it(tmp_path):
         rank = Rank(transport, compression="auto")
         rank.optimizer.load_feedback(tmp_path)
         if transport.rank == 1:
-            rank.optimizer._sync.engine.planner.position.settings.clear()
+            internals.settings_of(rank.optimizer).clear()
         assert rank.train(1).optimizer.stats().methods == ("bf16",)
         return rank
 

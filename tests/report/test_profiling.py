@@ -11,10 +11,13 @@ from html.parser import HTMLParser
 from pathlib import Path
 from unittest import mock
 
+import internals
 import pytest
-import threads
+import saves
+import small_training
 import torch
-from threads import Rank, on_ranks
+from inprocess import on_ranks
+from small_training import Rank
 
 import hvd_sparse.torch as hvd
 from hvd_sparse import LoadBalancingBatchSampler, cli
@@ -29,11 +32,13 @@ PAUSE_S = 0.03
 LOCAL = "Try local_steps=4"
 
 
-def test_stats_count_what_the_exchange_did():
+def test_stats_count_what_the_exchange_did(tmp_path):
     def work(transport):
         rank = Rank(transport, compression={"body": "topk:0.01", "*": "none"}, groups=3).train(4)
-        pieces = rank.optimizer._sync.engine.saved_state()[1]["body"]
-        return rank.optimizer.stats(), torch.cat([piece.values for piece in pieces]).norm()
+        stats = rank.optimizer.stats()
+        rank.optimizer.save_feedback(tmp_path)
+        pieces = saves.read_pieces(tmp_path, transport.rank)["body"]
+        return stats, torch.cat([piece.values for piece in pieces]).norm()
 
     (stats, residual), _, _ = on_ranks(work, hosts="aaa")
     assert (stats.steps, stats.collectives) == (4, 4 * (1 + 3 * 2))
@@ -62,15 +67,15 @@ def traced(tmp_path_factory):
     """Rank 1 pauses before each backward pass, and both pause before each step."""
 
     def work(transport):
-        model = threads.make_model()
+        model = small_training.make_model()
         names = {"body": f"{HOSTILE}.weight", "head": "head.weight", "bias": "head.bias"}
-        plain = threads.sgd(list(model.values()))
+        plain = small_training.sgd(list(model.values()))
         named = [(names[name], parameter) for name, parameter in model.items()]
         optimizer = hvd.DistributedOptimizer(plain, named, process_set=transport, warmup_steps=3)
         for step in range(6):
             time.sleep(3 * PAUSE_S * transport.rank)
             optimizer.zero_grad()
-            threads.bowl(model, step, transport.rank).backward()
+            small_training.bowl(model, step, transport.rank).backward()
             optimizer.synchronize()
             time.sleep(PAUSE_S)
             with optimizer.skip_synchronize():
@@ -270,7 +275,7 @@ def test_the_trace_is_bounded_and_whole_after_every_step(tmp_path, monkeypatch):
             assert json.loads(text)["traceEvents"]
             sizes.append(len(text))
         assert sizes[0] < sizes[-2] == sizes[-1] <= 10_000
-        assert rank.optimizer._sync.engine.meter.spans == []
+        assert internals.trace_spans(rank.optimizer) == []
 
     with pytest.warns(UserWarning, match="The trace ends here.* reached its limit"):
         on_ranks(work)
@@ -282,7 +287,7 @@ def test_the_trace_is_bounded_and_whole_after_every_step(tmp_path, monkeypatch):
 def test_a_long_warmup_leaves_room_for_the_method(tmp_path, monkeypatch):
     monkeypatch.setenv("HVD_SPARSE_TRACE", str(tmp_path))
     monkeypatch.setattr(trace, "MAX_BYTES", 30_000)
-    threads.train(33, warmup_steps=30)
+    small_training.train(33, warmup_steps=30)
     (traces,), _ = read_folder(tmp_path)
     assert [step.number for step in traces[0].steps if not step.is_warmup] == [30, 31, 32]
     assert all(sum(s.stages.values()) == pytest.approx(s.total) for s in traces[0].steps)
@@ -308,7 +313,7 @@ def test_a_full_disk_leaves_a_file_that_perfetto_can_open(tmp_path, monkeypatch)
     with pytest.warns(UserWarning, match="The trace ends here.*too large"):  # noqa: PT031
         resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, limits[1]))
         try:
-            threads.train(12)
+            small_training.train(12)
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     events = json.loads((tmp_path / "rank-00000.optimizer-0.json").read_text())["traceEvents"]
@@ -348,4 +353,4 @@ def test_a_trace_that_cannot_be_written_does_not_stop_training(tmp_path, monkeyp
     (tmp_path / "file").touch()
     monkeypatch.setenv("HVD_SPARSE_TRACE", str(tmp_path / "file" / "folder"))
     with pytest.warns(UserWarning, match="The trace ends here, and training goes on"):
-        assert threads.train(3).optimizer.stats().steps == 3
+        assert small_training.train(3).optimizer.stats().steps == 3

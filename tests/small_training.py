@@ -1,17 +1,15 @@
-"""Trains in-process ranks, each on its own thread, on a loss whose gradient is known."""
+"""A training run for in-process ranks, on a loss whose gradient is known."""
 
 import functools
-from concurrent.futures import ThreadPoolExecutor
-from unittest import mock
 
+import internals
 import ranks
 import torch
+from inprocess import on_ranks
 from torch import nn
 
 import hvd_sparse.torch as hvd
 from hvd_sparse.codecs.recipes import Recipe
-from hvd_sparse.reducer import config
-from hvd_sparse.transport.local import make_local_transports
 
 RANKS = 2
 SHAPES = {"body": (64, 80), "head": (64, 64), "bias": (64,)}
@@ -24,11 +22,9 @@ adamw = functools.partial(torch.optim.AdamW, lr=0.01, weight_decay=0.5)
 
 def recipe(**figures):
     """Holds the tests apart from the tuning of the real recipes."""
-
-    def recipe_for(spec, family=None):
-        return Recipe(**figures) if spec.needs_feedback else Recipe()
-
-    return mock.patch.object(config, "recipe_for", recipe_for)
+    return internals.use_recipes(
+        lambda spec: Recipe(**figures) if spec.needs_feedback else Recipe()
+    )
 
 
 def noise(shape, seed):
@@ -92,12 +88,6 @@ def local(transport, make_optimizer=adam, compression="balanced", local_steps=4,
 
 def digest(rank):
     return ranks.digest(rank.model.values())
-
-
-def on_ranks(work, hosts="a" * RANKS, native=True):
-    """Returns what `work(transport)` gives on each rank."""
-    with ThreadPoolExecutor(len(hosts)) as pool:
-        return list(pool.map(work, make_local_transports(hosts, native=native)))
 
 
 def replicas(work, **where):
