@@ -75,6 +75,7 @@ test-mpis: setup
 OLDEST := build/torch-$(OLDEST_TORCH_VERSION)
 test-oldest-torch: $(OLDEST)/stamp | $(STAMPS)/package
 	$(OLDEST)/bin/python -m pytest -m 'not extra' tests/ddp tests/transport/test_groups.py \
+		tests/test_torch_private.py \
 		--ignore tests/ddp/test_both_front_ends.py \
 		--deselect 'tests/ddp/test_ddp.py::test_on_two_ranks[complex_parameters]' $(PYTEST_ARGS)
 

@@ -31,6 +31,7 @@ from hvd_sparse.allreduce.feedback import (
 from hvd_sparse.allreduce.splits import Entry, Window, check_limits
 from hvd_sparse.codecs import ChunkSpec, Spec
 from hvd_sparse.devices import device_of, keep_at_exit
+from hvd_sparse.torch_private import foreach_norm
 from hvd_sparse.transport.base import Transport
 from hvd_sparse.transport.work import Work
 
@@ -52,7 +53,7 @@ def fit_their_types(outputs: Sequence[Tensor]) -> Check:
     narrow = [output for output in outputs if output.element_size() < 4 and output.numel()]
     if not narrow:
         return lambda: True
-    norms = torch._foreach_norm(narrow, math.inf, dtype=torch.float32)
+    norms = foreach_norm(narrow, math.inf, dtype=torch.float32)
     peaks = device_of(narrow[0].device).read(torch.stack(norms))
     return lambda: bool(peaks.value().isfinite().all())
 

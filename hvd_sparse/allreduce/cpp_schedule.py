@@ -15,13 +15,14 @@ from hvd_sparse.allreduce.wire import STEP_LIMIT, Frame, FramingCoder, Messages,
 from hvd_sparse.devices import device_of
 from hvd_sparse.environment import chosen_isa
 from hvd_sparse.errors import TransportError
+from hvd_sparse.torch_private import LIBRARY_PATH
 from hvd_sparse.transport.base import Transport
 from hvd_sparse.transport.work import Work
 
 
 @functools.cache
 def torch_threads(limit: int) -> _native.Threads:
-    return _native.Threads(torch._C.__file__, limit)
+    return _native.Threads(LIBRARY_PATH, limit)
 
 
 def threads() -> _native.Threads:

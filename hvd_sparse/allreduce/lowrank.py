@@ -34,6 +34,7 @@ from hvd_sparse.allreduce.triton_coder import eliminate_on
 from hvd_sparse.codecs.basis import draw_noise, orthogonalize
 from hvd_sparse.codecs.lowrank import LowRank, as_matrix
 from hvd_sparse.devices import StreamOrder, device_of
+from hvd_sparse.torch_private import foreach_add_, foreach_zero_
 from hvd_sparse.transport.base import Transport
 from hvd_sparse.transport.work import Phases, Work, all_of, failed, spawn
 
@@ -110,7 +111,7 @@ class Iteration:
             is_finite = all_finite([check_factors, check_outputs])
             check_sketch()  # for its headers; inf and NaN show again in the coefficients
             if not is_finite:
-                torch._foreach_zero_(list(outputs))
+                foreach_zero_(list(outputs))
                 for batch in self._batches:
                     batch.take_back()
             return is_finite
@@ -153,7 +154,7 @@ class Iteration:
             own = [(name, p) for name, held in feedback.items() for p in held if p.role == role]
             if own:
                 places = [rows[name].view(-1)[piece.span] for name, piece in own]
-                torch._foreach_add_(places, [piece.values for _, piece in own])
+                foreach_add_(places, [piece.values for _, piece in own])
         self.projecting.clear()
         return unsent
 

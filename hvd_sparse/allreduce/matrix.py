@@ -24,6 +24,7 @@ from hvd_sparse.codecs.basis import expand, peaks, rough_fourth_root, round_coef
 from hvd_sparse.codecs.lowrank import LowRank
 from hvd_sparse.devices import Device, device_of
 from hvd_sparse.environment import chosen_isa
+from hvd_sparse.torch_private import foreach_add_
 
 _PROBES, _ENERGIES = 0, 1  # the labels of the two pieces
 _ENERGY_MEMORY = 0.95
@@ -94,7 +95,7 @@ class Matrices:
         if self._decay != 1:
             self._residuals.mul_(self._decay)
         matrices = [gradient.reshape(self._shape) for gradient in gradients]
-        torch._foreach_add_(self._residuals.unbind(), matrices)
+        foreach_add_(self._residuals.unbind(), matrices)
         return torch.bmm(probes, self._wide(self._residuals).mT, out=sketches)
 
     def note_reach(self, sketches: Tensor) -> None:

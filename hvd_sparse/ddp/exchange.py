@@ -1,7 +1,6 @@
 """`compress`, and the object that it returns."""
 
 import inspect
-import sys
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -23,6 +22,7 @@ from hvd_sparse.sync.every_step import Flushed
 from hvd_sparse.sync.options import make_options
 from hvd_sparse.sync.parameters import Parameters, optimizers_within, parameters_of
 from hvd_sparse.sync.session import Session
+from hvd_sparse.torch_private import is_replicated, uncompiled
 from hvd_sparse.training import stopping
 from hvd_sparse.training.launch_check import check_sees_all_ranks
 from hvd_sparse.transport import c10d
@@ -125,7 +125,7 @@ def compress(
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"compress() takes the model first, not {type(model).__name__}.")
-    model = getattr(model, "_orig_mod", model)  # torch.compile's wrapper
+    model = uncompiled(model)
     is_ddp = isinstance(model, DistributedDataParallel)
     optimizers = _check_optimizers(optimizer)
     module = model.get_submodule("module") if is_ddp else model
@@ -218,8 +218,7 @@ def _shares_its_work(optimizer: Optimizer) -> bool:
 
 
 def _refuse_replicate(model: nn.Module) -> None:
-    composable = sys.modules.get("torch.distributed._composable.replicate")
-    if any(isinstance(part, getattr(composable, "DDP", ())) for part in model.modules()):
+    if any(map(is_replicated, model.modules())):
         raise TypeError(
             "replicate() makes its DDP only in the first forward pass, so compress() has nothing to"
             " hook into. Use model = DistributedDataParallel(model) in its place."

@@ -19,14 +19,9 @@ from hvd_sparse.sync.parameters import Gradients, replace_closure
 from hvd_sparse.sync.script_changes import calling_scaler
 from hvd_sparse.sync.session import Session
 from hvd_sparse.sync.snapshots import Snapshot, has_values
+from hvd_sparse.torch_private import SUPPORTS_SCALING
 
 MOST_DISCARDS_IN_A_ROW = 10
-_SUPPORTS_SCALING = "_step_supports_amp_scaling"
-
-
-def after_backward(callback: Callable[[], None]) -> None:
-    """From within a backward pass, runs it after the callbacks that are queued so far."""
-    torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
 class _ScalerProbe:
@@ -69,9 +64,9 @@ class FrontEnd:
                 ),
             ]
             for stepped in (optimizer, parameters.wrappers[index]):
-                is_told = getattr(stepped, _SUPPORTS_SCALING, False)
+                is_told = getattr(stepped, SUPPORTS_SCALING, False)
                 if session.sync.lets_replicas_differ and not is_told:
-                    vars(stepped)[_SUPPORTS_SCALING] = _ScalerProbe(session, index)
+                    vars(stepped)[SUPPORTS_SCALING] = _ScalerProbe(session, index)
         session.order_hooks()
 
     def detach(self) -> None:
@@ -82,9 +77,9 @@ class FrontEnd:
         while self._handles:
             self._handles.pop().remove()
         for optimizer in (*session.parameters.optimizers, *session.parameters.wrappers):
-            probe = vars(optimizer).get(_SUPPORTS_SCALING)
+            probe = vars(optimizer).get(SUPPORTS_SCALING)
             if isinstance(probe, _ScalerProbe) and probe.session is session:
-                del vars(optimizer)[_SUPPORTS_SCALING]
+                del vars(optimizer)[SUPPORTS_SCALING]
 
     def flush(self, gradients: Gradients) -> Flushed:
         if self.session.reducer.has_deferred and not self.session.reducer.is_pending:

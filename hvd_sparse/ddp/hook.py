@@ -14,16 +14,23 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._C._distributed_c10d import GradBucket
+from torch.distributed import GradBucket  # type: ignore[attr-defined]
 from torch.nn.parallel import DistributedDataParallel
 
-from hvd_sparse.ddp.front_end import FrontEnd, after_backward
+from hvd_sparse.ddp.front_end import FrontEnd
 from hvd_sparse.ddp.wrapper import WrappedModel
 from hvd_sparse.reducer.tensors import Tensors
 from hvd_sparse.sync.options import Options
 from hvd_sparse.sync.parameters import Parameters
 from hvd_sparse.sync.session import Session
 from hvd_sparse.sync.snapshots import Snapshot
+from hvd_sparse.torch_private import (
+    after_backward,
+    count_gradient_hooks,
+    divides_by_present_ranks,
+    is_in_backward,
+    is_in_join,
+)
 from hvd_sparse.transport import c10d
 from hvd_sparse.transport.base import Transport
 
@@ -133,7 +140,7 @@ class DdpFrontEnd(FrontEnd):
             # gradient twice, and a later hook of the script's may change it.
             if self._promised and self._runs_ahead and not self._model.static_graph:
                 weight = self._views.templates.get(name)
-                is_final = weight is not None and len(weight._post_accumulate_grad_hooks or ()) == 1
+                is_final = weight is not None and count_gradient_hooks(weight) == 1
                 # DDP has yet to copy it.
                 if is_final and self.session.reducer.only_reads(name):
                     self.session.grad_ready(name)
@@ -143,8 +150,7 @@ class DdpFrontEnd(FrontEnd):
     def _begin_backward(self) -> None:
         self._promised = []
         # For a rank that has run out of data, Join calls the hook outside any backward pass.
-        is_in_backward = torch._C._current_graph_task_id() != -1
-        self._is_present = is_in_backward or not self._model._join_config.enable
+        self._is_present = is_in_backward() or not is_in_join(self._model)
         self._review_last_result()
         self._views = _BucketViews(self._views.templates, {})
         self._views.order = self._arrived
@@ -156,7 +162,7 @@ class DdpFrontEnd(FrontEnd):
         views, model = self._views, self._model
         arrived, self._arrived = self._arrived, {}
         promised, self._promised = self._promised, []
-        is_by_present = not getattr(model, "_divide_by_initial_world_size", True)
+        is_by_present = divides_by_present_ranks(model)
         self._reduce(is_present=self._is_present, divides_by_present=is_by_present)
         for future, result in promised:
             future.set_result(views.values[result] if isinstance(result, str) else result)

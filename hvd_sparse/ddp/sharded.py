@@ -14,19 +14,25 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
 from hvd_sparse.checkpoint.saving import Shard
-from hvd_sparse.ddp import fsdp_internals
+from hvd_sparse.ddp import fsdp_units
 from hvd_sparse.ddp.first_weights import broadcast_weights
-from hvd_sparse.ddp.front_end import FrontEnd, after_backward
-from hvd_sparse.ddp.fsdp_internals import Call, Unit, is_in_backward
+from hvd_sparse.ddp.front_end import FrontEnd
+from hvd_sparse.ddp.fsdp_units import Call, Unit
 from hvd_sparse.devices import device_of
 from hvd_sparse.errors import DisagreementError
 from hvd_sparse.sync.model import Model
 from hvd_sparse.sync.options import Options
-from hvd_sparse.sync.parameters import Gradients, Parameters, local_part
+from hvd_sparse.sync.parameters import Gradients, Parameters
 from hvd_sparse.sync.session import Session
+from hvd_sparse.torch_private import (
+    after_backward,
+    is_in_backward,
+    local_part,
+    may_have_backward,
+    tree_leaves,
+)
 from hvd_sparse.transport import c10d, wait
 from hvd_sparse.transport.base import Transport
 from hvd_sparse.transport.handshake import gather_json
@@ -39,7 +45,7 @@ _EXAMPLE = """
 
 
 def is_sharded(model: nn.Module) -> bool:
-    return bool(fsdp_internals.sharded_modules(model))
+    return bool(fsdp_units.sharded_modules(model))
 
 
 def check_shards(model: nn.Module, group: Any) -> Any:
@@ -112,7 +118,7 @@ class _ShardedModel(Model):
         self._waiter = waiter  # of the ranks that hold the same shard
         self._buffers = model.named_buffers
         self._has_first_weights = waiter.transport.size == 1
-        self.units = fsdp_internals.units_of(model, parameters.all())
+        self.units = fsdp_units.units_of(model, parameters.all())
 
     def buffers(self) -> dict[str, Tensor]:
         return {name: held for name, held in self._buffers() if not held.is_meta}
@@ -177,7 +183,7 @@ class ShardedFrontEnd(FrontEnd):
         shards.watch(self._on_gradient)
         on_output = torch.compiler.disable(lambda _, __, output: self._watch_output(output))
         self._handles.append(model.register_forward_hook(on_output))
-        self._interceptions = fsdp_internals.intercept_passes(
+        self._interceptions = fsdp_units.intercept_passes(
             model, end=self._around_end, reset=self._around_reset
         )
         for unit in self._model.units:
@@ -208,7 +214,7 @@ class ShardedFrontEnd(FrontEnd):
         return pre_forward()
 
     def _around_post_forward(self, unit: Unit, post_forward: Call) -> Any:
-        if fsdp_internals.may_have_backward() and not is_in_backward():
+        if may_have_backward() and not is_in_backward():
             self._pass.calls[unit] += 1
         return post_forward()
 

@@ -7,6 +7,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from hvd_sparse.allreduce.route import Nodes
 from hvd_sparse.sync.model import Model
+from hvd_sparse.torch_private import broadcast_buffers, is_in_join
 
 
 class WrappedModel(Model):
@@ -29,7 +30,7 @@ class WrappedModel(Model):
         return dict(self._module.named_buffers())
 
     def may_join(self) -> bool:
-        return (wrapper := self._wrapper()) is not None and wrapper._join_config.enable
+        return (wrapper := self._wrapper()) is not None and is_in_join(wrapper)
 
     def confine_to(self, nodes: Nodes | None) -> None:
         if (wrapper := self._wrapper()) is None or nodes is None:
@@ -48,4 +49,4 @@ class WrappedModel(Model):
         wrapper = self._wrapper()
         is_due = are_alike and "broadcast_buffers" in self._turned_off
         if is_due and wrapper is not None and wrapper.modules_buffers:
-            wrapper._sync_buffers()
+            broadcast_buffers(wrapper)

@@ -25,6 +25,7 @@ from hvd_sparse.allreduce.route import Nodes
 from hvd_sparse.codecs import ChunkSpec, Spec, parse_spec
 from hvd_sparse.devices import Device, Reading, device_of
 from hvd_sparse.reducer.config import Config, carried_momentum
+from hvd_sparse.torch_private import foreach_norm
 
 INTERVAL_STEPS = 16
 SETTLING = 1.03  # the most that the settled size rises from one look to the next
@@ -62,7 +63,7 @@ def milder_than(spec: Spec) -> str:
 
 def _norms(tensors: list[Tensor]) -> tuple[Tensor, ...]:
     wide = functools.reduce(torch.promote_types, (t.dtype for t in tensors), torch.float32)
-    return torch._foreach_norm([tensor.detach() for tensor in tensors], 2, dtype=wide)
+    return foreach_norm([tensor.detach() for tensor in tensors], 2, dtype=wide)
 
 
 class Guard:

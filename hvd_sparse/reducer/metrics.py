@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
-from torch.autograd import profiler
 
 from hvd_sparse.allreduce.bucket import Bucket, Result, Transit
 from hvd_sparse.allreduce.feedback import Feedback
@@ -19,6 +18,7 @@ from hvd_sparse.reducer.config import SMALLEST_COMPRESSED, Config
 from hvd_sparse.reducer.link import Link
 from hvd_sparse.reducer.stages import STAGES
 from hvd_sparse.reducer.trace import MOST_SPANS, Span, open_trace
+from hvd_sparse.torch_private import is_profiling
 from hvd_sparse.transport.base import Transport
 from hvd_sparse.transport.wait import Waiter
 
@@ -98,7 +98,7 @@ class Meter:
         """For our own code, whose time between two stages is overhead."""
         self.charge("overhead")
         try:
-            if profiler._is_profiler_enabled:
+            if is_profiling():
                 with torch.profiler.record_function(f"hvd_sparse::{stage}", subject or None):
                     yield
             else:

@@ -30,7 +30,8 @@ from hvd_sparse.sync.model import Model
 from hvd_sparse.sync.momentum import family_of
 from hvd_sparse.sync.options import Options
 from hvd_sparse.sync.outer_optimizer import METADATA, OuterOptimizer
-from hvd_sparse.sync.parameters import Gradients, Parameters, local_part, version_of
+from hvd_sparse.sync.parameters import Gradients, Parameters
+from hvd_sparse.torch_private import local_part, version_of
 from hvd_sparse.transport import handshake
 from hvd_sparse.transport.base import Transport
 from hvd_sparse.transport.diagnose import list_names

@@ -7,9 +7,8 @@ the same to an optimizer with no cap.
 import contextlib
 import warnings
 import weakref
-from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor, optim
@@ -17,7 +16,14 @@ from torch import Tensor, optim
 from hvd_sparse.codecs import Spec
 from hvd_sparse.codecs.recipes import Family, Recipe
 from hvd_sparse.reducer.config import carried_momentum
-from hvd_sparse.sync.parameters import local_part, parameters_of
+from hvd_sparse.sync.parameters import parameters_of
+from hvd_sparse.torch_private import (
+    foreach_copy_,
+    foreach_lerp_,
+    foreach_mul_,
+    local_part,
+    step_post_hooks,
+)
 
 Group = dict[str, Any]
 _ADAMS = (optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam)
@@ -95,8 +101,7 @@ class Momentum:
         self._hook = None
         if self._family is not None:
             self._hook = optimizer.register_step_post_hook(_Restorer(self))
-            hooks = cast(OrderedDict[int, Any], optimizer._optimizer_step_post_hooks)
-            hooks.move_to_end(self._hook.id, last=False)
+            step_post_hooks(optimizer).move_to_end(self._hook.id, last=False)
 
     @property
     def follows_recipe(self) -> bool:
@@ -192,7 +197,7 @@ class Momentum:
 
     def _sharers(self) -> list["Momentum"]:
         """Those of the other models that share this optimizer."""
-        hooks = getattr(self._optimizer, "_optimizer_step_post_hooks", {}).values()
+        hooks = step_post_hooks(self._optimizer).values()
         found = (hook.momentum() for hook in hooks if isinstance(hook, _Restorer))
         return [momentum for momentum in found if momentum not in (None, self)]
 
@@ -226,11 +231,11 @@ class Momentum:
         # On FSDP's shards, since its own tensors have no such copy.
         memories = [local_part(memory) for memory in before.values()]
         if before:
-            torch._foreach_copy_(memories, [local_part(states[index][key]) for index in before])
+            foreach_copy_(memories, [local_part(states[index][key]) for index in before])
         yield
         if before:
             momenta = [local_part(states[index][key]) for index in before]
-            torch._foreach_lerp_(momenta, memories, 1 - share)
+            foreach_lerp_(momenta, memories, 1 - share)
         for index, state in states.items():
             if index not in before and state.get(key) is not None and not state[key].is_sparse:
                 state[key].mul_(share)
@@ -326,7 +331,7 @@ def _scale_buffers(optimizer: optim.Optimizer, group: Group, factor: float) -> N
     states = (optimizer.state.get(p, {}) for p in group["params"] if p.grad is not None)
     buffers = [held for state in states if (held := state.get("momentum_buffer")) is not None]
     if buffers:
-        torch._foreach_mul_(buffers, factor)
+        foreach_mul_(buffers, factor)
 
 
 def _create_buffers(optimizer: optim.Optimizer, group: Group) -> None:

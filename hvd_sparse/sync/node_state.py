@@ -10,7 +10,8 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from hvd_sparse.sync.parameters import Parameters, local_part, parameters_of
+from hvd_sparse.sync.parameters import Parameters, parameters_of
+from hvd_sparse.torch_private import local_part
 
 
 def state_dict(

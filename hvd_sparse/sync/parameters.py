@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from hvd_sparse.reducer.tensors import Tensors
+from hvd_sparse.torch_private import local_part, step_pre_hooks, values_of
 
 SAMPLED_VALUES = 256
 
@@ -195,7 +196,7 @@ class LastStepHook:
                 found(index)
 
         # An optimizer that wraps another may never have set up its own hooks.
-        self._hooks: Any = getattr(optimizer, "_optimizer_step_pre_hooks", None)
+        self._hooks: Any = step_pre_hooks(optimizer)
         self.handle = None
         if self._hooks is not None:
             self.handle = optimizer.register_step_pre_hook(torch.compiler.disable(hook))
@@ -222,19 +223,6 @@ def replace_closure(
     if callable(kwargs.get("closure")):
         return args, {**kwargs, "closure": wrap(kwargs["closure"])}
     return ((wrap(args[0]), *args[1:]), kwargs) if args and callable(args[0]) else None
-
-
-def local_part(tensor: Any) -> Tensor:
-    """This rank's shard of a tensor that FSDP has sharded, and any other as it is."""
-    return getattr(tensor, "_local_tensor", tensor)  # type: ignore[no-any-return]
-
-
-def version_of(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
-
-
-def values_of(gradient: Tensor) -> Tensor:
-    return gradient._values() if gradient.is_sparse else gradient.detach()
 
 
 def sample_of(tensor: Tensor) -> Tensor:

@@ -8,7 +8,8 @@ from typing import Any
 
 from torch import Tensor
 
-from hvd_sparse.sync.parameters import Parameters, local_part, parameters_of
+from hvd_sparse.sync.parameters import Parameters, parameters_of
+from hvd_sparse.torch_private import local_part, values_of
 
 
 def count_steps_by_name(parameters: Parameters) -> dict[str, int]:
@@ -30,7 +31,7 @@ def held_gradients(parameters: Parameters) -> list[Tensor]:
     """Returns this rank's part of every `.grad` that a step of the optimizers would apply."""
     weights = (weight for wrapper in parameters.wrappers for weight in parameters_of(wrapper))
     gradients = (local_part(weight.grad) for weight in weights if weight.grad is not None)
-    return [held._values() if held.is_sparse else held for held in gradients]
+    return [values_of(held) if held.is_sparse else held for held in gradients]
 
 
 @dataclass

@@ -5,9 +5,9 @@ it, undoes its step or changes the loss scale, the part that is still to come mu
 """
 
 import functools
+import inspect
 import itertools
 import math
-import sys
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -18,13 +18,18 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.amp.grad_scaler import GradScaler
-from torch.utils._pytree import tree_leaves
 
 from hvd_sparse.devices import Reading, device_of
-from hvd_sparse.sync.parameters import (
-    SAMPLED_VALUES,
+from hvd_sparse.sync.parameters import SAMPLED_VALUES, sample_of
+from hvd_sparse.torch_private import (
+    after_backward,
+    backward_pass_number,
+    foreach_norm,
+    has_unscaled_any,
     local_part,
-    sample_of,
+    overflow_flags,
+    scale_tensor,
+    tree_leaves,
     values_of,
     version_of,
 )
@@ -133,7 +138,7 @@ def _sizes(watched: _Watched, gradient_of: Lookup) -> Tensor:
             gradient = torch.zeros(1, device=watched.device)
         tensors.append(gradient.to_dense() if gradient.is_sparse else gradient)
     if not device_of(watched.device).is_host:
-        return torch.stack(torch._foreach_norm(tensors, math.inf)).float()
+        return torch.stack(foreach_norm(tensors, math.inf)).float()
     return torch.stack([tensor.take(_places(tensor.numel())) for tensor in tensors]).float().abs_()
 
 
@@ -248,7 +253,7 @@ class _ScalerWatch:
 
     def in_this_pass(self) -> list[GradScaler]:
         """A reentrant checkpoint runs a pass of its own within the one that was scaled."""
-        own, passes = torch._C._current_graph_task_id(), dict(self._passes)
+        own, passes = backward_pass_number(), dict(self._passes)
         return passes.get(max((number for number in passes if number <= own), default=-1), [])
 
     def forget_passes(self, scaler: GradScaler) -> None:
@@ -258,13 +263,13 @@ class _ScalerWatch:
                 self._passes.pop(number, None)
 
     def _note_pass(self, scaler: GradScaler) -> None:
-        number = torch._C._current_graph_task_id()
+        number = backward_pass_number()
         self._passes.setdefault(number, []).append(scaler)
 
         def forget() -> None:
             self._passes.pop(number, None)
 
-        torch.autograd.Variable._execution_engine.queue_callback(forget)
+        after_backward(forget)
 
 
 _scaler_watch = functools.cache(_ScalerWatch)
@@ -333,7 +338,7 @@ class LossScale:
         """For a script that calls `unscale_`, and then the optimizer's own `step()`."""
         own = set(map(id, optimizers))
         scalers = self._watch.last_uses.copy()
-        return next((s for s in scalers if not own.isdisjoint(s._per_optimizer_states)), None)
+        return next((s for s in scalers if has_unscaled_any(s, own)), None)
 
     def _move_to(self, scaler: GradScaler | None) -> Tensor | None:
         if (before := self.held) is None:
@@ -344,12 +349,9 @@ class LossScale:
 
 def _scale_of(scaler: GradScaler | None) -> Tensor:
     """A GPU's scale stays there, since reading it would wait for the device."""
-    if (
-        scaler is not None
-        and scaler._scale is not None
-        and device_of(scaler._scale.device).is_async
-    ):
-        return scaler._scale.clone()
+    scale = None if scaler is None else scale_tensor(scaler)
+    if scale is not None and device_of(scale.device).is_async:
+        return scale.clone()
     return torch.tensor(scaler.get_scale() if scaler else 1, dtype=torch.float32, device="cpu")
 
 
@@ -363,15 +365,14 @@ def is_scaler_skipping() -> bool:
     if not (call := _scaler_call()):
         return False
     scaler, optimizer = call["self"], call["optimizer"]
-    state = scaler._per_optimizer_states[id(optimizer)]
-    if not state["found_inf_per_device"]:
+    if not overflow_flags(scaler, optimizer):
         scaler.unscale_(optimizer)
-    return any(found.item() for found in state["found_inf_per_device"].values())
+    return any(found.item() for found in overflow_flags(scaler, optimizer))
 
 
 def _scaler_call() -> dict[str, Any]:
     """The variables of an enabled scaler's `step`."""
-    frame: FrameType | None = sys._getframe()
+    frame: FrameType | None = inspect.currentframe()
     while frame is not None and frame.f_code is not GradScaler.step.__code__:
         frame = frame.f_back
     return frame.f_locals if frame is not None and frame.f_locals["self"].is_enabled() else {}

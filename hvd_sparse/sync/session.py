@@ -30,13 +30,14 @@ from hvd_sparse.sync.local_steps import LocalSteps
 from hvd_sparse.sync.model import Model
 from hvd_sparse.sync.one_step_stale import OneStepStale
 from hvd_sparse.sync.options import Options
-from hvd_sparse.sync.parameters import Gradients, LastStepHook, Parameters, version_of
+from hvd_sparse.sync.parameters import Gradients, LastStepHook, Parameters
 from hvd_sparse.sync.script_changes import (
     GradientEdits,
     LossScale,
     WeightRewrites,
     is_scaler_skipping,
 )
+from hvd_sparse.torch_private import version_of
 from hvd_sparse.transport.base import Transport
 from hvd_sparse.transport.work import shielded
 

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from hvd_sparse.devices import Reading, device_of
-from hvd_sparse.sync.parameters import sample_of, values_of, version_of
+from hvd_sparse.sync.parameters import sample_of
+from hvd_sparse.torch_private import values_of, version_of
 from hvd_sparse.transport.handshake import digest32
 
 PROBED_TENSORS = 4

@@ -10,6 +10,7 @@ from torch import Tensor
 from hvd_sparse.codecs import Spec, parse_spec
 from hvd_sparse.reducer.metrics import Stats, ring_bytes
 from hvd_sparse.reducer.rules import parse_specs
+from hvd_sparse.torch_private import mark_as_wrapped
 from hvd_sparse.transport.horovod import needs_staging
 
 
@@ -95,7 +96,7 @@ def wrap(
             horovods_zero_grad(self)  # raises
         plain_class.zero_grad(self, *args, **kwargs)
 
-    vars(step).update(hooked=True, _wrapped_by_lr_sched=True)
+    mark_as_wrapped(step)
     own_class._allreduce_grad_async = send
     own_class.step = step
     own_class.zero_grad = zero_grad

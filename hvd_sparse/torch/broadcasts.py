@@ -9,12 +9,12 @@ from typing import Any
 import horovod.torch as hvd
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from hvd_sparse.sync.parameters import optimizers_within, parameters_of
 from hvd_sparse.torch.distributed import Distributed, keeping_weights
 from hvd_sparse.torch.gradient_hooks import GradientHooks
 from hvd_sparse.torch.joining import keep_common_deferred_gradients
+from hvd_sparse.torch_private import tree_leaves, tree_map_only
 from hvd_sparse.transport.horovod import enqueue_pinned, needs_staging
 
 _SENT_AS_THEY_ARE = (

@@ -17,6 +17,7 @@ from hvd_sparse.sync.script_changes import calling_scaler
 from hvd_sparse.sync.session import Session
 from hvd_sparse.torch.arguments import check_passes, read_compression, warn_of_ddp
 from hvd_sparse.torch.gradient_hooks import GradientHooks
+from hvd_sparse.torch_private import SUPPORTS_SCALING, mark_as_wrapped
 from hvd_sparse.transport.work import shielded
 
 if TYPE_CHECKING:
@@ -242,14 +243,14 @@ class Distributed(_Optimizer):
                 "The gradients were unscaled or changed before they were reduced, so the ranks"
                 f" would disagree on which steps to skip. {SCALER_ORDER}"
             )
-        name = "_step_supports_amp_scaling"
+        name = SUPPORTS_SCALING
         if not (supports := bool(vars(self).get(name, getattr(self._plain_class, name, False)))):
             self._session.scaler_steps()
         return supports
 
     @_step_supports_amp_scaling.setter
     def _step_supports_amp_scaling(self, value: bool) -> None:
-        vars(self)["_step_supports_amp_scaling"] = value
+        vars(self)[SUPPORTS_SCALING] = value
 
     @property
     def backward_passes_per_step(self) -> int:
@@ -272,7 +273,7 @@ def distributed_class(plain_class: type[Any]) -> type[Any]:
         return self._reduce_and_step(*args, **kwargs)
 
     # Or else torch would wrap it, and step hooks would run twice.
-    vars(step).update(hooked=True, _wrapped_by_lr_sched=True)
+    mark_as_wrapped(step)
     members = {
         "step": step,
         "_plain_class": plain_class,

@@ -19,9 +19,10 @@ from hvd_sparse.errors import NotInitializedError
 from hvd_sparse.sync import snapshots
 from hvd_sparse.sync.every_step import Flushed
 from hvd_sparse.sync.options import Options
-from hvd_sparse.sync.parameters import Gradients, Parameters, version_of
+from hvd_sparse.sync.parameters import Gradients, Parameters
 from hvd_sparse.sync.session import Session
 from hvd_sparse.sync.snapshots import Snapshot
+from hvd_sparse.torch_private import is_view, version_of
 from hvd_sparse.transport.base import Transport
 from hvd_sparse.transport.diagnose import list_names
 
@@ -251,7 +252,7 @@ class GradientHooks:
         self._complete = {}  # after an interrupted wait, some gradients hold their results
         # The views of one buffer share a version, which each later gradient has moved on.
         self._comparisons |= {
-            name: then.compare(self.gradients.get(name), by_version=then.gradient._base is None)
+            name: then.compare(self.gradients.get(name), by_version=not is_view(then.gradient))
             for name, then in complete.items()
             if name not in replaced_by_us
         }

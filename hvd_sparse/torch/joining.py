@@ -49,7 +49,7 @@ def join(device: int = -1) -> int:
     last_rank = _join_asleep(device) if is_known else int(hvd.join(device))
 
     advance_all()  # closes the handles of abandoned reductions
-    open_handles = _gather("hvd_sparse.join", len(mpi_ops._handle_map))
+    open_handles = _gather("hvd_sparse.join", len(horovod_transport.open_handles()))
     keep_common_deferred_gradients(all_hooks)
     if is_known and not any(open_handles):
         # Horovod names an unnamed op by a count of this process's calls, which now differs by rank.
@@ -85,7 +85,7 @@ def _join_asleep(device: int) -> int:
         handle = mpi_ops.mpi_lib.horovod_torch_join(last_rank, device)
     except RuntimeError as error:
         raise hvd.HorovodInternalError(error) from None
-    mpi_ops._handle_map[handle] = None, last_rank
+    horovod_transport.open_handles()[handle] = None, last_rank
     while not hvd.poll(handle):
         time.sleep(wait.LONGEST_POLL_S)
     return int(hvd.synchronize(handle))

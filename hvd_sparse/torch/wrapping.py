@@ -17,6 +17,7 @@ from hvd_sparse.sync.parameters import OptimizerParameters
 from hvd_sparse.torch import adasum, arguments, joining
 from hvd_sparse.torch.distributed import Distributed, distributed_class
 from hvd_sparse.torch.gradient_hooks import GradientHooks
+from hvd_sparse.torch_private import is_wrapped_by_scheduler
 from hvd_sparse.transport.horovod import transport_of
 
 
@@ -99,7 +100,7 @@ def DistributedOptimizer(
         hooks.session.take_over(optimizer._session)
         optimizer._session.detach()
     else:
-        if hasattr(vars(optimizer).get("step"), "_wrapped_by_lr_sched"):
+        if is_wrapped_by_scheduler(vars(optimizer).get("step")):
             del vars(optimizer)["step"]  # it would hide ours, and call the plain step
         optimizer.__class__ = distributed_class(type(optimizer))
     vars(optimizer).update(

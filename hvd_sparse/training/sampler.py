@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.utils.data import IterableDataset, Sampler
 
-from hvd_sparse.sync.parameters import local_part
 from hvd_sparse.sync.session import Session
+from hvd_sparse.torch_private import is_unordered_loader, local_part
 from hvd_sparse.training.load_balancer import LoadBalancer
 from hvd_sparse.training.shares import Shares
 from hvd_sparse.transport.base import Transport
@@ -209,8 +209,7 @@ class LoadBalancingBatchSampler(Sampler[list[int]]):
 def _check_loader() -> None:
     """A sampler is not told its DataLoader, so this looks at the one that is drawing from it."""
     for frame, _ in traceback.walk_stack(None):
-        caller = frame.f_locals.get("self") if frame.f_code.co_name == "_try_put_index" else None
-        if not getattr(caller, "_in_order", True):
+        if is_unordered_loader(frame):
             raise ValueError(
                 "With in_order=False, the DataLoader's batches overtake each other, so weigh()"
                 " would give them each other's weights. Leave in_order out."

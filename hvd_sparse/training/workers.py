@@ -5,7 +5,6 @@ ignores a signal that its rank catches. The rank's own SIGTERM still ends it, an
 signal once the rank is gone.
 """
 
-import importlib
 import multiprocessing
 import signal
 from multiprocessing import forkserver
@@ -25,15 +24,13 @@ def survive_with(rank_pid: int) -> None:
 def protect_loaders() -> None:
     """Makes the workers that start from now on call `survive_with`."""
     # It is imported here, so that a fork server loads no torch.
-    signal_handling: Any = importlib.import_module("torch.utils.data._utils.signal_handling")
-    set_torchs_handlers = signal_handling._set_worker_signal_handlers
+    from hvd_sparse.torch_private import after_worker_signal_handlers
 
     def set_handlers() -> None:
-        set_torchs_handlers()  # they replace any that the worker has inherited
         if (rank := multiprocessing.parent_process()) and rank.pid:
             survive_with(rank.pid)
 
-    signal_handling._set_worker_signal_handlers = set_handlers
+    after_worker_signal_handlers(set_handlers)  # torch's replace any that the worker has inherited
     # The workers of a fork server end with it. The public setter would drop earlier modules.
     server: Any = forkserver._forkserver
     server._preload_modules = [*server._preload_modules, f"{__package__}.fork_server"]

@@ -26,8 +26,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._C._distributed_c10d import AllreduceCoalescedOptions, PrefixStore
+from torch.distributed import PrefixStore  # type: ignore[attr-defined]
 
+from hvd_sparse import torch_private
 from hvd_sparse.devices import Mark, device_of
 from hvd_sparse.environment import DEFAULT_TIMEOUT_S
 from hvd_sparse.errors import ExchangeError, NotInitializedError, StallError, TransportError
@@ -218,7 +219,7 @@ class C10dTransport(Transport):
         return self._start(name, tensor, calls)
 
     def allreduce_many(self, name: str, tensors: Sequence[Tensor], averages: bool) -> Work[Tensor]:
-        options: Any = AllreduceCoalescedOptions()
+        options: Any = dist.AllreduceCoalescedOptions()
         options.reduceOp = dist.ReduceOp.AVG if averages else dist.ReduceOp.SUM
 
         def calls(ticket: _Ticket) -> Calls:
@@ -271,7 +272,7 @@ def connect(group: Any, timeout_s: float, tensors: Iterable[Tensor] = ()) -> C10
     """
     rank, ranks = group.rank(), dist.get_process_group_ranks(group)
     has_nccl = "nccl" in dist.get_backend_config(group)
-    store = dist.distributed_c10d._get_process_group_store(group)
+    store = torch_private.group_store(group)
     # Before torch 2.10, the groups of one split_group share a store, so their keys name the ranks.
     if len(ranks) < dist.get_world_size():
         store = PrefixStore(hashlib.sha256(repr(ranks).encode()).hexdigest(), store)
@@ -308,7 +309,7 @@ def connect_through(
     if has_nccl:
         options = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
         # Nothing of ours waits for a dense step, so there torch's watchdog must end a hang.
-        options._timeout = _as_duration(2 * timeout_s)
+        torch_private.with_timeout(options, _as_duration(2 * timeout_s))
         backend = dist.ProcessGroupNCCL(PrefixStore("nccl", store), rank, len(ranks), options)
         nccl = Nccl(backend, timeout_s)
     closing.sweep(gives_up=True)  # The peers have just shown that they are past their old work.
@@ -332,9 +333,7 @@ def _connect_gloo(
     gloo: Any = dist.ProcessGroupGloo
     options: Any = _as_duration(timeout_s)
     if on_loopback:
-        options = gloo._Options()
-        options._timeout = _as_duration(timeout_s)
-        options._devices = [gloo.create_device(hostname="127.0.0.1")]
+        options = torch_private.gloo_options(options, "127.0.0.1")
     try:
         backend = gloo(store, rank, len(ranks), options)
     except RuntimeError as error:
@@ -344,7 +343,7 @@ def _connect_gloo(
             " they did, set GLOO_SOCKET_IFNAME to an interface that reaches the other hosts:"
             f" hvd_sparse needs Gloo even beside NCCL. Gloo says: {error}"
         ) from None
-    backend._set_default_timeout(_NEVER)
+    torch_private.set_timeout(backend, _NEVER)
     return backend
 
 
@@ -389,12 +388,8 @@ def timeout_of(group: Any) -> float:
     """
     if group is None and dist.is_available() and dist.is_initialized():
         group = dist.group.WORLD
-    for device in getattr(group, "_device_types", ()):
-        backend = group._get_backend(device)
-        backend = getattr(backend, "wrapped_pg", backend)  # under TORCH_DISTRIBUTED_DEBUG=DETAIL
-        with contextlib.suppress(AttributeError, RuntimeError):
-            return float(backend.options._timeout.total_seconds()) or math.inf
-    return DEFAULT_TIMEOUT_S
+    timeout = torch_private.group_timeout(group)
+    return DEFAULT_TIMEOUT_S if timeout is None else timeout.total_seconds() or math.inf
 
 
 def shared_transport(group: Any, timeout_s: float) -> C10dTransport:

@@ -16,8 +16,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from datetime import timedelta
 from typing import Any, Protocol
 
-import torch.distributed as dist
-
+from hvd_sparse import torch_private
 from hvd_sparse.transport.base import Transport
 from hvd_sparse.transport.nccl import Nccl
 from hvd_sparse.transport.wait import LONGEST_POLL_S
@@ -91,7 +90,7 @@ class Connections:
                 return False
             self.is_open = False
             gloo = self._queues[0].backend
-            gloo._set_default_timeout(self._timeout)
+            torch_private.set_timeout(gloo, self._timeout)
             self._barriers = [gloo.barrier(), gloo.barrier()]
         if not all(barrier.is_completed() for barrier in self._barriers):
             return False
@@ -154,7 +153,7 @@ class _GroupRecord(str):
 
 def close_with_group(group: Any, connections: Connections) -> None:
     """Closes the connections when the script destroys that process group."""
-    records: Any = dist.distributed_c10d._world.pg_backend_config
+    records: Any = torch_private.backend_records()
     if not isinstance(records[group], _GroupRecord):
         records[group] = _GroupRecord(records[group])
     records[group].dependents.add(connections)

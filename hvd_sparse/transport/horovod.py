@@ -1,4 +1,4 @@
-"""A Horovod process set as a `Transport`."""
+"""A Horovod process set as a `Transport`. Horovod's private names are those of 0.28.1."""
 
 # ruff: noqa: E402
 import ctypes
@@ -45,7 +45,7 @@ def enqueue_pinned(enqueue: Callable[..., int], *args: Any, **options: Any) -> t
     # This waits for that lock without the GIL, for tensors that were dropped before their pin.
     mpi_ops._basics.MPI_LIB_CTYPES.horovod_number_of_process_sets()
     handle = enqueue(*args, **options)
-    tensors = _tensors_in(mpi_ops._handle_map[handle])
+    tensors = _tensors_in(open_handles()[handle])
     return handle, [(tensor, to_dlpack(tensor)) for tensor in tensors]
 
 
@@ -55,9 +55,9 @@ def _tensors_in(held: object) -> list[Tensor]:
     return [held] if isinstance(held, Tensor) else []
 
 
-def _current_run() -> object:
-    """An object that each `hvd.init()` replaces, whoever calls it. Horovod has no public one."""
-    return mpi_ops._handle_map
+def open_handles() -> dict[int, Any]:
+    """Horovod's live record of its handles. Each `hvd.init()` replaces it, whoever calls that."""
+    return mpi_ops._handle_map  # type: ignore[no-any-return]
 
 
 @functools.cache
@@ -110,7 +110,7 @@ class HorovodTransport(Transport):
         self.job_size = hvd.size()
         self._process_set = process_set
         self._id = process_set.process_set_id
-        self._run = _current_run()
+        self._run = open_handles()  # which stands for this `hvd.init()`
         self.link = _link(self._id, self.rank, self.size) if self.is_native else None
         horovod_shutdown.status.transports.append(self)
         self.has_nccl = bool(hvd.nccl_built())
@@ -149,12 +149,12 @@ class HorovodTransport(Transport):
 
     def has_joined(self) -> bool:
         """Of all ops, only `join` has an output and no input."""
-        pending = list(mpi_ops._handle_map.values())
+        pending = list(open_handles().values())
         return any(held[0] is None and held[-1] is not None for held in pending)
 
     def is_running(self) -> bool:
         return (
-            self._run is _current_run()
+            self._run is open_handles()
             and self._process_set.process_set_id == self._id  # None once the set is removed
             and not horovod_shutdown.status.has_left
             and bool(hvd.is_initialized())

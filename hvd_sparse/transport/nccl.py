@@ -11,6 +11,7 @@ from torch import Tensor
 
 from hvd_sparse.devices import device_of
 from hvd_sparse.errors import ExchangeError, StallError
+from hvd_sparse.torch_private import coalesce
 from hvd_sparse.transport.wait import LONGEST_POLL_S
 
 _ADVICE = (
@@ -78,15 +79,13 @@ class Nccl:
         device = device_of(sent.device)
         stream = device.stream()
 
+        def make_calls() -> None:
+            for call, part, peer in calls:
+                call([part], peer, 0)
+
         def launch() -> Any:
             with device.on(stream):
-                backend._start_coalescing()
-                try:
-                    for call, part, peer in calls:
-                        call([part], peer, 0)
-                finally:  # An open group would swallow this thread's later calls, the script's too.
-                    work = backend._end_coalescing()
-            return work
+                return coalesce(backend, make_calls)
 
         links = {(sent.device, call, peer) for call, _, peer in calls}
         if links <= self._links:

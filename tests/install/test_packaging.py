@@ -6,10 +6,9 @@ import sys
 import venv
 from pathlib import Path
 
+import build
 import pytest
 from launch import require, run
-
-import build
 
 CHECKOUT = Path(__file__).parents[2]
 PIP = sys.executable, "-m", "pip"
