@@ -174,6 +174,16 @@ def divides_by_present_ranks(ddp: Any) -> bool:
     return not getattr(ddp, "_divide_by_initial_world_size", True)
 
 
+def option_past_the_hook(ddp: Any) -> str | None:
+    """Names an option of the wrapper with which some gradients skip its communication hook."""
+    options = {
+        "skip_all_reduce_unused_params": "skip_all_reduce_unused_params=True",
+        "_delay_all_reduce_params": "delay_all_reduce_named_params",
+        "_use_python_reducer": 'optimize_ddp="python_reducer"',
+    }
+    return next((option for field, option in options.items() if getattr(ddp, field, None)), None)
+
+
 def broadcast_buffers(ddp: Any) -> None:
     """Gives all ranks the first one's buffers, as the wrapper does in a forward pass."""
     ddp._sync_buffers()

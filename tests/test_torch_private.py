@@ -289,6 +289,19 @@ def test_divides_by_present_ranks(group, by_present):
         assert private.divides_by_present_ranks(ddp) == by_present
 
 
+def test_option_past_the_hook(group):
+    model = nn.Linear(1, 1)
+    assert private.option_past_the_hook(DistributedDataParallel(model)) is None
+    with torch._dynamo.config.patch(optimize_ddp="python_reducer"):
+        assert "python_reducer" in private.option_past_the_hook(DistributedDataParallel(model))
+    delaying = DistributedDataParallel(
+        model,
+        delay_all_reduce_named_params=[("bias", model.bias)],
+        param_to_hook_all_reduce=model.weight,
+    )
+    assert "delay_all_reduce" in private.option_past_the_hook(delaying)
+
+
 def test_broadcast_buffers(group):
     ddp = DistributedDataParallel(nn.BatchNorm1d(2))
     with mock.patch.object(dist, "_broadcast_coalesced") as broadcast:
@@ -302,7 +315,7 @@ def spy_on(owner, method):
 
 def test_fsdp_end_of_backward(sharded):
     with spy_on(private.fsdp_state(sharded), private.FSDP_END_OF_BACKWARD) as end:
-        loss = sharded(torch.ones(3)).sum()
+        loss = sharded(torch.ones(1, 3)).sum()
         assert not end.called
         loss.backward()
     assert end.call_count == 1
@@ -313,15 +326,16 @@ def test_fsdp_reset(sharded):
     if not hasattr(sharded, "reset_iter_state"):
         assert not hasattr(state, private.FSDP_RESET)
         return
-    sharded(torch.ones(3))
+    sharded(torch.ones(1, 3))
     with spy_on(state, private.FSDP_RESET) as reset:
         sharded.reset_iter_state()
     assert reset.called
 
 
 def test_fsdp_divisors(sharded):
-    new_setter = getattr(sharded, "set_gradient_divide_factor", None)
-    (new_setter or sharded.set_reduce_scatter_divide_factor)(5.0)
+    if not hasattr(sharded, "set_gradient_divide_factor"):
+        pytest.skip("this torch has no set_gradient_divide_factor")
+    sharded.set_gradient_divide_factor(5.0)
     assert 5.0 in map(vars(only_group(sharded)).get, private.FSDP_DIVISORS)
 
 
@@ -334,7 +348,7 @@ def test_fsdp_state(group):
 @pytest.mark.parametrize("method", ["pre_forward", "post_forward", "post_backward"])
 def test_fsdp_groups(sharded, method):
     with spy_on(only_group(sharded), method) as called:
-        sharded(torch.ones(3)).sum().backward()
+        sharded(torch.ones(1, 3)).sum().backward()
     assert called.call_count == 1
 
 

@@ -30,7 +30,7 @@ class BufferTensor final : public Tensor {
 
  private:
   BufferPtr buffer_;
-  // Copies, since Horovod may ask after the callback, when the next exchange has the buffer.
+  // Copies, since Horovod may ask after the callback, when the next allreduce has the buffer.
   const void* data_;
   std::int64_t bytes_;
   Element element_;

@@ -28,7 +28,7 @@ abi::TensorPtr as_tensor(BufferPtr buffer, abi::Element element = abi::Element::
   return std::make_shared<abi::BufferTensor>(std::move(buffer), element);
 }
 
-// Names get the prefixes that Horovod's torch binding adds, so that portable ranks match them.
+// Names get the prefixes that Horovod's torch binding adds, as the Python schedule's do.
 template <typename Event>
 class HorovodTransport final : public Transport {
  public:

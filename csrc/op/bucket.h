@@ -38,7 +38,7 @@ class Bucket : public std::enable_shared_from_this<Bucket> {
   Bucket& operator=(const Bucket&) = delete;
 
   // Reads the inputs, one for each segment, and does not wait. With an `introduction`,
-  // op/preflight.h goes first. The previous exchange must be settled. If it throws, the residuals
+  // op/preflight.h goes first. The previous allreduce must be settled. If it throws, the residuals
   // are unchanged.
   OutcomePtr start(const std::vector<TensorView>& inputs, std::uint32_t step,
                    const std::optional<Introduction>& introduction, const Threads& threads);
@@ -51,7 +51,7 @@ class Bucket : public std::enable_shared_from_this<Bucket> {
   [[nodiscard]] bool write(const std::vector<TensorView>& outputs, float scale,
                            const Threads& threads) const;
 
-  // Of this rank's slice, and of its shard. Not to be touched while an exchange is pending.
+  // Of this rank's slice, and of its shard. Not to be touched while an allreduce is pending.
   Residual& sender_residual() { return sender_residual_; }
   Residual& owner_residual() { return owner_residual_; }
 
@@ -107,7 +107,7 @@ class Bucket : public std::enable_shared_from_this<Bucket> {
   bool is_set_aside_ = false;
   bool collected_finite_ = true;
 
-  // The exchange in progress.
+  // The allreduce in progress.
   OutcomePtr outcome_;
   Payloads result_;  // route_.copies() for each part, in gathered_buffer()
 };

@@ -1,4 +1,4 @@
-// The arithmetic of an exchange, chunk by chunk: each chunk is read from memory once, and stays in
+// The arithmetic of an allreduce, chunk by chunk: each chunk is read from memory once, and stays in
 // the cache while it is summed, encoded and its residual updated.
 #pragma once
 

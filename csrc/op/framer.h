@@ -1,5 +1,5 @@
 // Puts payloads behind their headers, and checks those that arrive. It keeps what the headers of
-// one exchange pass on: whether all values were finite, and whether a message was rejected.
+// one allreduce pass on: whether all values were finite, and whether a message was rejected.
 //
 // After a fault the schedule goes on with bare headers, so that the other ranks learn of it.
 #pragma once

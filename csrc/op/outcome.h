@@ -1,4 +1,4 @@
-// How one exchange is going. Callbacks and the waiter each hold a shared pointer, so its condition
+// How one allreduce is going. Callbacks and the waiter each hold a shared pointer, so its condition
 // variable outlives every notification.
 #pragma once
 
@@ -16,7 +16,7 @@ enum class State : std::uint8_t {
   kPending,
   kComplete,
   kFailed,     // the transport failed, or memory ran out
-  kRejected,   // a message did not match this rank's exchange
+  kRejected,   // a message did not match this rank's allreduce
   kJoined,     // some ranks have joined; the detail counts the others
   kDisagreed,  // the introductions differ
 };

@@ -52,7 +52,7 @@ void preflight(const std::shared_ptr<Transport>& transport, const std::string& n
       introduce(*transport, name, introduction.line, outcome, proceed);
     }
   };
-  outcome->enter("roll call");
+  outcome->enter("status allreduce");
   transport->sum_int(name + ".count", count, on_success(outcome, counted));
 }
 

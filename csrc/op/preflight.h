@@ -1,4 +1,4 @@
-// Checks that an exchange can start, for callers that have not made sure of it themselves.
+// Checks that an allreduce can start, for callers that have not made sure of it themselves.
 #pragma once
 
 #include <functional>
@@ -12,7 +12,7 @@ namespace hvd_sparse {
 
 constexpr int kMaxRanks = 1 << 14;
 
-// What a rank tells the others about itself before an exchange.
+// What a rank tells the others about itself before an allreduce.
 struct Introduction {
   std::string line;  // ends in a newline; up to its first tab, it must be alike on all ranks
   bool is_new = false;

@@ -1,6 +1,6 @@
-// Who does what in an exchange, as one rank sees it.
+// Who does what in an allreduce, as one rank sees it.
 //
-// The ranks form nodes. Where they exchange as equals, each is a node of its own. The bucket is
+// The ranks form nodes. Where no host sums first, each is a node of its own. The bucket is
 // cut into one slice for each lane, and the first ranks of a node are its senders: each takes one
 // lane across the network. With more than two nodes, a slice is cut again into one shard for each
 // node, whose sender owns it. Each of the resulting ranges of chunks is a part, and travels as one
@@ -22,7 +22,7 @@ struct Message {
 
 using Messages = std::vector<Message>;
 
-// One rank's part in the exchange of one bucket.
+// One rank's part in the allreduce of one bucket.
 struct Route {
   int nodes = 1;
   std::vector<int> neighbours;       // the ranks of this node, ascending

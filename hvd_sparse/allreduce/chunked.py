@@ -67,7 +67,7 @@ class ChunkedBucket(Bucket):
         return self._decode(self._caller, outputs, scale=scale)
 
     def set_aside(self, scale: float) -> Result:
-        """The sum stays encoded, in the buffers that received it."""
+        """Keeps the sum encoded, in the buffers that received it."""
         verdicts = [split.schedule.set_aside() for split in self._splits]
         check = functools.partial(_judge, self._caller, verdicts)
         return Result(self.names, check, functools.partial(self._decode, self._caller, scale=scale))
@@ -134,10 +134,10 @@ class ChunkedBucket(Bucket):
         schedule: Schedule
         if (
             native_serves(transport, layout, self.device)
-            and transport.link is not None
+            and transport.cpp_transport is not None
             and route.is_usual
         ):
-            schedule = CppSchedule(transport.link, name, layout, route, masked)
+            schedule = CppSchedule(transport.cpp_transport, name, layout, route, masked)
         else:
             schedule = PythonSchedule(transport, name, layout, route, self.device, masked)
         return _Split(windows, layout, route, schedule)

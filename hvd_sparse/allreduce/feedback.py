@@ -23,7 +23,7 @@ ROLES = (*METHOD_ROLES, STALE)
 
 
 class Piece(NamedTuple):
-    """A run of one tensor's feedback."""
+    """Consecutive values of one tensor's residual, or of its method's state."""
 
     role: str
     start: int  # in the flattened tensor
@@ -42,7 +42,7 @@ Feedback = dict[str, list[Piece]]  # by the tensor's name
 
 
 def with_roles(feedback: Feedback, *roles: str) -> Feedback:
-    """Leaves out the tensors that have no such piece."""
+    """Returns the pieces that have these roles, without the tensors that have none."""
     return {
         name: chosen
         for name, pieces in feedback.items()
@@ -63,7 +63,7 @@ def without_basis(feedback: Feedback) -> Feedback:
 
 
 def shared_checksum(feedback: Feedback) -> int:
-    """Results depend on the shared pieces, so ranks may keep theirs only if this is alike."""
+    """A checksum of the pieces that all ranks share. They may keep them only if it is alike."""
     checksum = 0
     for _, pieces in sorted(with_roles(feedback, *SHARED_ROLES).items()):
         for piece in sorted(pieces, key=lambda piece: (piece.role, piece.start)):

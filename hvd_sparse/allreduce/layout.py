@@ -22,7 +22,7 @@ class Segment(NamedTuple):
         return 1.0 if self.spec.decay is None else self.spec.decay
 
     def payload_bytes(self, values: int) -> int:
-        """Of its first `values`."""
+        """The encoded size of its first `values`."""
         whole, rest = divmod(values, CHUNK_VALUES)
         last = self.spec.payload_bytes(rest) if rest else 0
         return whole * self.spec.payload_bytes(CHUNK_VALUES) + last

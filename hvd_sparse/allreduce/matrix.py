@@ -32,7 +32,7 @@ _LEAST_ENERGY = 1e-4  # of a column, beside the largest
 
 
 def native_multiplies(device: Device) -> bool:
-    """Without vector code of our own, torch's BLAS is the faster."""
+    """Whether our C++ code does the products. Without AVX2, torch's BLAS is the faster."""
     return device.is_host and chosen_isa() is not _native.Isa.scalar
 
 
@@ -174,7 +174,7 @@ class Matrices:
     def _combine_natively(
         self, factors: Tensor, products: Tensor, gradients: Sequence[Tensor] = ()
     ) -> None:
-        """With gradients it adds them and sketches, in one pass. Without, it projects."""
+        """Multiplies in C++: it adds any gradients and sketches in one pass, or else projects."""
         for index, residual in enumerate(self._residuals.unbind()):
             _native.combine(
                 factor=to_dlpack(factors[index]),

@@ -140,7 +140,7 @@ class PythonSchedule:
         self._collected = result, self._status
 
     def set_aside(self) -> Verdict:
-        """Each allreduce has new buffers, so there is always room."""
+        # Each allreduce has new buffers, so the result is safe from the next `start`.
         self.collect()
         result, status = self._collected
         self._coder.relay((self._result_frame, result), status)
@@ -154,7 +154,15 @@ class PythonSchedule:
         return status.verdict()
 
     def _phases(self, buffer: Tensor, caller: Caller) -> Phases[str]:
-        """One variable holds each phase's bytes in turn, so that the earlier ones are freed."""
+        """Runs the collectives that follow the encoding.
+
+        collect   within a node, each sender gets its slice of all ranks' dense tensors
+        scatter   each owner gets its shard from all nodes, sums it, and encodes it again
+        gather    each sender gets all owners' messages, or with no owners, all nodes'
+        share     within a node, the senders hand the messages to all ranks
+
+        One variable holds each phase's bytes in turn, so that the earlier ones are freed.
+        """
         route = self._route
         frames = self._frames
         status = self._status

@@ -10,11 +10,12 @@ Nodes = Sequence[Sequence[int]]  # the ranks of each node, ascending
 
 
 def as_equals(size: int) -> Nodes:
+    """Makes each rank a node of its own."""
     return [[rank] for rank in range(size)]
 
 
 def group_into_nodes(hosts: Sequence[Hashable]) -> Nodes:
-    """Takes each rank's host. The ranks of a job on one host exchange as equals."""
+    """Groups the ranks by their hosts. In a job on one host, each rank is a node of its own."""
     ranks_by_host = defaultdict(list)
     for rank, host in enumerate(hosts):
         ranks_by_host[host].append(rank)
@@ -22,7 +23,7 @@ def group_into_nodes(hosts: Sequence[Hashable]) -> Nodes:
 
 
 class Route:
-    """One rank's part in the exchange of one bucket."""
+    """One rank's part in the allreduce of one bucket."""
 
     def __init__(
         self,
@@ -37,7 +38,7 @@ class Route:
         self.nodes = len(nodes)
         self.has_owners = (self.nodes > 2 and not skips_owners) or rehearses
         self.is_hierarchical = any(len(node) > 1 for node in nodes) or rehearses
-        self.is_usual = self.has_owners == (self.nodes > 2)  # the compiled op knows no other
+        self.is_usual = self.has_owners == (self.nodes > 2)  # the C++ schedule knows no other
         self.neighbours = next(node for node in nodes if rank in node)
         self.lanes = min(map(len, nodes))
         self.lane = self.neighbours.index(rank)
@@ -56,7 +57,7 @@ class Route:
         return range(self.parts[first].start, self.parts[first + self._parts_per_lane - 1].stop)
 
     def lane_result(self, lane: int, senders: Sequence[int]) -> list[Message]:
-        """One message from each of `senders`, who stand for the nodes."""
+        """A lane's part of the sum: one message from each of `senders`, one for each node."""
         if not self.has_owners:
             return [Message(sender, self.slice_of(lane)) for sender in senders]
         return [
@@ -68,7 +69,7 @@ class Route:
         return 2 * self.is_hierarchical + self.has_owners + (self.nodes > 1 or self.has_owners)
 
     def network_bytes(self) -> int:
-        """What this rank sends to other nodes in one exchange, if an allgather is a ring."""
+        """What this rank sends to other nodes in one allreduce, if an allgather is a ring."""
         if not self.senders:
             return 0
         others = self.nodes - 1

@@ -1,4 +1,4 @@
-"""The portable path's arithmetic, in torch: the counterpart of csrc/op/coder.cc."""
+"""The Python schedule's arithmetic, in torch: the counterpart of csrc/op/coder.cc."""
 
 from collections.abc import Iterator, Mapping, Sequence
 

@@ -1,7 +1,7 @@
 """The messages of one collective, and their headers: the counterpart of csrc/op/framer.cc.
 
 Sizes are known in advance, so headers are written and checked on the device. What a check finds
-goes into the exchange's status, and from there into every later header.
+goes into the allreduce's status, and from there into every later header.
 """
 
 import struct
@@ -88,7 +88,7 @@ class Part(NamedTuple):
 
 
 class Status:
-    """What one exchange has found so far."""
+    """What one allreduce has found so far."""
 
     def __init__(self, step: int, device: Device) -> None:
         self.step = step % STEP_LIMIT
@@ -104,7 +104,7 @@ class Status:
         return (self.step + 2**31) % 2**32 - 2**31
 
     def verdict(self) -> Verdict:
-        """On the work so far. The flags leave for the host now."""
+        """Returns the verdict on the work so far. The copy of the flags to the host begins now."""
         reading = self._device.read(self.flags)
 
         def verdict() -> tuple[bool, str]:

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 
-from hvd_sparse.transport.links import LONG_ROUND_TRIP_S, MOST_DIRECT_RANKS
+from hvd_sparse.transport.links import HIGH_LATENCY_ROUND_TRIP_S, MOST_TCP_RANKS
 
 OVERLAP = 0.5  # of the compute: the backward pass, after the first bucket has left
 TAIL = 0.02  # of the bytes: the last bucket, which nothing hides
@@ -78,7 +78,7 @@ class Job:
 
     @property
     def _is_direct(self) -> bool:
-        return self.round_trip_s >= LONG_ROUND_TRIP_S and self.ranks <= MOST_DIRECT_RANKS
+        return self.round_trip_s >= HIGH_LATENCY_ROUND_TRIP_S and self.ranks <= MOST_TCP_RANKS
 
     def _phases(self) -> int:
         """Return a bucket's phases. Our TCP transport uses one if the extra bytes cost less."""

@@ -30,6 +30,7 @@ from hvd_sparse.torch_private import (
     divides_by_present_ranks,
     is_in_backward,
     is_in_join,
+    option_past_the_hook,
 )
 from hvd_sparse.transport import c10d
 from hvd_sparse.transport.base import Transport
@@ -64,13 +65,8 @@ def check_wrapper(model: DistributedDataParallel, group: Any) -> Any:
             f"group has the ranks {ranks(group)}, but the model's DDP wrapper has {ranks(own)}."
             " Pass it to DistributedDataParallel as process_group, and leave group= out."
         )
-    for attribute, option in [
-        ("skip_all_reduce_unused_params", "skip_all_reduce_unused_params=True"),
-        ("_delay_all_reduce_params", "delay_all_reduce_named_params"),
-        ("_use_python_reducer", 'optimize_ddp="python_reducer"'),
-    ]:
-        if getattr(model, attribute, None):
-            raise ValueError(f"With {option}, DDP takes gradients past our hook. Leave it out.")
+    if option := option_past_the_hook(model):
+        raise ValueError(f"With {option}, DDP takes gradients past our hook. Leave it out.")
     return own
 
 

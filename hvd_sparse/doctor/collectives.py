@@ -55,7 +55,7 @@ def path(job: Job) -> Facts:
         warnings.simplefilter("always")
         transport = transport_of(hvd.global_process_set)
     return {
-        "native": transport is not None and transport.link is not None,
+        "native": transport is not None and transport.cpp_transport is not None,
         "reason": str(caught[0].message) if caught else None,
     }
 

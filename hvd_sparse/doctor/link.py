@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from hvd_sparse.doctor.report import Finding, Report, having
-from hvd_sparse.transport.links import LONG_ROUND_TRIP_S
+from hvd_sparse.transport.links import HIGH_LATENCY_ROUND_TRIP_S
 
 # Well under what a healthy 1 Gbit/s link delivers, on which `safe` is enough.
 _NARROW_BYTES_PER_S = 500e6 / 8
@@ -22,7 +22,7 @@ class Link(NamedTuple):
 
     @property
     def is_long(self) -> bool:
-        return self.round_trip_s >= LONG_ROUND_TRIP_S
+        return self.round_trip_s >= HIGH_LATENCY_ROUND_TRIP_S
 
     @property
     def is_narrow(self) -> bool:

@@ -1,4 +1,4 @@
-"""How long and how wide the link between the nodes is. Only a long one changes anything."""
+"""Measures the link between the nodes. Only one of high latency changes anything."""
 
 import dataclasses
 import logging
@@ -14,7 +14,7 @@ import torch
 from hvd_sparse.environment import read_variable
 from hvd_sparse.transport import tcp_connections
 from hvd_sparse.transport.handshake import gather_json
-from hvd_sparse.transport.links import LONG_ROUND_TRIP_S, MOST_DIRECT_RANKS
+from hvd_sparse.transport.links import HIGH_LATENCY_ROUND_TRIP_S, MOST_TCP_RANKS
 from hvd_sparse.transport.tcp import TcpTransport
 from hvd_sparse.transport.wait import Waiter
 
@@ -34,11 +34,11 @@ _logger = logging.getLogger("hvd_sparse")
 
 @dataclass(frozen=True)
 class Link:
-    """A long link. The route follows from it alone, so it is what a save or a user pins."""
+    """A high-latency link. The route follows from it alone, so a save or a user pins it."""
 
     round_trip_s: float
     bytes_per_s: float  # of a node
-    is_serial: bool = False  # its collectives run one after another, as all but the mesh's do
+    is_serial: bool = False  # its collectives run in turn, as all but the TCP transport's do
 
     @property
     def phase_s(self) -> float:
@@ -60,7 +60,7 @@ class Survey(NamedTuple):
 
 
 def read_pin() -> str:
-    """The variable, checked: nothing, "short", or a long link."""
+    """Returns the variable, once checked: nothing, "short", or a high-latency link's figures."""
     text = read_variable(VARIABLE).lower()
     if text in ("", "auto", "short"):
         return text.replace("auto", "")
@@ -79,31 +79,34 @@ def _pinned(pin: str) -> Link | None:
 
 
 def survey(waiter: Waiter, machines: Sequence[str], pin: str) -> Survey:
-    """Needs every rank, and waits. On a short link it opens no port."""
+    """Measures the link, and connects the TCP transport if its latency is high.
+
+    Every rank must call it, and it waits. On a low-latency link it opens no port.
+    """
     transport, link = waiter.transport, _pinned(pin)
     if transport.is_within_node or (link is None and (pin or len(set(machines)) == 1)):
         return Survey(None, None)
-    if link is None and (collective_s := _time_a_collective(waiter)) < LONG_ROUND_TRIP_S:
+    if link is None and (collective_s := _time_a_collective(waiter)) < HIGH_LATENCY_ROUND_TRIP_S:
         return Survey(None, None)
-    may_connect = 1 < transport.size <= MOST_DIRECT_RANKS
+    may_connect = 1 < transport.size <= MOST_TCP_RANKS
     connected = tcp_connections.connect(waiter, machines) if may_connect else None
     if link is None and connected is None:
         link = _estimate(waiter, machines, collective_s)
     elif link is None and connected is not None:
-        direct = dataclasses.replace(waiter, transport=TcpTransport(transport, connected, plan=0))
+        over_tcp = dataclasses.replace(waiter, transport=TcpTransport(transport, connected, plan=0))
         own = connected.round_trip_s()
         round_trip_s = max(gather_json(waiter, "hvd_sparse.link.round_trip", own, _PHASE))
-        if round_trip_s < LONG_ROUND_TRIP_S:
+        if round_trip_s < HIGH_LATENCY_ROUND_TRIP_S:
             connected.close()  # it was a busy processor
             return Survey(None, None)
-        link = _rounded(round_trip_s, _measure_rate(direct, machines, round_trip_s / 2))
+        link = _rounded(round_trip_s, _measure_bandwidth(over_tcp, machines, round_trip_s / 2))
     if link is not None and connected is None and transport.rank == 0 and transport.size > 1:
         _logger.warning(
-            "hvd_sparse: the link is long (%s), but each step will wait for several round trips."
-            " To avoid that, set GLOO_SOCKET_IFNAME to an interface on which the ranks reach each"
-            " other's TCP ports over IPv4, and use at most %d ranks.",
+            "hvd_sparse: the link has a high latency (%s), and each step will wait for several"
+            " round trips. To avoid that, set GLOO_SOCKET_IFNAME to an interface on which the ranks"
+            " reach each other's TCP ports over IPv4, and use at most %d ranks.",
             link,
-            MOST_DIRECT_RANKS,
+            MOST_TCP_RANKS,
         )
     return Survey(link, connected)
 
@@ -113,7 +116,7 @@ def to_saved(link: Link | None, ranks: int) -> dict[str, Any]:
 
 
 def from_saved(saved: Any, ranks: int, otherwise: Link | None) -> Link | None:
-    """With other ranks no resume is exact anyway, so then the route may follow the link again."""
+    """Returns the saved link, or `otherwise` if the ranks differ, when no resume is exact."""
     if not isinstance(saved, dict) or saved.get("ranks") != ranks:
         return otherwise
     figures = saved.get("round_trip_s"), saved.get("bytes_per_s")
@@ -123,7 +126,7 @@ def from_saved(saved: Any, ranks: int, otherwise: Link | None) -> Link | None:
 
 
 def _rounded(round_trip_s: float, bytes_per_s: float) -> Link:
-    """To two digits, so that a pin of the figures that rank 0 prints gives the same route."""
+    """Rounds to two digits, so that a pin of what rank 0 prints gives the same route."""
     milliseconds, mbit_per_s = (
         float(f"{x:.2g}") for x in (1e3 * round_trip_s, bytes_per_s / 125e3)
     )
@@ -136,23 +139,26 @@ def _time_a_collective(waiter: Waiter) -> float:
     for _ in range(_TIMED_COLLECTIVES + 1):
         begun = time.monotonic()
         longest = max(gather_json(waiter, "hvd_sparse.link.time", own, _PHASE))
-        if longest < LONG_ROUND_TRIP_S:
+        if longest < HIGH_LATENCY_ROUND_TRIP_S:
             break
         own = min(own, time.monotonic() - begun)
     return longest
 
 
 def _estimate(waiter: Waiter, machines: Sequence[str], collective_s: float) -> Link | None:
-    """Without a mesh. A collective among many ranks is slow on any link, so it errs to short."""
+    """Estimates the link without the TCP transport.
+
+    A collective among many ranks is slow on any link, so this errs towards low latency.
+    """
     round_trip_s = collective_s / (SERIAL_ROUND_TRIPS * math.log2(2 * waiter.transport.size))
-    if round_trip_s < LONG_ROUND_TRIP_S:
+    if round_trip_s < HIGH_LATENCY_ROUND_TRIP_S:
         return None
-    rate = _measure_rate(waiter, machines, collective_s)
+    rate = _measure_bandwidth(waiter, machines, collective_s)
     return _rounded(collective_s / SERIAL_ROUND_TRIPS, rate)
 
 
-def _measure_rate(waiter: Waiter, machines: Sequence[str], latency_s: float) -> float:
-    """Sends more and more, since TCP takes several round trips to fill a long link."""
+def _measure_bandwidth(waiter: Waiter, machines: Sequence[str], latency_s: float) -> float:
+    """Returns a node's bytes a second. It sends more and more, since TCP starts slowly."""
     transport = waiter.transport
     own = machines[transport.rank]
     best = 0.0

@@ -225,21 +225,21 @@ class Step:
         if self._status is None:
             self._status_allreduce.allow_fallback()
             names = self.buckets[0].names if self.buckets else list(self.tensors.templates)
-            with self._meter.charging("wait", "roll call"):
+            with self._meter.charging("wait", "status allreduce"):
                 self._status = self._read(
-                    self.waiter.wait(self._status_allreduce, names, "roll call")
+                    self.waiter.wait(self._status_allreduce, names, "status allreduce")
                 )
         return self._status
 
     def out_of_step(self) -> DisagreementError:
         """Needs every rank, and waits."""
         waiter = self.waiter
-        steps = gather_json(waiter, f"{self._channel}.steps", waiter.step, "roll call")
+        steps = gather_json(waiter, f"{self._channel}.steps", waiter.step, "status allreduce")
         other = next(index for index, step in enumerate(steps) if step != waiter.step)
+        subject = waiter.describe(list(self.tensors.templates), "status allreduce")
         return DisagreementError(
-            f"{waiter.describe(list(self.tensors.templates), 'roll call')} is out of step: rank"
-            f" {waiter.transport.ranks[other]} is at step {steps[other]}, not {waiter.step}."
-            f" {OUT_OF_STEP_ADVICE}"
+            f"{subject} is out of step: rank {waiter.transport.ranks[other]} is at step"
+            f" {steps[other]}, not {waiter.step}. {OUT_OF_STEP_ADVICE}"
         )
 
     def launch_the_rest(self) -> None:

@@ -8,14 +8,14 @@ from typing import NamedTuple
 
 from hvd_sparse.report.reading import LongLink, RankTrace, Step
 from hvd_sparse.report.summary import later_steps, mean_step, own_work
-from hvd_sparse.transport.links import LONG_ROUND_TRIP_S
+from hvd_sparse.transport.links import HIGH_LATENCY_ROUND_TRIP_S
 
 NOTABLE = 0.05  # of a step
 ALWAYS = 0.9  # of the steps, which leaves some to another rank's checkpoints
 # What any link is taken to lie between: 10 Mbit/s and 100 Gbit/s.
 _LEAST_BYTES_PER_S = 1.25e6
 _MOST_BYTES_PER_S = 1.25e10
-_MOST_SHORT_LATENCY_S = 4 * LONG_ROUND_TRIP_S  # two collectives, of two round trips each
+_MOST_SHORT_LATENCY_S = 4 * HIGH_LATENCY_ROUND_TRIP_S  # two collectives, of two round trips each
 
 
 class Cause(enum.Enum):

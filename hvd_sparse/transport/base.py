@@ -26,7 +26,7 @@ class Transport(ABC):
     is_within_node = False  # its ranks are one node of a larger job, so no byte crosses a network
     has_been_absent = False  # this rank has missed steps in `join`, so the plan is out of date
     rehearses = False  # a lone rank goes through every phase, as a test of the collectives
-    link: _native.Transport | None = None  # the same ranks, for the C++ schedule
+    cpp_transport: _native.Transport | None = None  # the same ranks, for the C++ schedule
     restart_advice = "Restart the job."
 
     def __init__(self, rank: int, ranks: Sequence[int], host: str | None = None) -> None:
@@ -38,7 +38,7 @@ class Transport(ABC):
             is_hierarchical = is_enabled("HVD_SPARSE_HIERARCHY")
             host = diagnose.own_host() if is_hierarchical else f"rank {ranks[rank]}"
         self.host = host  # alike for the ranks that sum densely among themselves first
-        self.is_native = is_enabled("HVD_SPARSE_NATIVE")  # or else torch code does the arithmetic
+        self.is_native = is_enabled("HVD_SPARSE_NATIVE")  # or else torch does the arithmetic
         self.process = diagnose.own_process()
         self.processes: Sequence[str] = ()  # every member's `process`, once they have met
         # These tell a shutdown how long to wait for the peers.
@@ -81,7 +81,7 @@ class Transport(ABC):
         return self.has_nccl
 
     def reserve(self, names: Sequence[str], device: torch.device) -> None:  # noqa: B027
-        """Fixes now the order of collectives that will start whenever the one before ends."""
+        """Fixes now the order of collectives that are launched whenever the one before ends."""
 
     def cancel(self, prefix: str) -> None:  # noqa: B027
         """Gives up the reserved collectives whose names begin so. Every rank must do the same."""

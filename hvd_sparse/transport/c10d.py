@@ -2,7 +2,7 @@
 
 c10d matches collectives by the order of the calls, but a later phase of ours becomes due at a
 different moment on each rank. So each collective has a ticket in a queue, reserved at a point that
-all ranks pass in the same order, and starts only when those before it have. Gloo gets a queue and
+all ranks pass in the same order, and is launched only after those before it. Gloo gets a queue and
 a process group for each phase, so that one bucket's second phase does not hold up the next
 bucket's first. NCCL gets one, since several communicators at once can deadlock.
 
@@ -44,7 +44,7 @@ _CLOSED = (
     " the model's latest compress() returned."
 )
 
-# Yields each c10d work that it starts, and whether that was its last.
+# Yields each c10d work that it launches, and whether that was its last.
 Calls = Generator[tuple[Any, bool], None, None]
 
 
@@ -109,7 +109,7 @@ class _Ticket(Work[Tensor]):
 
 
 class _Queue:
-    """Starts collectives on one process group, in the order of their tickets."""
+    """Launches collectives on one process group, in the order of their tickets."""
 
     def __init__(self, backend: Any, *, is_on_streams: bool = False) -> None:
         self.backend = backend
@@ -117,7 +117,7 @@ class _Queue:
         self.last_work = Mark()
         self.waiting: deque[_Ticket] = deque()
         # Gloo's threads would need the GIL to free a tensor, and at exit that aborts the process.
-        self._started: deque[_Ticket] = deque()
+        self._in_flight: deque[_Ticket] = deque()
         self._tickets: weakref.WeakSet[_Ticket] = weakref.WeakSet()
         self._lock = threading.RLock()
 
@@ -130,14 +130,14 @@ class _Queue:
         with self._lock:
             while self.waiting and self.waiting[0].try_to_launch():
                 if (ticket := self.waiting.popleft()).work is not None and not self.is_on_streams:
-                    self._started.append(ticket)
-            while self._started and self._started[0].work.is_completed():
-                self._started.popleft()
+                    self._in_flight.append(ticket)
+            while self._in_flight and self._in_flight[0].work.is_completed():
+                self._in_flight.popleft()
 
     def has_finished(self) -> bool:
-        """Tells whether all that was started is complete."""
+        """Tells whether all that was launched is complete."""
         self.advance()
-        return not self._started and self.last_work.has_passed()
+        return not self._in_flight and self.last_work.has_passed()
 
     def drop_backend(self) -> None:
         """Lets go of the process group. Tickets that are still waiting then fail."""
@@ -190,7 +190,7 @@ class C10dTransport(Transport):
     def allgather(
         self, name: str, sent: Tensor, incoming: Sequence[int] | None = None
     ) -> Work[Tensor]:
-        """As an alltoall, which takes one hop and unequal lengths."""
+        """Gathers by an alltoall, which takes one hop and unequal lengths."""
         splits = [len(sent)] * self.size
 
         def calls(ticket: _Ticket) -> Calls:
@@ -296,7 +296,7 @@ def connect_through(
     has_nccl: bool,
     node_of: Transport | None = None,
 ) -> C10dTransport:
-    """The ranks meet in `store`. One node of a transport stays on loopback, and closes with it."""
+    """Connects ranks that meet in `store`. A node stays on loopback, and closes with `node_of`."""
     closing.sweep()  # The peers may finish these barriers while all connect.
     on_loopback = node_of is not None
     earlier = sockets.connections()
@@ -393,7 +393,7 @@ def timeout_of(group: Any) -> float:
 
 
 def shared_transport(group: Any, timeout_s: float) -> C10dTransport:
-    """For calls that the script itself makes, and so in the same order on all ranks."""
+    """Returns the group's transport for the script's own calls, which come in one order."""
     group = check_group(group)
     if group not in _shared_transports:
         _shared_transports[group] = connect(group, timeout_s)

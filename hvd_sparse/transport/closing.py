@@ -44,7 +44,10 @@ class Connections:
     """The process groups of one transport, which may have to outlast it."""
 
     def __init__(self, transport: Transport, queues: Sequence[Queue], timeout: timedelta) -> None:
-        """The first queue must be Gloo's. A peer that never closes is given up after `timeout`."""
+        """Takes the transport's queues.
+
+        The first must be Gloo's. A peer that never closes is given up after `timeout`.
+        """
         self.is_open = True  # new collectives may start
         self.dependents: weakref.WeakSet[Connections] = weakref.WeakSet()  # they close with it
         self._transport = weakref.ref(transport)
@@ -122,7 +125,7 @@ def _has_succeeded(work: Any) -> bool:
 
 
 def close(chosen: Iterable[Connections]) -> None:
-    """Every rank should call it. It waits for the others, for `GRACE_S` at most."""
+    """Frees these connections. Every rank should call it, and it waits `GRACE_S` at most."""
     own = [each for first in chosen for each in (first, *first.dependents) if not each.is_inherited]
     try:
         _wait_briefly(lambda: all([each.advance() for each in own]))  # noqa: C419  # none is skipped
@@ -167,7 +170,7 @@ def _wait_briefly(is_over: Callable[[], bool]) -> None:
 
 
 @atexit.register
-def _leave() -> None:
+def _at_exit() -> None:
     """Lets work in flight end, and then leaks the groups, whose destructors would wait for it."""
     if not _unfreed:
         return

@@ -31,14 +31,14 @@ ExchangeError.__bases__ = (hvd.HorovodInternalError,)  # which is what elastic m
 
 
 def needs_staging(tensor: Tensor) -> bool:
-    """A Horovod that was built for no GPU accepts a GPU's tensor, and then aborts or hangs."""
+    """Whether it must go through the host. A Horovod built for no GPU would abort or hang."""
     return tensor.is_cuda and not (hvd.cuda_built() or hvd.rocm_built())
 
 
 def enqueue_pinned(enqueue: Callable[..., int], *args: Any, **options: Any) -> tuple[int, object]:
     """Calls one of Horovod's asynchronous ops. Keep the second result until the op has ended.
 
-    When a peer leaves, Horovod's thread drops the pending collectives under the lock that every
+    When a peer exits, Horovod's thread drops the pending collectives under the lock that every
     enqueue takes. torch takes the GIL to drop a tensor's last C++ reference, and an enqueue keeps
     the GIL while it waits for the lock. Each would wait for the other, unless we hold a reference.
     """
@@ -61,22 +61,22 @@ def open_handles() -> dict[int, Any]:
 
 
 @functools.cache
-def _warn_portable(reason: str) -> None:
+def _warn_of_python_schedule(reason: str) -> None:
     warnings.warn(
-        f"hvd_sparse is using its slower portable path, because {reason}."
-        " `hvd-sparse install-horovod` builds a Horovod that the native op knows.",
+        f"hvd_sparse is using its slower Python schedule, because {reason}."
+        " `hvd-sparse install-horovod` builds a Horovod that the C++ schedule knows.",
         stacklevel=1,
     )
 
 
-def _link(process_set_id: int, rank: int, size: int) -> _native.Transport | None:
+def _cpp_transport(process_set_id: int, rank: int, size: int) -> _native.Transport | None:
     if horovod.__version__ != HOROVOD_VERSION:
-        _warn_portable(f"Horovod is version {horovod.__version__}, not {HOROVOD_VERSION}")
+        _warn_of_python_schedule(f"Horovod is version {horovod.__version__}, not {HOROVOD_VERSION}")
         return None
     try:
         return _native.link_to_horovod(mpi_ops.mpi_lib.__file__, process_set_id, rank, size)
     except RuntimeError as error:
-        _warn_portable(str(error))
+        _warn_of_python_schedule(str(error))
         return None
 
 
@@ -111,7 +111,9 @@ class HorovodTransport(Transport):
         self._process_set = process_set
         self._id = process_set.process_set_id
         self._run = open_handles()  # which stands for this `hvd.init()`
-        self.link = _link(self._id, self.rank, self.size) if self.is_native else None
+        self.cpp_transport = (
+            _cpp_transport(self._id, self.rank, self.size) if self.is_native else None
+        )
         horovod_shutdown.status.transports.append(self)
         self.has_nccl = bool(hvd.nccl_built())
         # By handle. A failed collective's stay: Horovod reports the failure before it lets go.
@@ -143,12 +145,12 @@ class HorovodTransport(Transport):
         return self.has_nccl and dtype != torch.bfloat16
 
     def has_lost_a_rank(self) -> bool:
-        """Of Horovod's queries, only this one fails once its thread has ended."""
+        # Of Horovod's queries, only this one fails once its thread has ended.
         ranks = (ctypes.c_int * _native.MAX_RANKS)()
         return bool(mpi_ops._basics.MPI_LIB_CTYPES.horovod_process_set_ranks(self._id, ranks))
 
     def has_joined(self) -> bool:
-        """Of all ops, only `join` has an output and no input."""
+        # Of all ops, only `join` has an output and no input.
         pending = list(open_handles().values())
         return any(held[0] is None and held[-1] is not None for held in pending)
 
@@ -201,7 +203,7 @@ def running_transports() -> list[HorovodTransport]:
 
 
 def transport_of(process_set: Any) -> Transport | None:
-    """The set as it is now, or None on a rank outside it. In-process ranks pass their transport."""
+    """Returns the set's transport, or None on a rank outside it. A transport passes through."""
     if isinstance(process_set, Transport):
         return process_set
     horovod_shutdown.require_horovod()

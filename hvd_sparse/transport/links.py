@@ -1,4 +1,4 @@
-"""Where a link begins to count as long, for the engine and for the tools that import no torch."""
+"""The limits of the TCP transport, for the reducer and for the tools that import no torch."""
 
-LONG_ROUND_TRIP_S = 0.004
-MOST_DIRECT_RANKS = 64  # on a mesh, each peer takes two threads
+HIGH_LATENCY_ROUND_TRIP_S = 0.004  # from here on, a link counts as one of high latency
+MOST_TCP_RANKS = 64  # since each peer takes two threads

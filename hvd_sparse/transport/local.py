@@ -77,7 +77,7 @@ def make_local_transports(hosts: Sequence[str], *, native: bool = True) -> list[
     """One connected transport for each rank, given each rank's host."""
     hub = _Hub()
     transports = [LocalTransport(rank, len(hosts), host, hub) for rank, host in enumerate(hosts)]
-    for transport, link in zip(transports, _native.make_local_transports(len(hosts)), strict=True):
+    for transport, cpp in zip(transports, _native.make_local_transports(len(hosts)), strict=True):
         transport.is_native = native
-        transport.link = link
+        transport.cpp_transport = cpp
     return transports

@@ -57,7 +57,7 @@ class Nccl:
     def alltoall_base(
         self, received: Tensor, sent: Tensor, counts: Sequence[int], splits: Sequence[int]
     ) -> Any:
-        """Exchanges with the peers that have data. Returns the work, or None if none has any.
+        """Sends and receives the splits that have data. Returns the work, or None if none has any.
 
         torch's own alltoall connects to every peer and waits for it, even for an empty split.
         Outside a coalesced group, each pair of ranks would get a communicator of its own. Inside,

@@ -26,22 +26,22 @@ class Staged(Work[Tensor]):
         self._copied = torch.cuda.current_stream(sent.device).record_event()
         self._collective: Work[Tensor] | None = None
 
-    def start(self) -> Work[Tensor] | None:
-        """The collective on the host, or None until the copy has arrived there."""
+    def launch(self) -> Work[Tensor] | None:
+        """Launches the collective once the copy is on the host, and from then on returns it."""
         if self._collective is None and self._copied.query():
             self._collective = self._enqueue(self._on_host)
         return self._collective
 
     def _advance(self) -> None:
-        if (collective := self.start()) is not None and collective.done():
+        if (collective := self.launch()) is not None and collective.done():
             self.set_result(device_of(self._device).upload(collective.result()))
 
 
 class StagingQueue:
-    """Holds staged collectives back until a result is asked for, and then starts them all.
+    """Holds staged collectives back until a result is asked for, and then launches them all.
 
-    Horovod names a script's unnamed ops by counting all calls. If each collective started when its
-    copy arrived, that count would differ by rank.
+    Horovod names a script's unnamed ops by counting all calls. If each collective were launched
+    when its copy completed, that count would differ by rank.
     """
 
     def __init__(self) -> None:
@@ -54,9 +54,9 @@ class StagingQueue:
         return _Queued(self, staged)
 
     def flush(self) -> bool:
-        """Starts those whose copies have arrived, and tells whether that was all."""
+        """Launches those whose copies are complete, and tells whether that was all."""
         while self._held:
-            if self._held[0].start() is None:
+            if self._held[0].launch() is None:
                 return False
             self._held.popleft()
         self.flushes += 1

@@ -69,7 +69,7 @@ class TcpConnections:
         _start(self._watch)
         _all_open.add(self)
         # Unlike `atexit`, this also runs in a process that `multiprocessing` has forked.
-        multiprocessing.util.Finalize(None, _leave, exitpriority=0)
+        multiprocessing.util.Finalize(None, _close_all_at_exit, exitpriority=0)
 
     def send(self, peer: int, name: str, data: bytes | memoryview = b"") -> None:
         label = name.encode()
@@ -108,7 +108,7 @@ class TcpConnections:
         for outbox in self._outboxes.values():
             outbox.put(None)
 
-    def leave(self) -> None:
+    def close_at_exit(self) -> None:
         """Closes at exit, and waits a while for what the peers may still need to be sent."""
         transport = self._transport()
         patience_s = (
@@ -282,10 +282,10 @@ def _answer(connection: socket.socket, token: bytes) -> dict[int, socket.socket]
 
 
 @atexit.register
-def _leave() -> None:
+def _close_all_at_exit() -> None:
     with contextlib.suppress(KeyboardInterrupt):
         for each in list(_all_open):
-            each.leave()
+            each.close_at_exit()
 
 
 def _after_fork() -> None:

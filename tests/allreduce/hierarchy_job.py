@@ -71,7 +71,7 @@ def traffic(steps):
 def measure():
     transport = transport_of(hvd.global_process_set)
     found = traffic(TRAFFIC_STEPS)
-    assert transport.link is not None
+    assert transport.cpp_transport is not None
     for path in ("native", "portable"):
         with mock.patch.object(transport, "is_native", path == "native"):
             found[path] = {spec: invariants(spec) for spec in ("quant:4", "topk:0.1")}

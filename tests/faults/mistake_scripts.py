@@ -221,7 +221,7 @@ def meets_unknown_horovod(stranger):
                 user = make(process_set=process_set)
                 user.step(3)
                 ranks.assert_identical(user.state(), process_set)
-    is_native = transport_of(hvd.global_process_set).link is not None
+    is_native = transport_of(hvd.global_process_set).cpp_transport is not None
     note(warnings=[str(warning.message) for warning in warned], is_native=is_native)
     hvd.barrier()
 

@@ -33,4 +33,4 @@ def test_an_unknown_horovod_takes_the_portable_path_with_one_warning(job):
     usual, odd = (rank.notes for rank in job.ranks)
     assert (usual["is_native"], usual["warnings"], odd["is_native"]) == (True, [], False)
     (warning,) = odd["warnings"]
-    assert f"portable path, because {REASONS[job.scenario.options['stranger']]}" in warning
+    assert f"Python schedule, because {REASONS[job.scenario.options['stranger']]}" in warning

@@ -14,7 +14,7 @@ ABORTED_BY_PEER = -61 % 256  # PMIX_ERR_LOST_CONNECTION, once MPI_Abort has ende
 FAULTS = ["killed", "frozen", "exited", "cut_off"]
 CONTEXT = re.compile(
     r"On rank (\d), at step (\d+), the exchange of (w|weight|bias|bias, weight|weight, bias)"
-    r" \(phase: (roll call|status allreduce|scatter|gather|allreduce)\)"
+    r" \(phase: (status allreduce|scatter|gather|allreduce)\)"
 )
 
 
@@ -80,7 +80,7 @@ def test_a_peer_that_misses_the_first_exchange(job):
     rank = job.ranks[0]
     assert rank.status == 1, str(job)
     assert rank.notes["kinds"][0] == "StallError", str(job)
-    assert CONTEXT.match(rank.notes["error"]).group(2, 4) == ("0", "roll call")
+    assert CONTEXT.match(rank.notes["error"]).group(2, 4) == ("0", "status allreduce")
 
 
 @for_jobs(facing("ends_while_peer_is_frozen", launcher, ending="exit3") for launcher in LAUNCHERS)

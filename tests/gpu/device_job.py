@@ -51,7 +51,7 @@ class Job:
         self.device, self.tensors, self.sent, self.steps = device, tensors, {}, 0
         self.transports = transports or make_local_transports(hosts, native=not triton)
         for transport in self.transports:
-            transport.link = None  # so that what the compiled kernels send passes by here
+            transport.cpp_transport = None  # so that what the compiled kernels send passes by here
             transport.rehearses = rehearses and len(hosts) == 1
         shapes = [torch.Size(shape) for _, shape, _ in tensors]
         entries = [

@@ -43,7 +43,7 @@ def test_a_discarded_step_takes_the_delayed_gradient_along():
 @pytest.mark.parametrize("spec", ["none", "quant:4", "sign", "dgc:0.05,ramp=2", "lowrank:2,bits=4"])
 def test_the_compiled_coder_gives_the_same_bits_on_any_transport(spec, hosts):
     def reduced_gradients(transport, linked):
-        transport.link = transport.link if linked else None
+        transport.cpp_transport = transport.cpp_transport if linked else None
         weights = nn.ParameterDict({"matrix": torch.zeros(130, 200), "row": torch.zeros(7)})
         optimizer = hvd.DistributedOptimizer(
             torch.optim.SGD(weights.values(), lr=1),

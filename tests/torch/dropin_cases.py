@@ -57,7 +57,7 @@ PORTABLE = [
 
 def on_the_portable_path(case):
     transport = transport_of(hvd.global_process_set)
-    assert transport.link is not None
+    assert transport.cpp_transport is not None
     with mock.patch.object(transport, "is_native", False):
         case()
 

@@ -34,7 +34,7 @@ def matches_in_process_ranks(name, spec, length, dtype, process_set=hvd.global_p
 
 
 def case_the_native_op_is_linked():
-    assert transport_of(hvd.global_process_set).link is not None
+    assert transport_of(hvd.global_process_set).cpp_transport is not None
 
 
 def case_every_codec_type_and_length():
@@ -59,7 +59,7 @@ def case_ranks_may_differ_in_implementation():
         engine = engines[(hvd.rank() + turn) % len(engines)]
         isa = engine if engine in ISAS else ""
         with (
-            mock.patch.object(transport, "link", transport.link if isa else None),
+            mock.patch.object(transport, "cpp_transport", transport.cpp_transport if isa else None),
             mock.patch.object(transport, "is_native", engine != "portable"),
             mock.patch.dict(os.environ, HVD_SPARSE_ISA=isa),
         ):
