@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 from hvd_sparse._native import Introduction
-from hvd_sparse.allreduce.bucket import Bucket, Check, Result, Transit, has_masked_momentum
+from hvd_sparse.allreduce.bucket import Bucket, Check, Result, Transit, cut, has_masked_momentum
 from hvd_sparse.allreduce.cpp_schedule import CppSchedule, native_serves
 from hvd_sparse.allreduce.feedback import OWNER, SENDER, Feedback, Piece
 from hvd_sparse.allreduce.layout import Layout
 from hvd_sparse.allreduce.python_schedule import PythonSchedule
 from hvd_sparse.allreduce.route import Nodes, Route, as_equals
 from hvd_sparse.allreduce.schedule import Caller, Schedule
-from hvd_sparse.allreduce.splits import Entry, Window, cut, layout_of, windows_of
+from hvd_sparse.allreduce.splits import Entry, Window, layout_of, windows_of
 from hvd_sparse.allreduce.wire import Verdict
 from hvd_sparse.codecs import ChunkSpec
 from hvd_sparse.devices import Mark, device_of
@@ -67,7 +67,7 @@ class ChunkedBucket(Bucket):
         return self._decode(self._caller, outputs, scale=scale)
 
     def set_aside(self, scale: float) -> Result:
-        """The sum stays encoded, in the buffers that received it."""
+        """Keeps the sum encoded, in the buffers that received it."""
         verdicts = [split.schedule.set_aside() for split in self._splits]
         check = functools.partial(_judge, self._caller, verdicts)
         return Result(self.names, check, functools.partial(self._decode, self._caller, scale=scale))
@@ -134,10 +134,10 @@ class ChunkedBucket(Bucket):
         schedule: Schedule
         if (
             native_serves(transport, layout, self.device)
-            and transport.link is not None
+            and transport.cpp_transport is not None
             and route.is_usual
         ):
-            schedule = CppSchedule(transport.link, name, layout, route, masked)
+            schedule = CppSchedule(transport.cpp_transport, name, layout, route, masked)
         else:
             schedule = PythonSchedule(transport, name, layout, route, self.device, masked)
         return _Split(windows, layout, route, schedule)

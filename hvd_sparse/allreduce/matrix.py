@@ -24,6 +24,7 @@ from hvd_sparse.codecs.basis import expand, peaks, rough_fourth_root, round_coef
 from hvd_sparse.codecs.lowrank import LowRank
 from hvd_sparse.devices import Device, device_of
 from hvd_sparse.environment import chosen_isa
+from hvd_sparse.torch_private import foreach_add_
 
 _PROBES, _ENERGIES = 0, 1  # the labels of the two pieces
 _ENERGY_MEMORY = 0.95
@@ -31,7 +32,7 @@ _LEAST_ENERGY = 1e-4  # of a column, beside the largest
 
 
 def native_multiplies(device: Device) -> bool:
-    """Without vector code of our own, torch's BLAS is the faster."""
+    """Whether our C++ code does the products. Without AVX2, torch's BLAS is the faster."""
     return device.is_host and chosen_isa() is not _native.Isa.scalar
 
 
@@ -94,7 +95,7 @@ class Matrices:
         if self._decay != 1:
             self._residuals.mul_(self._decay)
         matrices = [gradient.reshape(self._shape) for gradient in gradients]
-        torch._foreach_add_(self._residuals.unbind(), matrices)
+        foreach_add_(self._residuals.unbind(), matrices)
         return torch.bmm(probes, self._wide(self._residuals).mT, out=sketches)
 
     def note_reach(self, sketches: Tensor) -> None:
@@ -173,7 +174,7 @@ class Matrices:
     def _combine_natively(
         self, factors: Tensor, products: Tensor, gradients: Sequence[Tensor] = ()
     ) -> None:
-        """With gradients it adds them and sketches, in one pass. Without, it projects."""
+        """Multiplies in C++: it adds any gradients and sketches in one pass, or else projects."""
         for index, residual in enumerate(self._residuals.unbind()):
             _native.combine(
                 factor=to_dlpack(factors[index]),

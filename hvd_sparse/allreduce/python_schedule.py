@@ -120,7 +120,7 @@ class PythonSchedule:
 
     def start(self, inputs: Sequence[Tensor], caller: Caller) -> Work[str]:
         self._streams.take(self._state)
-        status = self._status = Status(caller.wire_step, self._device)
+        status = self._status = Status(caller.step, self._device)
         frame = self._frames.slices if self._route.is_hierarchical else self._frames.encoded
         sent = frame.blank()
         with self._rejecting_on_error((frame, sent)):
@@ -140,7 +140,7 @@ class PythonSchedule:
         self._collected = result, self._status
 
     def set_aside(self) -> Verdict:
-        """Each allreduce has new buffers, so there is always room."""
+        # Each allreduce has new buffers, so the result is safe from the next `start`.
         self.collect()
         result, status = self._collected
         self._coder.relay((self._result_frame, result), status)
@@ -154,7 +154,15 @@ class PythonSchedule:
         return status.verdict()
 
     def _phases(self, buffer: Tensor, caller: Caller) -> Phases[str]:
-        """One variable holds each phase's bytes in turn, so that the earlier ones are freed."""
+        """Runs the collectives that follow the encoding.
+
+        collect   within a node, each sender gets its slice of all ranks' dense tensors
+        scatter   each owner gets its shard from all nodes, sums it, and encodes it again
+        gather    each sender gets all owners' messages, or with no owners, all nodes'
+        share     within a node, the senders hand the messages to all ranks
+
+        One variable holds each phase's bytes in turn, so that the earlier ones are freed.
+        """
         route = self._route
         frames = self._frames
         status = self._status

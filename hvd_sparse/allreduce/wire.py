@@ -1,7 +1,7 @@
 """The messages of one collective, and their headers: the counterpart of csrc/op/framer.cc.
 
 Sizes are known in advance, so headers are written and checked on the device. What a check finds
-goes into the exchange's status, and from there into every later header.
+goes into the allreduce's status, and from there into every later header.
 """
 
 import struct
@@ -20,6 +20,7 @@ from hvd_sparse.devices import Device
 
 _FORMAT = struct.Struct("<2sBBIII")
 HEADER_BYTES = _FORMAT.size
+STEP_LIMIT = 2**32  # a header's step wraps around
 NON_FINITE = 1
 REJECTED = 2
 _FLAGS_SHIFT = 24  # in a header's first word
@@ -87,10 +88,10 @@ class Part(NamedTuple):
 
 
 class Status:
-    """What one exchange has found so far."""
+    """What one allreduce has found so far."""
 
     def __init__(self, step: int, device: Device) -> None:
-        self.step = step
+        self.step = step % STEP_LIMIT
         self._device = device
         self.flags = torch.zeros(2, dtype=torch.int32, device=device.where)
         self.overflow, self.rejected = self.flags.split(1)
@@ -103,7 +104,7 @@ class Status:
         return (self.step + 2**31) % 2**32 - 2**31
 
     def verdict(self) -> Verdict:
-        """On the work so far. The flags leave for the host now."""
+        """Returns the verdict on the work so far. The copy of the flags to the host begins now."""
         reading = self._device.read(self.flags)
 
         def verdict() -> tuple[bool, str]:

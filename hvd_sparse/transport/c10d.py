@@ -2,7 +2,7 @@
 
 c10d matches collectives by the order of the calls, but a later phase of ours becomes due at a
 different moment on each rank. So each collective has a ticket in a queue, reserved at a point that
-all ranks pass in the same order, and starts only when those before it have. Gloo gets a queue and
+all ranks pass in the same order, and is launched only after those before it. Gloo gets a queue and
 a process group for each phase, so that one bucket's second phase does not hold up the next
 bucket's first. NCCL gets one, since several communicators at once can deadlock.
 
@@ -26,8 +26,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._C._distributed_c10d import AllreduceCoalescedOptions, PrefixStore
+from torch.distributed import PrefixStore  # type: ignore[attr-defined]
 
+from hvd_sparse import torch_private
 from hvd_sparse.devices import Mark, device_of
 from hvd_sparse.environment import DEFAULT_TIMEOUT_S
 from hvd_sparse.errors import ExchangeError, NotInitializedError, StallError, TransportError
@@ -43,7 +44,7 @@ _CLOSED = (
     " the model's latest compress() returned."
 )
 
-# Yields each c10d work that it starts, and whether that was its last.
+# Yields each c10d work that it launches, and whether that was its last.
 Calls = Generator[tuple[Any, bool], None, None]
 
 
@@ -108,7 +109,7 @@ class _Ticket(Work[Tensor]):
 
 
 class _Queue:
-    """Starts collectives on one process group, in the order of their tickets."""
+    """Launches collectives on one process group, in the order of their tickets."""
 
     def __init__(self, backend: Any, *, is_on_streams: bool = False) -> None:
         self.backend = backend
@@ -116,7 +117,7 @@ class _Queue:
         self.last_work = Mark()
         self.waiting: deque[_Ticket] = deque()
         # Gloo's threads would need the GIL to free a tensor, and at exit that aborts the process.
-        self._started: deque[_Ticket] = deque()
+        self._in_flight: deque[_Ticket] = deque()
         self._tickets: weakref.WeakSet[_Ticket] = weakref.WeakSet()
         self._lock = threading.RLock()
 
@@ -129,14 +130,14 @@ class _Queue:
         with self._lock:
             while self.waiting and self.waiting[0].try_to_launch():
                 if (ticket := self.waiting.popleft()).work is not None and not self.is_on_streams:
-                    self._started.append(ticket)
-            while self._started and self._started[0].work.is_completed():
-                self._started.popleft()
+                    self._in_flight.append(ticket)
+            while self._in_flight and self._in_flight[0].work.is_completed():
+                self._in_flight.popleft()
 
     def has_finished(self) -> bool:
-        """Tells whether all that was started is complete."""
+        """Tells whether all that was launched is complete."""
         self.advance()
-        return not self._started and self.last_work.has_passed()
+        return not self._in_flight and self.last_work.has_passed()
 
     def drop_backend(self) -> None:
         """Lets go of the process group. Tickets that are still waiting then fail."""
@@ -189,7 +190,7 @@ class C10dTransport(Transport):
     def allgather(
         self, name: str, sent: Tensor, incoming: Sequence[int] | None = None
     ) -> Work[Tensor]:
-        """As an alltoall, which takes one hop and unequal lengths."""
+        """Gathers by an alltoall, which takes one hop and unequal lengths."""
         splits = [len(sent)] * self.size
 
         def calls(ticket: _Ticket) -> Calls:
@@ -218,7 +219,7 @@ class C10dTransport(Transport):
         return self._start(name, tensor, calls)
 
     def allreduce_many(self, name: str, tensors: Sequence[Tensor], averages: bool) -> Work[Tensor]:
-        options: Any = AllreduceCoalescedOptions()
+        options: Any = dist.AllreduceCoalescedOptions()
         options.reduceOp = dist.ReduceOp.AVG if averages else dist.ReduceOp.SUM
 
         def calls(ticket: _Ticket) -> Calls:
@@ -271,7 +272,7 @@ def connect(group: Any, timeout_s: float, tensors: Iterable[Tensor] = ()) -> C10
     """
     rank, ranks = group.rank(), dist.get_process_group_ranks(group)
     has_nccl = "nccl" in dist.get_backend_config(group)
-    store = dist.distributed_c10d._get_process_group_store(group)
+    store = torch_private.group_store(group)
     # Before torch 2.10, the groups of one split_group share a store, so their keys name the ranks.
     if len(ranks) < dist.get_world_size():
         store = PrefixStore(hashlib.sha256(repr(ranks).encode()).hexdigest(), store)
@@ -295,7 +296,7 @@ def connect_through(
     has_nccl: bool,
     node_of: Transport | None = None,
 ) -> C10dTransport:
-    """The ranks meet in `store`. One node of a transport stays on loopback, and closes with it."""
+    """Connects ranks that meet in `store`. A node stays on loopback, and closes with `node_of`."""
     closing.sweep()  # The peers may finish these barriers while all connect.
     on_loopback = node_of is not None
     earlier = sockets.connections()
@@ -308,7 +309,7 @@ def connect_through(
     if has_nccl:
         options = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
         # Nothing of ours waits for a dense step, so there torch's watchdog must end a hang.
-        options._timeout = _as_duration(2 * timeout_s)
+        torch_private.with_timeout(options, _as_duration(2 * timeout_s))
         backend = dist.ProcessGroupNCCL(PrefixStore("nccl", store), rank, len(ranks), options)
         nccl = Nccl(backend, timeout_s)
     closing.sweep(gives_up=True)  # The peers have just shown that they are past their old work.
@@ -332,9 +333,7 @@ def _connect_gloo(
     gloo: Any = dist.ProcessGroupGloo
     options: Any = _as_duration(timeout_s)
     if on_loopback:
-        options = gloo._Options()
-        options._timeout = _as_duration(timeout_s)
-        options._devices = [gloo.create_device(hostname="127.0.0.1")]
+        options = torch_private.gloo_options(options, "127.0.0.1")
     try:
         backend = gloo(store, rank, len(ranks), options)
     except RuntimeError as error:
@@ -344,7 +343,7 @@ def _connect_gloo(
             " they did, set GLOO_SOCKET_IFNAME to an interface that reaches the other hosts:"
             f" hvd_sparse needs Gloo even beside NCCL. Gloo says: {error}"
         ) from None
-    backend._set_default_timeout(_NEVER)
+    torch_private.set_timeout(backend, _NEVER)
     return backend
 
 
@@ -389,16 +388,12 @@ def timeout_of(group: Any) -> float:
     """
     if group is None and dist.is_available() and dist.is_initialized():
         group = dist.group.WORLD
-    for device in getattr(group, "_device_types", ()):
-        backend = group._get_backend(device)
-        backend = getattr(backend, "wrapped_pg", backend)  # under TORCH_DISTRIBUTED_DEBUG=DETAIL
-        with contextlib.suppress(AttributeError, RuntimeError):
-            return float(backend.options._timeout.total_seconds()) or math.inf
-    return DEFAULT_TIMEOUT_S
+    timeout = torch_private.group_timeout(group)
+    return DEFAULT_TIMEOUT_S if timeout is None else timeout.total_seconds() or math.inf
 
 
 def shared_transport(group: Any, timeout_s: float) -> C10dTransport:
-    """For calls that the script itself makes, and so in the same order on all ranks."""
+    """Returns the group's transport for the script's own calls, which come in one order."""
     group = check_group(group)
     if group not in _shared_transports:
         _shared_transports[group] = connect(group, timeout_s)

@@ -16,8 +16,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from datetime import timedelta
 from typing import Any, Protocol
 
-import torch.distributed as dist
-
+from hvd_sparse import torch_private
 from hvd_sparse.transport.base import Transport
 from hvd_sparse.transport.nccl import Nccl
 from hvd_sparse.transport.wait import LONGEST_POLL_S
@@ -45,7 +44,10 @@ class Connections:
     """The process groups of one transport, which may have to outlast it."""
 
     def __init__(self, transport: Transport, queues: Sequence[Queue], timeout: timedelta) -> None:
-        """The first queue must be Gloo's. A peer that never closes is given up after `timeout`."""
+        """Takes the transport's queues.
+
+        The first must be Gloo's. A peer that never closes is given up after `timeout`.
+        """
         self.is_open = True  # new collectives may start
         self.dependents: weakref.WeakSet[Connections] = weakref.WeakSet()  # they close with it
         self._transport = weakref.ref(transport)
@@ -91,7 +93,7 @@ class Connections:
                 return False
             self.is_open = False
             gloo = self._queues[0].backend
-            gloo._set_default_timeout(self._timeout)
+            torch_private.set_timeout(gloo, self._timeout)
             self._barriers = [gloo.barrier(), gloo.barrier()]
         if not all(barrier.is_completed() for barrier in self._barriers):
             return False
@@ -123,7 +125,7 @@ def _has_succeeded(work: Any) -> bool:
 
 
 def close(chosen: Iterable[Connections]) -> None:
-    """Every rank should call it. It waits for the others, for `GRACE_S` at most."""
+    """Frees these connections. Every rank should call it, and it waits `GRACE_S` at most."""
     own = [each for first in chosen for each in (first, *first.dependents) if not each.is_inherited]
     try:
         _wait_briefly(lambda: all([each.advance() for each in own]))  # noqa: C419  # none is skipped
@@ -154,7 +156,7 @@ class _GroupRecord(str):
 
 def close_with_group(group: Any, connections: Connections) -> None:
     """Closes the connections when the script destroys that process group."""
-    records: Any = dist.distributed_c10d._world.pg_backend_config
+    records: Any = torch_private.backend_records()
     if not isinstance(records[group], _GroupRecord):
         records[group] = _GroupRecord(records[group])
     records[group].dependents.add(connections)
@@ -168,7 +170,7 @@ def _wait_briefly(is_over: Callable[[], bool]) -> None:
 
 
 @atexit.register
-def _leave() -> None:
+def _at_exit() -> None:
     """Lets work in flight end, and then leaks the groups, whose destructors would wait for it."""
     if not _unfreed:
         return
