@@ -51,7 +51,7 @@ test-extra: setup
 GPU_PYTHON = $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
 test-gpu:
 	$(GPU_PYTHON) setup.py --quiet build_ext --inplace
-	PYTHONPATH="$$PWD$${PYTHONPATH:+:$$PYTHONPATH}" $(GPU_PYTHON) tests/gpu/prove.py $(DEVICE) $(PARTS)
+	PYTHONPATH="$$PWD:$$PWD/tests$${PYTHONPATH:+:$$PYTHONPATH}" $(GPU_PYTHON) tests/gpu/prove.py $(DEVICE) $(PARTS)
 
 # Every Triton for every GPU. CI compiles half of these pairs.
 test-kernels: setup tritons

@@ -30,6 +30,11 @@ foreach_mul_ = torch._foreach_mul_
 foreach_norm = torch._foreach_norm
 foreach_zero_ = torch._foreach_zero_
 
+
+def keep_gpu_busy(cycles: int) -> None:
+    torch.cuda._sleep(cycles)
+
+
 tree_leaves = _pytree.tree_leaves
 tree_map_only = _pytree.tree_map_only
 

@@ -37,7 +37,7 @@ class Job:
     def compressed_round_trips(self) -> float:
         """Return a step's serial round trips, including those that the backward pass hides."""
         buckets = 1 if self._is_direct else self.buckets
-        return self._roll_call_round_trips() + buckets * self._bucket_round_trips()
+        return self._status_round_trips() + buckets * self._bucket_round_trips()
 
     def dense_step_s(self) -> float:
         """Return a dense step's time. It is favoured: a ring's bytes, and a tree's latency."""
@@ -54,12 +54,12 @@ class Job:
             transfer += self.codec_s / 2  # The thread that sums for the owner sends nothing.
         messages = phases * (self.ranks - 1) * self.latency_s
         bucket = self._bucket_round_trips() * self.round_trip_s
-        roll_call = self._roll_call_round_trips() * self.round_trip_s
+        status = self._status_round_trips() * self.round_trip_s
         if self._is_direct:
-            late = max(0.0, roll_call - OVERLAP * self.compute_s)
+            late = max(0.0, status - OVERLAP * self.compute_s)
             exposed = late + self._exposed(transfer, messages) + bucket
         else:
-            exposed = self._exposed(transfer, phases * CYCLE_S + messages + bucket, roll_call)
+            exposed = self._exposed(transfer, phases * CYCLE_S + messages + bucket, status)
         return self.compute_s + self.codec_s + exposed
 
     def break_even_gbit_per_s(self) -> float:
@@ -90,7 +90,7 @@ class Job:
         constant, by_doubling = _ROUND_TRIPS[collective]
         return constant + by_doubling * math.log2(self.ranks)
 
-    def _roll_call_round_trips(self) -> float:
+    def _status_round_trips(self) -> float:
         return 0.5 if self._is_direct else self._round_trips_of("allreduce")
 
     def _bucket_round_trips(self) -> float:
@@ -103,6 +103,6 @@ class Job:
         sent_bits = 32 * self.parameters * share * 2 * (self.ranks - 1) / self.ranks
         return sent_bits / (EFFICIENCY * self.gbit_per_s * 1e9)
 
-    def _exposed(self, transfer_s: float, latency_s: float, roll_call_s: float = 0.0) -> float:
-        whole = roll_call_s + transfer_s + self.buckets * latency_s
+    def _exposed(self, transfer_s: float, latency_s: float, status_s: float = 0.0) -> float:
+        whole = status_s + transfer_s + self.buckets * latency_s
         return max(whole - OVERLAP * self.compute_s, TAIL * transfer_s + latency_s)

@@ -21,6 +21,7 @@ from hvd_sparse.codecs import CHUNK_VALUES, ChunkSpec, Spec, parse_spec
 from hvd_sparse.devices import device_of
 from hvd_sparse.environment import chosen_isa
 from hvd_sparse.toolkit.console import figures_table, plain_console
+from hvd_sparse.torch_private import keep_gpu_busy
 from hvd_sparse.transport.local import make_local_transports
 from hvd_sparse.transport.wait import Waiter
 
@@ -130,7 +131,7 @@ def _timed(work: Callable[[], object], like: Tensor) -> float:
     with torch.cuda.device(like.device):
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         # The host queues the work while the device is busy, as it does in a backward pass.
-        torch.cuda._sleep(_HEAD_START_CYCLES)
+        keep_gpu_busy(_HEAD_START_CYCLES)
         start.record()
         work()
         end.record()
@@ -157,13 +158,13 @@ def _baseline(gradient: Tensor) -> Callable[[], Timings]:
 
 def _codec(spec: Spec, gradient: Tensor, output: Tensor, native: bool) -> Callable[[], Timings]:
     """Return a timer of the library's own bucket, on one rank, where nothing is sent."""
-    (world,) = make_local_transports(["here"], native=native)
+    (transport,) = make_local_transports(["here"], native=native)
     entries = [Entry("gradient", len(gradient), spec)]
-    exchange = ChunkedBucket(world, "bench", entries, as_equals(1), gradient.device)
+    exchange = ChunkedBucket(transport, "bench", entries, as_equals(1), gradient.device)
 
     def turn() -> Timings:
         yield (str(spec), "encode"), _timed(lambda: exchange.start([gradient], 0), gradient)
-        Waiter(world, timeout_s=60, step=0).wait(exchange.work)
+        Waiter(transport, timeout_s=60, step=0).wait(exchange.work)
         yield (str(spec), "decode"), _timed(lambda: exchange.write([output], 1.0), gradient)
 
     return turn

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch._C._distributed_c10d import _create_work_from_future  # type: ignore[attr-defined]
 
 from hvd_sparse.bench.simulated_gpu import Clock, Cuda, SimulatedGpu, Stream
+from hvd_sparse.torch_private import is_in_backward
 from hvd_sparse.transport.base import Transport
 from hvd_sparse.transport.c10d import C10dTransport
 from hvd_sparse.transport.handshake import to_bytes, to_tensor
@@ -173,7 +174,7 @@ class _Pending(Work[Tensor]):
         transport = self._transport
         if self not in transport.pending:
             self.set_result(self._result)
-        elif torch._C._current_graph_task_id() != -1:
+        elif is_in_backward():
             transport.cuda.counts["polls"] += 1
         elif transport.pending[0] is self:
             transport.pending.popleft()

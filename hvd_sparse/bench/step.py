@@ -91,7 +91,7 @@ def _show(results: Results) -> None:
         measure = (
             f"Its round trips are that time over {1e3 * results['round_trip_s']:.2f} ms, the least"
             " that the kernel has timed on the job's longest TCP connection. Compute and bytes"
-            " count too, so the figure is true only on a long link."
+            " count too, so the figure is true only on a high-latency link."
         )
     lengths = results["run_lengths"]
     console.print(

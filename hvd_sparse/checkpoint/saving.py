@@ -232,8 +232,8 @@ def _check_between_steps(team: Team, reducer: Reducer, gradients: Sequence[Tenso
     The residuals then hold a part of gradients that a resumed job computes again, and no longer
     what they held before, unless there is a backup.
 
-    A result that was zeroed or has overflowed is another matter. It clears the residuals, so the
-    running job goes on from no feedback too.
+    A result that was zeroed or has overflowed is another matter. The running job will roll it back,
+    and the save holds the state that this leaves.
     """
 
     def look() -> str:

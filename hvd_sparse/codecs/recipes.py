@@ -38,7 +38,7 @@ STALE_WARMUP_STEPS = 50
 
 
 def local_recipe(local_steps: int) -> Recipe:
-    """Whatever the method. The outer rate needs a momentum that fades within a period."""
+    """Whatever the method. The outer step needs a momentum that fades within an interval."""
     return Recipe(momentum_cap=0.5 if local_steps < 8 else 0.7, outer_momentum=0.3, muon_cap=0.8)
 
 

@@ -85,6 +85,11 @@ class GradientExchange:
         self._front_end.load_feedback(directory)
 
 
+def front_end_of(exchange: GradientExchange) -> FrontEnd:
+    """For the frameworks' callbacks, which need more than a script does."""
+    return exchange._front_end  # noqa: SLF001  # it is private to this file
+
+
 def compress(
     model: nn.Module,
     optimizer: Optimizer | Iterable[Optimizer],

@@ -9,7 +9,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from hvd_sparse.checkpoint.saving import Folder, MidStepError
-from hvd_sparse.ddp.exchange import GradientExchange, compress
+from hvd_sparse.ddp.exchange import GradientExchange, compress, front_end_of
 from hvd_sparse.reducer.metrics import Stats
 
 
@@ -31,6 +31,10 @@ class FrameworkCompression:
             self.exchange.set_compression(compression)
         self._options["compression"] = compression
 
+    def replace_options(self, **options: Any) -> None:
+        """They hold from the next training on."""
+        self._options = options
+
     def _start(self, model: nn.Module, optimizers: Sequence[Optimizer]) -> GradientExchange:
         self._stop()
         self.exchange = compress(model, optimizers, **self._options)
@@ -40,11 +44,13 @@ class FrameworkCompression:
         """Takes the hooks off the parameters, which the next wrapper may get too."""
         self._groups = []
         if self.exchange is not None:
-            self.exchange._front_end.detach()
+            front_end_of(self.exchange).detach()
 
     def _byte_counts(self) -> dict[str, int]:
         """Unlike `stats()`, it reads no residual, so it may run at every step."""
-        stats = self.exchange._session.reducer.meter.stats({}) if self.exchange else Stats()
+        stats = Stats()
+        if self.exchange is not None:
+            stats = front_end_of(self.exchange).session.reducer.meter.stats({})
         return {
             "hvd_sparse/bytes_sent": stats.bytes_sent,
             "hvd_sparse/bytes_saved": stats.dense_bytes - stats.bytes_sent,

@@ -45,12 +45,14 @@ class FrontEnd:
     def __init__(self, session: Session) -> None:
         self.session = session
         self._discards_in_a_row = 0
-        self._undecided: set[int] = set()  # the optimizers that have not used the latest result
-        self._accumulating: set[int] = set()  # those that kept the result before it in `.grad`
+        # The optimizers, by index, that have neither used the latest result nor dropped it yet.
+        self._undecided: set[int] = set()
+        # Those that kept the result before it in `.grad`, so that the latest pass added to that.
+        self._accumulating: set[int] = set()
         self._zero_results: dict[str, Snapshot] = {}  # whose values cannot show a zero_grad()
-        self._is_reviewed = True
-        self._is_uncounted = False  # the next step ends one of the reducer's
-        self._updating: set[int] = set()
+        self._is_reviewed = True  # `_review_last_result` has run since the last step
+        self._is_uncounted = False  # there has been a reduction, and no `Reducer.end_step` since
+        self._updating: set[int] = set()  # the optimizers that are inside their step()
         self._handles = []
         parameters = session.parameters
         for index, optimizer in enumerate(parameters.optimizers):
@@ -187,7 +189,7 @@ class FrontEnd:
 
     def _before_step(self, index: int, _: object, args: Any, kwargs: Any) -> Any:
         def evaluate(closure: Callable[[], Any]) -> Any:
-            self.session.before_closure()
+            self.session.restore_optimizers()
             loss = closure()
             self._use_result(index)
             self.session.gradients_are_final(index)

@@ -166,11 +166,11 @@ class DdpFrontEnd(FrontEnd):
             self._skip_step()
             return
         finds_unused = model.find_unused_parameters and not model.static_graph
-        idle = views.templates.keys() - computed.keys() if finds_unused else set()
-        before = {name: _snapshot(views.templates[name]) for name in idle}
+        unused_here = views.templates.keys() - computed.keys() if finds_unused else set()
+        before = {name: _snapshot(views.templates[name]) for name in unused_here}
 
         def after_copies() -> None:
-            if idle:
+            if unused_here:
                 self._return_unused(before)
             self._results_written()
 
@@ -178,10 +178,10 @@ class DdpFrontEnd(FrontEnd):
         after_backward(lambda: after_backward(after_copies))
 
     @torch.no_grad()
-    def _return_unused(self, idle: Mapping[str, Snapshot | None]) -> None:
+    def _return_unused(self, unused_here: Mapping[str, Snapshot | None]) -> None:
         """DDP drops the result of a parameter that no rank used, so the session takes it back."""
         views, unused, results = self._views, set(), {}
-        for name, before in idle.items():
+        for name, before in unused_here.items():
             weight, result = views.templates[name], views.values[name]
             gradient = weight.grad
             if gradient is not None and (before is None or before.differs_from(gradient)):

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
+from hvd_sparse.ddp.exchange import front_end_of
 from hvd_sparse.ddp.framework import FrameworkCompression
 from hvd_sparse.ddp.hook import DdpFrontEnd
 from hvd_sparse.ddp.lightning_files import FeedbackFolders, Loader, find_feedback
@@ -73,16 +74,16 @@ class CompressionCallback(FrameworkCompression, Callback):
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         _check_trainer(trainer)
         exchange = self._start(trainer.strategy.model, trainer.optimizers)
-        if isinstance(
-            hook := exchange._front_end, DdpFrontEnd
-        ):  # toggle_optimizer() keeps this record
-            hook.awaits_its_turn = lambda weight: pl_module._param_requires_grad_state.get(weight)
+        front_end = front_end_of(exchange)
+        if isinstance(front_end, DdpFrontEnd):
+            # toggle_optimizer() keeps this record.
+            front_end.awaits_its_turn = lambda p: pl_module._param_requires_grad_state.get(p)
         load, self._load = self._load, None
         if load is not None:
             load(exchange)
         if self._checkpoints_feedback:
             FeedbackFolders.of(trainer.strategy).exchange = exchange
-            timeout_s = exchange._session.reducer.config.timeout_s
+            timeout_s = front_end.session.reducer.config.timeout_s
             self._requeue = DeferredRequeue.if_needed(trainer.strategy, timeout_s)
 
     def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:

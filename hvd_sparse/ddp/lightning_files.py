@@ -47,9 +47,9 @@ class FeedbackFolders:
 
     @classmethod
     def of(cls, strategy: Any) -> "FeedbackFolders":
-        if not hasattr(strategy, "_hvd_sparse_folders"):
-            strategy._hvd_sparse_folders = cls(strategy)
-        return strategy._hvd_sparse_folders  # type: ignore[no-any-return]
+        if not hasattr(strategy, "hvd_sparse_folders"):
+            strategy.hvd_sparse_folders = cls(strategy)
+        return strategy.hvd_sparse_folders  # type: ignore[no-any-return]
 
     def _save(self, checkpoint: dict[str, Any], filepath: Any, *args: Any, **options: Any) -> None:
         strategy, path, name = self._strategy, str(filepath), uuid.uuid4().hex

@@ -3,7 +3,7 @@
 FSDP's own hybrid sharding would make a dense allreduce before any hook of ours could run. So FSDP
 gets the node's mesh alone, and each rank reduces its shards with the ranks that hold the same ones.
 That happens where hybrid sharding would make its allreduce: after a unit's reduce-scatter, unless
-the script has deferred it. The results are in `.grad` when FSDP ends its backward pass.
+the script has put it off. The results are in `.grad` when FSDP ends its backward pass.
 """
 
 import dataclasses
@@ -22,6 +22,7 @@ from hvd_sparse.ddp.front_end import FrontEnd
 from hvd_sparse.ddp.fsdp_units import Call, Unit
 from hvd_sparse.devices import device_of
 from hvd_sparse.errors import DisagreementError
+from hvd_sparse.sync.every_step import Flushed
 from hvd_sparse.sync.model import Model
 from hvd_sparse.sync.options import Options
 from hvd_sparse.sync.parameters import Gradients, Parameters
@@ -117,7 +118,7 @@ class _ShardedModel(Model):
         self._weights = parameters.all()
         self._waiter = waiter  # of the ranks that hold the same shard
         self._buffers = model.named_buffers
-        self._has_first_weights = waiter.transport.size == 1
+        self.has_first_weights = waiter.transport.size == 1
         self.units = fsdp_units.units_of(model, parameters.all())
 
     def buffers(self) -> dict[str, Tensor]:
@@ -135,15 +136,15 @@ class _ShardedModel(Model):
         return Shard(axes, list(mesh.shape), number, self._shard_index)
 
     def parameters_were_replaced(self, *, are_alike: bool) -> None:
-        self._has_first_weights = True
+        self.has_first_weights = True
         self._reshard()
 
     def share_first_weights(self) -> None:
         """Gives every node the first one's weights, once. It needs every rank, and waits."""
-        if not self._has_first_weights:
+        if not self.has_first_weights:
             self._reshard()
             broadcast_weights(self._waiter, {**self._weights, **self.buffers()})
-            self._has_first_weights = True
+            self.has_first_weights = True
 
     def _reshard(self) -> None:
         """Drops the gathered copies that FSDP may have kept, since the shards are changing."""
@@ -161,7 +162,7 @@ class _Pass:
     added: dict[str, Any] = dataclasses.field(default_factory=dict)
     used: dict[str, Any] = dataclasses.field(default_factory=dict)  # the same, once we took them
     ready: set[str] = dataclasses.field(default_factory=set)  # which the reducer may be sending
-    late: set[str] = dataclasses.field(default_factory=set)  # got more after they were ready
+    reopened: set[str] = dataclasses.field(default_factory=set)  # got more after they were ready
     is_finish_queued: bool = False
 
 
@@ -176,9 +177,10 @@ class ShardedFrontEnd(FrontEnd):
         shards = _Shards(parameters.optimizers, parameters.all(), parameters.wrappers)
         super().__init__(Session(shards, transport, options, self._model))
         self._weights = parameters.all()
+        self._nodes = transport.size
         self._gradients = Gradients({})  # of the reduction that has begun
         # Sums within the node that may not cross to the others yet. The script cannot see them.
-        self._deferred: dict[str, Tensor] = {}
+        self._held_back: dict[str, Tensor] = {}
         self._pass = _Pass()
         shards.watch(self._on_gradient)
         on_output = torch.compiler.disable(lambda _, __, output: self._watch_output(output))
@@ -201,6 +203,11 @@ class ShardedFrontEnd(FrontEnd):
         super().detach()
         while self._interceptions:
             self._interceptions.pop().remove()
+
+    def flush(self, gradients: Gradients) -> Flushed:
+        if self.session.sync.lets_replicas_differ and not self._model.has_first_weights:
+            return Flushed.NOTHING  # a sync would average weights that are yet to be broadcast
+        return super().flush(gradients)
 
     def _around_pre_forward(self, _: Unit, pre_forward: Call) -> Any:
         if not is_in_backward() and (
@@ -238,20 +245,22 @@ class ShardedFrontEnd(FrontEnd):
     def _around_post_backward(self, unit: Unit, post_backward: Call) -> None:
         """Lets FSDP reduce-scatter a unit, and marks its shards ready if no more is to come."""
         with self.session.lock:
-            current, defers = self._pass, not unit.requires_all_reduce
+            current, holds_back = self._pass, not unit.requires_all_reduce
             self._queue_finish()
             current.calls[unit] -= 1
-            if not defers and not self.session.reducer.is_pending:
+            if not holds_back and not self.session.reducer.is_pending:
                 self._review_last_result()
-            aside = [n for n in unit.names if defers or n in current.ready or n in self._deferred]
-            self._swap_with_deferred(aside)
+            aside = [
+                n for n in unit.names if holds_back or n in current.ready or n in self._held_back
+            ]
+            self._swap_with_held_back(aside)
             try:
-                with unit.sharing_its_divisor_with(self.session.reducer.waiter().transport.size):
+                with unit.sharing_its_divisor_with(self._nodes):
                     post_backward()
             finally:
-                self._swap_with_deferred(aside)
+                self._swap_with_held_back(aside)
             added = {name: current.added.pop(name) for name in unit.names if name in current.added}
-            if defers:
+            if holds_back:
                 return
             for name, stream in added.items():
                 self._take(name, stream)
@@ -262,16 +271,16 @@ class ShardedFrontEnd(FrontEnd):
             self.session.reducer.poll()
             self.session.reducer.meter.charge("overhead")
 
-    def _swap_with_deferred(self, names: Collection[str]) -> None:
+    def _swap_with_held_back(self, names: Collection[str]) -> None:
         """FSDP adds to whatever is in `.grad`."""
         for name in names:
             weight = self._weights[name]
-            gradient, weight.grad = weight.grad, self._deferred.pop(name, None)
+            gradient, weight.grad = weight.grad, self._held_back.pop(name, None)
             if gradient is not None:
-                self._deferred[name] = gradient
+                self._held_back[name] = gradient
 
     def _take(self, name: str, stream: Any) -> None:
-        """Counts a shard's new gradient, and what was deferred of it, into this reduction."""
+        """Counts a shard's new gradient, and what was held back of it, into this reduction."""
         reducer, weight = self.session.reducer, self._weights[name]
         reducer.meter.charge(*(("backward", name) if reducer.is_pending else ("forward",)))
         if not reducer.is_pending:
@@ -280,13 +289,13 @@ class ShardedFrontEnd(FrontEnd):
         self._gradients.order[name] = None
         self._pass.used[name] = stream
         if name in self._pass.ready:
-            self._pass.late.add(name)
-        elif (deferred := self._deferred.pop(name, None)) is not None:
+            self._pass.reopened.add(name)
+        elif (earlier := self._held_back.pop(name, None)) is not None:
             if weight.grad is None:
-                weight.grad = deferred
+                weight.grad = earlier
             else:
                 with device_of(weight.device).on(stream), torch.no_grad():
-                    local_part(weight.grad).add_(local_part(deferred))
+                    local_part(weight.grad).add_(local_part(earlier))
 
     def _mark_ready(self, name: str) -> None:
         weight: Any = self._weights[name]
@@ -309,7 +318,7 @@ class ShardedFrontEnd(FrontEnd):
 
     def _drop_pass(self) -> None:
         self.session.reducer.abort()
-        self._deferred = {}
+        self._held_back = {}
         self._pass = _Pass()
 
     @torch.no_grad()
@@ -322,11 +331,11 @@ class ShardedFrontEnd(FrontEnd):
                 return
             self.session.reducer.meter.charge("backward")
             self._reduce_pass(finished)
-            if finished.late:
+            if finished.reopened:
                 # A graph from before the last backward pass called some units once more. Those
                 # parts are reduced as a further pass of an accumulation would be.
                 self._review_last_result()
-                for name in sorted(finished.late):
+                for name in sorted(finished.reopened):
                     self._take(name, finished.used[name])
                 self._finish_pass()
 
@@ -345,13 +354,17 @@ class ShardedFrontEnd(FrontEnd):
         self._reduce()
         usage = usage or self._share_usage(finished)
         unused = {}
-        if idle or finished.late:  # otherwise the answer cannot matter, and we do not wait for it
-            *users, late = reducer.waiter().wait(usage, list(idle), "unused parameters").tolist()
+        if (
+            idle or finished.reopened
+        ):  # otherwise the answer cannot matter, and we do not wait for it
+            *users, reopened = (
+                reducer.waiter().wait(usage, list(idle), "unused parameters").tolist()
+            )
             users_of = dict(zip(weights, users, strict=True))
             unused = {name: before for name, before in idle.items() if not users_of[name]}
-            if finished.late and late < reducer.waiter().transport.size:
+            if finished.reopened and reopened < reducer.waiter().transport.size:
                 raise DisagreementError(
-                    f"FSDP reduced {min(finished.late)} once more than on another node. If a"
+                    f"FSDP reduced {min(finished.reopened)} once more than on another node. If a"
                     " backward pass reuses an earlier one's graph, it must do so on all nodes."
                 )
         if unused:
@@ -371,7 +384,7 @@ class ShardedFrontEnd(FrontEnd):
                 self._gradients.dense(name).copy_(before)
 
     def _share_usage(self, finished: _Pass) -> Work[Tensor]:
-        """Starts to count the ranks that used each shard, and those that have late parts."""
-        flags = [*(name in finished.used for name in self._weights), bool(finished.late)]
+        """Starts to count the ranks that used each shard, and those that have reopened any."""
+        flags = [*(name in finished.used for name in self._weights), bool(finished.reopened)]
         counts = torch.tensor(flags, dtype=torch.int32, device="cpu")
         return self.session.reducer.waiter().transport.allreduce("hvd_sparse.usage", counts)

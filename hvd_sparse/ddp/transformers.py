@@ -102,19 +102,18 @@ def compress(
     The keywords are those of `hvd_sparse.ddp.compress`. A second call replaces them.
     """
     _check_trainer(trainer)
-    options = {
-        "compression": compression,
-        "exclude": exclude,
-        "warmup_steps": warmup_steps,
-        "momentum": momentum,
-        "staleness": staleness,
-        "local_steps": local_steps,
-        "timeout": timeout,
-    }
     callback: TrainerCompression | None = trainer.pop_callback(TrainerCompression)
     if callback is None:
         callback = TrainerCompression(trainer)
-    callback._options = options
+    callback.replace_options(
+        compression=compression,
+        exclude=exclude,
+        warmup_steps=warmup_steps,
+        momentum=momentum,
+        staleness=staleness,
+        local_steps=local_steps,
+        timeout=timeout,
+    )
     # As the first, it adds to a log before that is reported, and flushes before a model is saved.
     trainer.callback_handler.callbacks.insert(0, callback)
     return callback

@@ -26,7 +26,7 @@ _BANDWIDTH_ROUNDS = 3
 _FIRST_BYTES = 2**20
 _MOST_BYTES = 2**26
 _LONG_ENOUGH_S = 0.1
-_LONG_ENOUGH_ROUND_TRIPS = 20  # Or a long link would look narrow.
+_LONG_ENOUGH_ROUND_TRIPS = 20  # Or a high-latency link would look narrow.
 _ALWAYS_LONG_ENOUGH_S = 2.0
 _THREAD_LEVELS = ("single", "funneled", "serialized", "multiple")
 

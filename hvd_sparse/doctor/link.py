@@ -1,4 +1,4 @@
-"""Tells a long link from a narrow one, since their remedies differ."""
+"""Tells a high-latency link from a narrow one, since their remedies differ."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence

@@ -72,7 +72,7 @@ class Autotuner:
 
     def hear(self, waiter: Waiter) -> None:
         """Sets the level of the next step. It may wait, and another call goes on waiting."""
-        # A mesh delivers them whatever their sender does next, so there they need no waiting.
+        # The TCP transport delivers them whatever their sender does next, so it need not wait.
         is_early = self._transport.sends_eagerly and waiter.step == self._asked_at
         if self._everyones is None or is_early:
             return
@@ -131,7 +131,7 @@ class LevelSearch:
     """Chooses a level from measurements. It only computes, so all ranks choose alike."""
 
     def __init__(self, level: int, byte_shares: Sequence[float], latency_s: float = 0.0) -> None:
-        self._latency_s = latency_s  # of a long link, which no level shortens
+        self._latency_s = latency_s  # of a high-latency link, which no level shortens
         self.level = level
         self._byte_shares = byte_shares
         self._costs: dict[int, float] = {}

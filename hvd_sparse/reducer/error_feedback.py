@@ -135,7 +135,7 @@ class ErrorFeedback:
                 self.residuals.scale_on_device(factors, names)
             else:
                 reading = device.read(factors)
-                self._when_at_rest(lambda own: own._scale_by(reading, names))
+                self._when_at_rest(lambda own: _scale_at_rest(own, reading, names))
 
     def pay_out(self, tensors: Tensors) -> None:
         """Adds all that is unsent or deferred to the tensors, and keeps the methods' own state."""
@@ -182,21 +182,22 @@ class ErrorFeedback:
             with shielded():
                 change(self)
 
-    def _scale_by(self, reading: Reading, names: tuple[str, ...] | None) -> None:
-        factors = reading.value().view(-1).tolist()
-        if all(factor == 1 for factor in factors):
-            return
-        if names is not None:
-            # A deferred result must stay alike on all ranks, and only a factor of zero is sure to
-            # be. The caller will make any other change to that result too, when it sees it.
-            self.residuals.scale(by_name := dict(zip(names, factors, strict=True)))
-            if 0 in factors:
-                held = self.deferred.state_dict()
-                self.deferred.load_state_dict({n: held[n] for n in held if by_name.get(n) != 0})
-            return
-        self.residuals.scale(dict.fromkeys(self.residuals.pieces(), factors[0]))
-        for (piece,) in self.deferred.state_dict().values():
-            piece.values.mul_(factors[0])
+
+def _scale_at_rest(own: ErrorFeedback, reading: Reading, names: tuple[str, ...] | None) -> None:
+    factors = reading.value().view(-1).tolist()
+    if all(factor == 1 for factor in factors):
+        return
+    if names is not None:
+        # A deferred result must stay alike on all ranks, and only a factor of zero is sure to
+        # be. The caller will make any other change to that result too, when it sees it.
+        own.residuals.scale(by_name := dict(zip(names, factors, strict=True)))
+        if 0 in factors:
+            held = own.deferred.state_dict()
+            own.deferred.load_state_dict({n: held[n] for n in held if by_name.get(n) != 0})
+        return
+    own.residuals.scale(dict.fromkeys(own.residuals.pieces(), factors[0]))
+    for (piece,) in own.deferred.state_dict().values():
+        piece.values.mul_(factors[0])
 
 
 def _flat_copies(values: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -34,7 +34,7 @@ class Stats:
     steps: int = 0  # reductions, whether or not a step applied them
     bytes_sent: int = 0
     dense_bytes: int = 0  # what an allreduce of the same gradients would have sent
-    collectives: int = 0  # those of gradients, and each step's roll call
+    collectives: int = 0  # those of gradients, and each step's status allreduce
     encode_seconds: float = 0.0
     exchange_seconds: float = 0.0  # in which some bucket was on its way, hidden or not
     wait_seconds: float = 0.0  # in which the script stood still for the network, or for a peer
@@ -116,7 +116,7 @@ class Meter:
         self._methods = tuple(map(_method_of, buckets))
         self._labels = {bucket.names[0]: f"bucket {i}" for i, bucket in enumerate(buckets)}
         if self._trace is not None:
-            buckets = [
+            described = [
                 {
                     "method": method,
                     "bytes": bucket.network_bytes,
@@ -127,7 +127,7 @@ class Meter:
             facts = {"compression": str(config.rules), "warmup_steps": config.warmup_steps}
             facts |= config.labels
             self._trace.note_plan(
-                {**facts, "ranks": ranks, "link": link and vars(link), "buckets": buckets}
+                {**facts, "ranks": ranks, "link": link and vars(link), "buckets": described}
             )
 
     def begins_to_wait(self, device: Device) -> None:

@@ -59,10 +59,10 @@ class Plan:
     level: object
     sparse: dict[str, int]
     nodes: Nodes
-    transport: Transport  # for the roll call and the buckets
-    link: Link | None  # that the route follows, if it is a long one
-    is_direct: bool  # whether the payloads take a mesh
-    latency_s: float  # of a phase on the link as it is, if it is a long one
+    transport: Transport  # for the status allreduce and the buckets
+    link: Link | None  # that the route follows, if its latency is high
+    is_direct: bool  # whether the payloads take the TCP transport
+    latency_s: float  # of a phase on the link as it is, if its latency is high
     device: Device  # a GPU, if any tensor is on one
     is_on_nvlink: bool  # which joins every two ranks
     buckets: list[list[str]]
@@ -118,7 +118,7 @@ def agree_on_plan(
         sparse=sparse,
         nodes=nodes,
         transport=direct or transport,
-        # The mesh changes no bit of a result. The route does, so it outlasts the link it was for.
+        # A transport changes no bit of a result. The route does, so it outlasts its link.
         link=found if read_pin() else from_saved(offered["link"][0], transport.size, found),
         is_direct=is_direct,
         latency_s=found.phase_s if found else 0.0,

@@ -127,9 +127,8 @@ class Planner:
         self.is_current = False  # or else the next status allreduce asks for an agreement
         self.position = Position()
         self.order: list[str] = []
-        self.lossy_specs: dict[
-            str, Spec
-        ] = {}  # after the warm-up; a new dict for each plan and level
+        # The methods after the warm-up. It is a new dict for each plan, and each choice of `auto`.
+        self.lossy_specs: dict[str, Spec] = {}
         self.inputs = Inputs()
         self._autotuner: Autotuner | None = None
         self.sparse: dict[str, int] = {}  # the sparse dimensions, of tensors known to have some
@@ -189,7 +188,7 @@ class Planner:
             self.outdate()
 
     def uncompressed_groups(self, templates: Mapping[str, Tensor]) -> list[list[str]]:
-        """Those that may leave before the roll call returns, since any new plan has them too."""
+        """Returns those that need not wait for the status, since any new plan has them too."""
         groups = self.plan.uncompressed if self.plan else []
         if self.is_current or not groups:
             return groups
@@ -209,7 +208,7 @@ class Planner:
             order=[*self.order, *tensors.order],
             step=self.counted_steps(),
             level=self.position.settings.get(LEVEL),
-            # A save says nothing of a short link.
+            # A save says nothing of a link of low latency.
             link=self.position.settings.get(LINK, to_saved(None, self.position.saved_ranks)),
             sparse=self.sparse,
             shared_checksum=checksum,

@@ -177,7 +177,7 @@ class Reducer:
             step.wait_and_write(skips_overflow=self._all_skip_overflow)
             self._planner.choose_next_method(step.waiter)
             # 6. If results are deferred, launch only now, and write the previous step's result.
-            result = self._exchange_deferred(step)
+            result = self._defer_and_deliver(step)
             self._account_for(step, result, stands_for)
             return self._conclude(result)
 
@@ -250,6 +250,11 @@ class Reducer:
     @property
     def order(self) -> list[str]:
         return self._planner.order
+
+    @property
+    def signature(self) -> dict[str, tuple[object, ...]]:
+        """The shape, type and device of each tensor that the residuals belong to."""
+        return self._planner.signature
 
     @property
     def lossy_specs(self) -> Mapping[str, Spec]:
@@ -449,7 +454,7 @@ class Reducer:
         settings = {key: before.settings[key] for key in before.settings.keys() & {MASKS, BACKUPS}}
         position = dataclasses.replace(before if keeps_step else Position(), settings=settings)
         self.load_state_dict({**state, "position": position})
-        self._planner.signature = earlier._planner.signature
+        self._planner.signature = earlier.signature
 
     # The parts of `finish`.
 
@@ -516,7 +521,7 @@ class Reducer:
         feedback.residuals.add_unsent_to(uncompressed - step.launched().names, tensors.dense)
         return plan
 
-    def _exchange_deferred(self, step: Step) -> StepResult:
+    def _defer_and_deliver(self, step: Step) -> StepResult:
         """Defers this step's buckets if it should, and writes any earlier step's result."""
         deferred, templates = self._feedback.deferred, step.tensors.templates
         is_finite, empty = step.is_finite, set[str]()

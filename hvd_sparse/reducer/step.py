@@ -121,7 +121,7 @@ class Step:
         is_present = report.is_present
         self._status_allreduce = StatusAllreduce(
             plan.transport if plan else transport,
-            f"{self._channel}.roll_call",
+            f"{self._channel}.roll_call",  # as every release names it
             (is_present, self._step_digest * is_present),
             (report.wants_agreement, report.checksum),
             # Ranks of any version must get through their first one, to compare their versions.

@@ -87,7 +87,7 @@ class Waits:
 
     def _on_a_long_link(self, link: LongLink) -> Diagnosis:
         lead = self._traces[0]
-        # The least that they cost: the last bucket's messages, and the roll call's unless hidden.
+        # The least that they cost: the last bucket's messages, and the status unless hidden.
         message_s = link.round_trip_s / 2
         sums = 2 if "lowrank" in self.usual.method else 1
         hidden_s = self.usual.stages["backward"] if lead.local_steps == 1 else 0.0

@@ -50,6 +50,9 @@ class EveryStep:
         # Even this strategy can have such a result, from a checkpoint.
         self._unused: set[str] = set()
 
+    def backward_begins(self) -> None:
+        """A backward pass has computed its first gradient."""
+
     def before_reduction(self) -> None:
         """Settles which ranks the gradients reach. It may be called several times."""
 
@@ -115,19 +118,20 @@ class EveryStep:
 
     def state_dict(self) -> dict[str, Any]:
         """Returns views of all that is needed to go back to this point within the process."""
-        return {"gradients": self.reducer.state_dict()}
+        return {"gradients": self.reducer.state_dict(), "settings": self._settings()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.reducer.load_state_dict(state["gradients"])
+        self._take_settings(dict(state["settings"]))
 
     def to_save(self) -> tuple[Reducer, Extras]:
         """Returns the reducer that a checkpoint holds, and what it holds besides. It may wait."""
-        return self.reducer, Extras({_UNUSED: sorted(self._unused)} if self._unused else {})
+        return self.reducer, Extras(self._settings())
 
     def resume(self, saved: Saved) -> None:
         """Goes on from a checkpoint. Every rank must call it."""
         settings = saved.state["position"].settings
-        self._unused = set(settings.pop(_UNUSED, ()))
+        self._take_settings(settings)
         if LOCAL_STEPS in settings:
             # Unsent changes of the weights have no place among gradients.
             notices.warn_of_lost_local_state(self.reducer.waiter().transport.rank)
@@ -138,6 +142,13 @@ class EveryStep:
     def detach(self) -> None:
         for momentum in self.momenta:
             momentum.detach()
+
+    def _settings(self) -> dict[str, Any]:
+        """Returns the strategy's own state, as JSON values that are alike on all ranks."""
+        return {_UNUSED: sorted(self._unused)} if self._unused else {}
+
+    def _take_settings(self, settings: dict[str, Any]) -> None:
+        self._unused = set(settings.pop(_UNUSED, ()))
 
     def _follow_plan(self, *, is_due: bool) -> None:
         """Lets the optimizers follow the methods in force, and tells the user of new ones."""

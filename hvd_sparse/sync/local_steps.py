@@ -348,7 +348,7 @@ class LocalSteps(EveryStep):
         everything = [(weight, Uncompressed()) for weight in self.parameters.all().values()]
         for momentum in self.momenta:
             self.options.apply_to(momentum, everything)
-            momentum.outer_rate = self._outer.learning_rate / (1 - self._outer_momentum)
+            momentum.outer_gain = self._outer.learning_rate / (1 - self._outer_momentum)
 
     def _lengthened(self) -> set[str]:
         """The outer learning rate would ruin an optimizer whose momentum was not lowered."""

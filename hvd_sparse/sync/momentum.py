@@ -83,20 +83,20 @@ class Momentum:
         self, optimizer: optim.Optimizer, owned: Callable[[], Mapping[str, Tensor]]
     ) -> None:
         self._optimizer = optimizer
-        self._owned = owned
+        self.owned = owned
         self._family = family_of(optimizer)
-        self.outer_rate = 1.0  # of local steps, by which SGD's rate is divided
+        self.outer_gain = 1.0  # of local steps, by which SGD's rate is divided
         self._is_due = False  # whether the gradients in hand were compressed
         self._is_lowered = False
-        self._sets_own_rate = False
+        self.sets_own_rate = False
         self._recipes: dict[int, Recipe] = {}  # that have a cap, by the parameter's id
         self._carried: set[int] = set()  # whose method has a momentum of its own
         self._steps_ahead = 0
         self._memories: dict[int, Tensor] = {}  # scratch for `_remembering`, by the parameter's id
         self._has_warned = False
         # All that share the optimizer undo their changes together, and so in the reverse order.
-        self._undo: contextlib.ExitStack = next(
-            (other._undo for other in self._sharers()), contextlib.ExitStack()
+        self.undo: contextlib.ExitStack = next(
+            (other.undo for other in self._sharers()), contextlib.ExitStack()
         )
         self._hook = None
         if self._family is not None:
@@ -105,7 +105,7 @@ class Momentum:
 
     @property
     def follows_recipe(self) -> bool:
-        return bool(self._recipes) and not self._sets_own_rate
+        return bool(self._recipes) and not self.sets_own_rate
 
     def detach(self) -> None:
         if self._hook is not None:
@@ -142,10 +142,10 @@ class Momentum:
         self._is_due = is_due
 
     def lower(self) -> None:
-        if self._is_lowered or self._sets_own_rate or not (self._is_due and self._has_work):
+        if self._is_lowered or self.sets_own_rate or not (self._is_due and self._has_work):
             return
         self._is_lowered = True
-        optimizer, enter = self._optimizer, self._undo.enter_context
+        optimizer, enter = self._optimizer, self.undo.enter_context
         capped = _capped_sgd if self._family == "sgd" else _capped_mean
         for group in self._own_groups():
             cap = self._cap_of(group)
@@ -158,18 +158,18 @@ class Momentum:
                 enter(self._remembering(group, (1 - kept) / (1 - cap)))
             if cap is not None:
                 enter(capped(optimizer, group, cap))
-            if self._family == "sgd" and self.outer_rate != 1:
-                enter(_at_rate(group, group["lr"] / self.outer_rate))
+            if self._family == "sgd" and self.outer_gain != 1:
+                enter(_at_rate(group, group["lr"] / self.outer_gain))
 
     def restore(self) -> None:
         if not self._is_lowered:
             return
         self._is_lowered = False
         try:
-            self._undo.close()
+            self.undo.close()
         except _OwnRateError:
             for momentum in (self, *self._sharers()):
-                momentum._sets_own_rate = True
+                momentum.sets_own_rate = True
             warnings.warn(
                 f"{self._optimizer.__class__.__name__}.step() sets its own learning rate, but to"
                 " lower SGD's momentum hvd_sparse must raise that rate. So this step's change of"
@@ -204,13 +204,13 @@ class Momentum:
     def _own_groups(self) -> Iterator[Group]:
         """Where a group also has another model's parameters, this one's are split off."""
         sharers = self._sharers()
-        own = set(map(id, self._owned().values())) if sharers else set()
-        others = {id(p) for other in sharers for p in other._owned().values()} - own
+        own = set(map(id, self.owned().values())) if sharers else set()
+        others = {id(p) for other in sharers for p in other.owned().values()} - own
         for group in list(self._optimizer.param_groups):
             if not others or others.isdisjoint(map(id, group["params"])):
                 yield group
             elif not own.isdisjoint(map(id, group["params"])):
-                yield self._undo.enter_context(_split_off(self._optimizer, group, own))
+                yield self.undo.enter_context(_split_off(self._optimizer, group, own))
 
     @property
     def _has_work(self) -> bool:

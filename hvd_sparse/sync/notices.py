@@ -78,7 +78,7 @@ def _describe(reducer: Reducer, options: Options, warmup_steps: int, recipe: str
         f"hvd_sparse on {ranks} ranks: {' and '.join(sorted(methods)) or otherwise}{chosen_by};"
         f" staleness={options.staleness}; warmup_steps={warmup_steps};"
         + f" local_steps={options.local_steps};" * (options.local_steps > 1)
-        + f" a long link, {VARIABLE}={link};" * (link is not None)
+        + f" a high-latency link, {VARIABLE}={link};" * (link is not None)
         + f" momentum={options.momentum}: {recipe}"
     )
 

@@ -6,6 +6,7 @@ in a backward pass that is meant for another, and so has to be kept for longer.
 
 import functools
 from collections.abc import Collection, Mapping, Set
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,6 +16,24 @@ from hvd_sparse.reducer.reducer import Reducer, StepResult
 from hvd_sparse.sync.every_step import EveryStep
 from hvd_sparse.sync.options import Options
 from hvd_sparse.sync.parameters import Parameters
+
+MOST_TURNS_OF_OTHERS = 16  # in a row, unless the script has shown that it takes more
+_DISCARDS = "discards"  # their key in saved feedback
+
+
+class _Discards(NamedTuple):
+    """How many of one optimizer's results the script has dropped between its steps."""
+
+    since_last_step: int = 0
+    before_last_step: int = 0
+    before_that: int = 0
+
+    def is_refusal(self, *, was_anothers_turn: bool) -> bool:
+        """Tells whether the latest is one more than the script's habit explains."""
+        count, *earlier = self
+        if was_anothers_turn:
+            return count == max(MOST_TURNS_OF_OTHERS, 2 * max(earlier)) + 1
+        return count > min(earlier)
 
 
 class _StepCounter:
@@ -40,11 +59,17 @@ class OneStepStale(EveryStep):
         super().__init__(parameters, options, reducer)
         self._unused_before: Set[str] = set()  # in the pass whose result is in `.grad`
         self._counter = _step_counter()
-        self._steps_at_result = self._counter.steps
+        self._steps_at_backward = self._counter.steps
+        self._discards = [_Discards() for _ in parameters.optimizers]
+
+    def backward_begins(self) -> None:
+        self._steps_at_backward = self._counter.steps
+
+    def after_step(self, optimizer_index: int, *, was_applied: bool) -> None:
+        self._discards[optimizer_index] = _Discards(0, *self._discards[optimizer_index][:2])
 
     def after_reduction(self, result: StepResult) -> None:
         self._unused_before = self._unused
-        self._steps_at_result = self._counter.steps
         super().after_reduction(result)
 
     def withhold(self, unused: Set[str], results: Mapping[str, Tensor], idle: Set[str]) -> set[str]:
@@ -60,11 +85,27 @@ class OneStepStale(EveryStep):
         return due - idle
 
     def discard(self, names: Collection[str] | None, *, restores: bool) -> None:
-        """Restores the late gradient if the pass was another optimizer's turn.
+        """Keeps the late gradient for its optimizer's turn, unless the script has refused it.
 
-        If no optimizer has stepped, the script may have refused that very gradient, as a spike.
-        It would refuse it again at every step.
+        A script that drops a result as a spike would drop it again in every step. One that drops a
+        pass in another optimizer's turn, or before each of its own steps, has not looked at it.
         """
-        was_anothers_turn = self._counter.steps > self._steps_at_result
-        super().discard(names, restores=restores and was_anothers_turn)
+        was_anothers_turn = self._counter.steps > self._steps_at_backward
+        for index, wrapper in enumerate(self.parameters.wrappers):
+            if names is None or not set(names).isdisjoint(self.parameters.names_in(wrapper)):
+                count, *earlier = self._discards[index]
+                self._discards[index] = discards = _Discards(count + 1, *earlier)
+                restores &= not discards.is_refusal(was_anothers_turn=was_anothers_turn)
+        super().discard(names, restores=restores)
         self._unused = set() if names is None else self._unused.difference(names)
+
+    def _settings(self) -> dict[str, Any]:
+        has_discards = any(map(any, self._discards))
+        return super()._settings() | ({_DISCARDS: list(self._discards)} if has_discards else {})
+
+    def _take_settings(self, settings: dict[str, Any]) -> None:
+        super()._take_settings(settings)
+        saved = settings.pop(_DISCARDS, ())
+        if len(saved) != len(self._discards):
+            saved = [()] * len(self._discards)
+        self._discards = [_Discards(*counts) for counts in saved]

@@ -37,7 +37,8 @@ from hvd_sparse.sync.script_changes import (
     WeightRewrites,
     is_scaler_skipping,
 )
-from hvd_sparse.torch_private import version_of
+from hvd_sparse.sync.snapshots import Snapshot, take_snapshots
+from hvd_sparse.torch_private import local_part
 from hvd_sparse.transport.base import Transport
 from hvd_sparse.transport.work import shielded
 
@@ -75,15 +76,15 @@ class Session:
         else:
             strategy = OneStepStale if options.staleness else EveryStep
             self.sync = strategy(parameters, options, self.reducer)
-        self._loss_scale = LossScale()
-        self._rewrites = WeightRewrites()
+        self.loss_scale = LossScale()
+        self.rewrites = WeightRewrites()
         self._edits = [GradientEdits() for _ in parameters.optimizers]
         self._step_hooks = [
             LastStepHook(optimizer, self.gradients_are_final, index)
             for index, optimizer in enumerate(parameters.optimizers)
         ]
         self._hidden: list[tuple[Tensor, Tensor | None]] = []
-        self._versions_at_discard: dict[str, int] = {}  # of weights with no step since
+        self._weights_at_discard: dict[str, Snapshot] = {}  # of those with no step since
         self._is_detached = False
 
     # The backward pass.
@@ -100,13 +101,14 @@ class Session:
             self.discard(is_gone=False)
         if is_present:
             self._notice_going_back()
-            self._rescale(self._loss_scale.begin_pass())
+            self._rescale(self.loss_scale.begin_pass())
         for optimizer in parameters.optimizers:
             if isinstance(optimizer, torch.optim.SparseAdam):
                 reducer.expect_sparse(parameters.names_in(optimizer))
         # The learning rates are read now, so that it does not matter when a bucket is launched.
         rescales = any(spec.rescale for spec in reducer.config.specs)
         rates = parameters.learning_rates() if rescales else None
+        self.sync.backward_begins()
         reducer.begin(tensors, learning_rates=rates, skips_overflow=self.has_scaler)
 
     def grad_ready(self, name: str) -> None:
@@ -147,12 +149,13 @@ class Session:
 
         The residuals from before it are restored, unless that could count them twice: if the
         result may still be in `.grad`, or if the weights keep changing with no step that we see.
-        Returns whether they do.
+        Returns whether the weights do.
         """
-        weights, before = self.parameters.all(), self._versions_at_discard
-        now = {name: version_of(weights[name]) for name in (weights if names is None else names)}
-        have_moved = any(before.get(name, version) != version for name, version in now.items())
-        before.update(now)
+        weights, before = self.parameters.all(), self._weights_at_discard
+        now = {name: local_part(weights[name]) for name in (weights if names is None else names)}
+        with torch.no_grad():
+            have_moved = any(before[n].differs_from(now[n]) for n in before.keys() & now.keys())
+            before.update(take_snapshots(now, probes=True))
         self.sync.discard(names, restores=is_gone and not have_moved)
         return have_moved
 
@@ -164,8 +167,8 @@ class Session:
         """`undecided` are other optimizers' parameters, whose results may yet be discarded."""
         if uses_result:
             self.reducer.commit(except_for=undecided)
-            versions = self._versions_at_discard
-            self._versions_at_discard = {n: versions[n] for n in versions.keys() & undecided}
+            weights = self._weights_at_discard
+            self._weights_at_discard = {n: weights[n] for n in weights.keys() & undecided}
             self._hide_empty_gradients()
             if self._step_hooks[optimizer_index].handle is None:
                 self.gradients_are_final(optimizer_index)
@@ -173,7 +176,7 @@ class Session:
 
     def gradients_are_final(self, optimizer_index: int) -> None:
         """A hook reports this, after the script's own. After a closure, the front end must."""
-        parameters, loss_scale = self.parameters, self._loss_scale
+        parameters, loss_scale = self.parameters, self.loss_scale
         optimizer = parameters.optimizers[optimizer_index]
         loss_scale.note_step([optimizer, parameters.wrappers[optimizer_index]])
         # A fused optimizer gets scaled gradients, and the scale beside them.
@@ -186,8 +189,8 @@ class Session:
                     self.reducer.scale_residuals(*found)
         self.sync.momenta[optimizer_index].lower()
 
-    def before_closure(self) -> None:
-        """Gives the script its own momenta and gradients back."""
+    def restore_optimizers(self) -> None:
+        """Gives the script its own momenta and gradients back, as for a closure."""
         for momentum in self.sync.momenta:
             momentum.restore()
         while self._hidden:
@@ -196,10 +199,10 @@ class Session:
 
     def after_update(self) -> None:
         """The optimizer has returned, or raised."""
-        self.before_closure()
+        self.restore_optimizers()
         has_feedback = self.reducer.result.is_lossy or self.reducer.has_deferred
         with torch.no_grad():
-            self._rewrites.note_step(self.parameters.active().values() if has_feedback else ())
+            self.rewrites.note_step(self.parameters.active().values() if has_feedback else ())
 
     def after_step(self, optimizer_index: int = 0) -> None:
         self.sync.after_step(optimizer_index, was_applied=True)
@@ -220,13 +223,13 @@ class Session:
 
     @property
     def has_scaler(self) -> bool:
-        return self._loss_scale.scaler is not None
+        return self.loss_scale.scaler is not None
 
     def flush(self, gradients: Gradients) -> Flushed:
         """Finishes what the strategy has put off. Every rank must call it."""
         if self.reducer.has_deferred and not self.reducer.is_pending:
             self._notice_going_back(before_flush=True)
-            self._rescale(self._loss_scale.catch_up())
+            self._rescale(self.loss_scale.catch_up())
         self._check_loaded_feedback()
         if (flushed := self.sync.flush(gradients)) is Flushed.GRADIENT:
             self.results_written()
@@ -234,7 +237,7 @@ class Session:
 
     def has_joined(self) -> None:
         """This rank takes no more steps. It will be given newer weights, which is no going back."""
-        self._rewrites.note_step(())
+        self.rewrites.note_step(())
 
     def optimizer_state_was_created(self) -> None:
         """The optimizer has counted a step that moved nothing, and only created its state."""
@@ -242,7 +245,7 @@ class Session:
 
     def optimizer_state_was_loaded(self) -> None:
         self.sync.announcer.is_resuming = True
-        self._rewrites.note_load()
+        self.rewrites.note_load()
         self.reducer.abort()
         self.reducer.recount()
 
@@ -252,8 +255,8 @@ class Session:
 
     def optimizer_state_was_broadcast(self, roots: Progress) -> None:
         if roots.position.step > self.reducer.position.step:  # it catches up, as after a join
-            self._rewrites.note_step(())
-        self._rewrites.note_load()
+            self.rewrites.note_step(())
+        self.rewrites.note_load()
         self.reducer.go_to(roots.position)
         self._counts.load_state_dict(roots.counts.state_dict())
 
@@ -276,10 +279,11 @@ class Session:
         if is_at_rest and not (self.sync.lets_replicas_differ or earlier.sync.lets_replicas_differ):
             keeps_step = earlier.parameters.shares_an_optimizer_with(self.parameters)
             self.reducer.take_over(earlier.reducer, keeps_step=keeps_step)
+            state = earlier.state_dict()
             if keeps_step:
-                self._counts.load_state_dict(earlier._counts.state_dict())
-            self._load_script_state(earlier._script_state())
-            self._loss_scale, self._rewrites = earlier._loss_scale, earlier._rewrites
+                self._counts.load_state_dict(state["counts"])
+            self._load_script_state(state["script"])
+            self.loss_scale, self.rewrites = earlier.loss_scale, earlier.rewrites
             self.sync.announcer.has_feedback = bool(earlier.reducer.meter.steps)
 
     @property
@@ -310,9 +314,9 @@ class Session:
         """Writes the same state to files. Every rank must call it."""
         if not self.reducer.is_announced:
             with torch.no_grad():
-                if self._rewrites.has_loaded_others():
+                if self.rewrites.has_loaded_others():
                     self.reducer.clear_on_all_ranks()
-            self._rescale(self._loss_scale.catch_up())
+            self._rescale(self.loss_scale.catch_up())
         with shielded():
             self._check_loaded_feedback()
             reducer, extras = self.sync.to_save()
@@ -341,7 +345,7 @@ class Session:
         """Returns what has been learned of the script, as JSON values alike on all ranks."""
         usual = {name: edit for edits in self._edits for name, edit in edits.state_dict().items()}
         edits = [*map(usual.get, self.reducer.order)] if usual else None
-        state = {LOSS_SCALE: self._loss_scale.state_dict(), USUAL_EDITS: edits}
+        state = {LOSS_SCALE: self.loss_scale.state_dict(), USUAL_EDITS: edits}
         return {key: value for key, value in state.items() if value is not None}
 
     def _load_script_state(self, state: Mapping[str, Any]) -> None:
@@ -351,8 +355,8 @@ class Session:
         for optimizer, edits in zip(self.parameters.wrappers, self._edits, strict=True):
             names = usual.keys() & self.parameters.names_in(optimizer)
             edits.load_state_dict({name: usual[name] for name in names})
-        self._loss_scale.load_state_dict(state.get(LOSS_SCALE))
-        self._rewrites.note_step(())
+        self.loss_scale.load_state_dict(state.get(LOSS_SCALE))
+        self.rewrites.note_step(())
 
     def _check_loaded_feedback(self) -> None:
         if self._counts.saved and not self._counts.fit_the_saved(self.parameters):
@@ -375,5 +379,5 @@ class Session:
     def _notice_going_back(self, *, before_flush: bool = False) -> None:
         may_flush = self.reducer.config.defers_results
         with torch.no_grad():
-            if self._rewrites.has_gone_back(before_flush=before_flush, may_flush=may_flush):
+            if self.rewrites.has_gone_back(before_flush=before_flush, may_flush=may_flush):
                 self.reducer.clear_on_all_ranks()

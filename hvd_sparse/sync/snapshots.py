@@ -16,7 +16,7 @@ _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class Snapshot(NamedTuple):
-    """A gradient as it was. `GradScaler` and `.data` leave its version alone, hence the probe."""
+    """A tensor as it was. `GradScaler` and `.data` leave its version alone, hence the probe."""
 
     gradient: Tensor
     version: int

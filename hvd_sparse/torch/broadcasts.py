@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from hvd_sparse.sync.parameters import optimizers_within, parameters_of
-from hvd_sparse.torch.distributed import Distributed, keeping_weights
+from hvd_sparse.torch.distributed import Distributed, hooks_of, keeping_weights
 from hvd_sparse.torch.gradient_hooks import GradientHooks
 from hvd_sparse.torch.joining import keep_common_deferred_gradients
 from hvd_sparse.torch_private import tree_leaves, tree_map_only
@@ -93,7 +93,7 @@ def broadcast_optimizer_state(
 
 
 def hooks_within(optimizer: torch.optim.Optimizer) -> list[GradientHooks]:
-    return [o._gradient_hooks for o in optimizers_within(optimizer) if isinstance(o, Distributed)]
+    return list(filter(None, map(hooks_of, optimizers_within(optimizer))))
 
 
 def _copy_state(optimizer: torch.optim.Optimizer, root_rank: int) -> None:

@@ -206,7 +206,7 @@ class Distributed(_Optimizer):
     def _evaluate(self, closure: Callable[[], Any]) -> Any:
         """An optimizer may call its closure several times in a step."""
         hooks = self._gradient_hooks
-        self._session.before_closure()
+        self._session.restore_optimizers()
         loss = closure()
         if self._skips_synchronize:
             hooks.synchronize_if_forgotten()
@@ -263,6 +263,11 @@ class Distributed(_Optimizer):
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         """A copy or a pickle is the plain optimizer: hooks and peers do not travel."""
         return object.__new__, (self._plain_class,), self.__getstate__()
+
+
+def hooks_of(optimizer: object) -> GradientHooks | None:
+    """Returns None unless it is a `DistributedOptimizer`."""
+    return vars(optimizer).get("_gradient_hooks")
 
 
 def distributed_class(plain_class: type[Any]) -> type[Any]:

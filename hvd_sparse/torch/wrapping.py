@@ -15,7 +15,7 @@ from hvd_sparse.reducer.op import op_name
 from hvd_sparse.sync.options import make_options
 from hvd_sparse.sync.parameters import OptimizerParameters
 from hvd_sparse.torch import adasum, arguments, joining
-from hvd_sparse.torch.distributed import Distributed, distributed_class
+from hvd_sparse.torch.distributed import Distributed, distributed_class, hooks_of
 from hvd_sparse.torch.gradient_hooks import GradientHooks
 from hvd_sparse.torch_private import is_wrapped_by_scheduler
 from hvd_sparse.transport.horovod import transport_of
@@ -88,17 +88,17 @@ def DistributedOptimizer(
         groups=checked_groups,
         sparse_as_dense=sparse_as_dense,
     )
-    if isinstance(optimizer, Distributed):
-        optimizer._session.sync.check_successor(parameters, options)
+    if earlier := hooks_of(optimizer):
+        earlier.session.sync.check_successor(parameters, options)
     find_transport = functools.partial(transport_of, process_set)
     is_elastic = os.environ.get("HOROVOD_ELASTIC") == "1"
     hooks = GradientHooks(parameters, find_transport, options, passes, is_elastic=is_elastic)
 
     # In place, so that its state, its hooks and a scheduler that was made for it all carry on.
-    if isinstance(optimizer, Distributed):
-        optimizer._gradient_hooks.settle()
-        hooks.session.take_over(optimizer._session)
-        optimizer._session.detach()
+    if earlier:
+        earlier.settle()
+        hooks.session.take_over(earlier.session)
+        earlier.session.detach()
     else:
         if is_wrapped_by_scheduler(vars(optimizer).get("step")):
             del vars(optimizer)["step"]  # it would hide ours, and call the plain step

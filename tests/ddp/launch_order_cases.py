@@ -44,7 +44,7 @@ def noted_job(name, launched, **options):
 
 
 def assert_one_order(jobs, launched):
-    """Returns the order. The ranks take turns to be late, so the other's roll call is too."""
+    """Returns the order. The ranks take turns to be late, so the other's status is too."""
     for step in range(2):
         launched.clear()
         loss = sum(loss_of(job.model, step) for job in jobs)

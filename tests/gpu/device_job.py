@@ -100,7 +100,7 @@ class Job:
             Waiter(transport, 120, self.steps).wait(exchange.work, exchange.names)
             outputs = [torch.empty(s, dtype=t, device=self.device) for _, s, t in self.tensors]
             if not transport.rehearses and transport.size == 1:  # its payloads meet no collective
-                self.sent["own", 0] = exchange._splits[0].bucket._result.clone()
+                self.sent["own", 0] = exchange._splits[0].schedule._result.clone()
             is_finite = exchange.write(outputs, 1 / 3)()
             unsent = [
                 add_up(exchange.state_dict().get(f"t{index}", ()), output.numel(), CPU)

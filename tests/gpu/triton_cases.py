@@ -66,7 +66,9 @@ def case_hooks_read_no_value():
     for spec in ("sign", "extreme"):
         with on_the_device_path():
             weights, optimizer, backward = make(spec)
-            for weight in weights.values():  # so that the roll call is back by the second hook
+            for (
+                weight
+            ) in weights.values():  # so that the status allreduce is back by the second hook
                 weight.register_post_accumulate_grad_hook(lambda _: hvd.barrier())
             for _ in range(3):
                 backward()
@@ -127,7 +129,7 @@ def case_a_change_that_races_with_a_sum_in_place_stops_the_step():
     with as_gpus_with_nccl():
         weights, optimizer, backward = train("none", 2)
         before = ranks.digest(weights)
-        # So that the roll call is back by the second hook.
+        # So that the status allreduce is back by the second hook.
         weights[1].register_post_accumulate_grad_hook(lambda _: hvd.barrier())
         backward()
         torch.nn.utils.clip_grad_norm_(weights, 1.0)

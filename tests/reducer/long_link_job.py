@@ -1,4 +1,4 @@
-"""One rank on hosts with a long link: long_link_job.py FILE. Rank 0 writes what they found."""
+"""One rank on a high-latency link: long_link_job.py FILE. Rank 0 writes what they found."""
 
 import json
 import sys

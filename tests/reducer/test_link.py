@@ -1,4 +1,4 @@
-"""Long links: the pin, the route that follows from a link, and a resume on the same route."""
+"""High-latency links: the pin, the route that follows, and a resume on the same route."""
 
 import json
 import logging

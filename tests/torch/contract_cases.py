@@ -272,7 +272,7 @@ def case_join_after_dropping_buckets_that_only_one_rank_has_sent():
         model = seeded()
         optimizer = ours(sgd(model.parameters()), model, spec)
         loop(model, optimizer, range(2))
-        # The barrier brings the roll call back, but only the first rank looks at it in time.
+        # The barrier brings the status allreduce back, but only the first rank looks at it in time.
         model[2][0].weight.register_post_accumulate_grad_hook(lambda _: hvd.barrier())
         if hvd.rank() > 0:
             internals.stop_overlapping(optimizer)

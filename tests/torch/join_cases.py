@@ -75,7 +75,7 @@ def case_horovods_own_join():
 
 
 def case_a_join_that_one_rank_is_too_briefly_in_to_say_so():
-    """On a mesh, the ranks then learn at different moments that the roll call must turn."""
+    """On a mesh, the ranks then learn at different moments that the status allreduce must turn."""
     hvd.join()  # Horovod's own, in an earlier case, has left the ranks' counts of calls apart
     model = seeded(two_halves)
     optimizer = ours(sgd(model.parameters()), model, staleness=1, warmup_steps=0)

@@ -143,7 +143,7 @@ def case_buckets_leave_during_the_backward_pass():
     started, reached = [], []
 
     def meet(_):
-        # The roll call began earlier, so it is over once Horovod has gone round twice more.
+        # The status allreduce began earlier, so it is over once Horovod has gone round twice more.
         hvd.barrier()
         hvd.barrier()
 

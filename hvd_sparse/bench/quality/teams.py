@@ -65,14 +65,14 @@ class _Compressed(Team):
         self._is_local = variant.local_steps > 1
         self._bytes_sent = 0
         self._trainers = []
-        for world in make_local_transports("a" * ranks):
+        for transport in make_local_transports("a" * ranks):
             model = task.make_model(seed)
             optimizer = task.make_optimizer(model)
             trainer = with_horovod(
                 model,
                 methods.as_sparse(optimizer) if variant.is_sparse else optimizer,
                 variant.name,
-                process_set=world,
+                process_set=transport,
                 momentum=momentum,
                 staleness=variant.staleness,
                 local_steps=variant.local_steps,
