@@ -201,8 +201,12 @@ class StreamOrder:
         self._device.follow(self._last_use, tensors)
         self._last_use = self._device.stream()
 
+    def aside(self, tensors: Iterable[Tensor] = ()) -> contextlib.AbstractContextManager[None]:
+        """Returns a context in which the side stream is current, and has taken the state."""
+        return self._aside(tensors) if self._device.is_async else contextlib.nullcontext()
+
     @contextlib.contextmanager
-    def aside(self, tensors: Iterable[Tensor] = ()) -> Iterator[None]:
+    def _aside(self, tensors: Iterable[Tensor]) -> Iterator[None]:
         with self._device.on(self._device.side):
             self.take(tensors)
             yield

@@ -103,6 +103,7 @@ class PythonSchedule:
         self.collective_names: Sequence[str] = [
             f"{name}.{phase}" for phase, runs in phases.items() if runs
         ]
+        self._gathers_first = self._device.is_host and self.collective_names == [f"{name}.gather"]
         self._state = [*self.residuals(), *momenta.values()]
         self._result_frame = self._frames.shared if route.is_hierarchical else self._frames.lane
         self.holds_dense_buffers = False
@@ -122,7 +123,11 @@ class PythonSchedule:
         self._streams.take(self._state)
         status = self._status = Status(caller.step, self._device)
         frame = self._frames.slices if self._route.is_hierarchical else self._frames.encoded
-        sent = frame.blank()
+        if self._gathers_first:
+            sizes = self._by_rank(self._frames.lane.splits)
+            sent = self._transport.allgather_input(f"{self._name}.gather", sizes)
+        else:
+            sent = frame.blank()
         with self._rejecting_on_error((frame, sent)):
             self._coder.encode(inputs, self._sender_residual, (frame, sent), status)
         # Only now, so that a lack of memory above leaves no turn for which later ops would wait.

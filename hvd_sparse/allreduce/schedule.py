@@ -10,8 +10,7 @@ from hvd_sparse.allreduce.wire import Messages, Status, Verdict
 from hvd_sparse.errors import DisagreementError
 from hvd_sparse.transport.base import Transport
 from hvd_sparse.transport.handshake import disagreement, read_introductions
-from hvd_sparse.transport.wait import describe
-from hvd_sparse.transport.work import Work
+from hvd_sparse.transport.work import Work, describe
 
 OUT_OF_STEP_ADVICE = "Every rank must reduce the same tensors, and take or skip the same steps."
 

@@ -23,7 +23,7 @@ from hvd_sparse.environment import chosen_isa
 from hvd_sparse.toolkit.console import figures_table, plain_console
 from hvd_sparse.torch_private import keep_gpu_busy
 from hvd_sparse.transport.local import make_local_transports
-from hvd_sparse.transport.wait import Waiter
+from hvd_sparse.transport.work import Waiter
 
 BASELINE = "residual.add_(gradient)"
 NATIVE_SPECS = [

@@ -23,7 +23,7 @@ from hvd_sparse.checkpoint.team import Team
 from hvd_sparse.errors import FeedbackError
 from hvd_sparse.reducer.planner import RATES, CountedBy, Position
 from hvd_sparse.reducer.reducer import Reducer, ReducerState
-from hvd_sparse.transport.wait import Waiter
+from hvd_sparse.transport.work import Waiter
 
 Folder = str | os.PathLike[str]
 Shapes = dict[str, list[int]]

@@ -10,7 +10,7 @@ import torch
 from hvd_sparse.errors import FeedbackError
 from hvd_sparse.transport.diagnose import list_ranks
 from hvd_sparse.transport.handshake import gather_json, to_bytes, to_tensor
-from hvd_sparse.transport.wait import Waiter
+from hvd_sparse.transport.work import Waiter
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,7 @@ from torch import Tensor
 from hvd_sparse.devices import device_of
 from hvd_sparse.sync.snapshots import checksum
 from hvd_sparse.transport import handshake
-from hvd_sparse.transport.wait import Waiter
-from hvd_sparse.transport.work import shielded
+from hvd_sparse.transport.work import Waiter, shielded
 
 _PHASE = "broadcast of the first weights"
 

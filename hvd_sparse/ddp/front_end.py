@@ -18,7 +18,7 @@ from hvd_sparse.sync.every_step import Flushed
 from hvd_sparse.sync.parameters import Gradients, replace_closure
 from hvd_sparse.sync.script_changes import calling_scaler
 from hvd_sparse.sync.session import Session
-from hvd_sparse.sync.snapshots import Snapshot, has_values
+from hvd_sparse.sync.snapshots import Snapshot, had_values, has_values, take_snapshots
 from hvd_sparse.torch_private import SUPPORTS_SCALING
 
 MOST_DISCARDS_IN_A_ROW = 10
@@ -49,7 +49,7 @@ class FrontEnd:
         self._undecided: set[int] = set()
         # Those that kept the result before it in `.grad`, so that the latest pass added to that.
         self._accumulating: set[int] = set()
-        self._zero_results: dict[str, Snapshot] = {}  # whose values cannot show a zero_grad()
+        self._late_results: dict[str, Snapshot] = {}
         self._is_reviewed = True  # `_review_last_result` has run since the last step
         self._is_uncounted = False  # there has been a reduction, and no `Reducer.end_step` since
         self._updating: set[int] = set()  # the optimizers that are inside their step()
@@ -88,7 +88,7 @@ class FrontEnd:
             self._review_last_result(drops_kept=True)  # the flush overwrites what was kept
         if (flushed := self.session.flush(gradients)) is Flushed.GRADIENT:
             self._await_decisions()
-            self._note_zero_results()
+            self._note_late_results()
         return flushed
 
     def load_feedback(self, directory: Folder) -> None:
@@ -134,7 +134,7 @@ class FrontEnd:
 
     def _results_written(self) -> None:
         self.session.results_written()
-        self._note_zero_results()
+        self._note_late_results()
 
     def _skip_step(self) -> None:
         """For a rank that only served the others' step, which is theirs to use or not."""
@@ -151,27 +151,26 @@ class FrontEnd:
 
     def _await_decisions(self) -> None:
         self._undecided = set(range(len(self.session.parameters.optimizers)))
-        self._zero_results = {}
+        self._late_results = {}
 
-    def _note_zero_results(self) -> None:
-        parameters = self.session.parameters.all()
-        self._zero_results = {
-            name: Snapshot.of(gradient, probes=False)
-            for name in self.session.reducer.result.empty
-            if (gradient := parameters[name].grad) is not None
-        }
+    def _note_late_results(self) -> None:
+        """A late result can be all zeros, though the pass that it came with must not be lost."""
+        parameters, result = self.session.parameters, self.session.reducer.result
+        weights = parameters.all()
+        for wrapper in parameters.wrappers if result.is_late or result.empty else ():
+            gradients = {name: weights[name].grad for name in parameters.names_in(wrapper)}
+            held = {name: gradient for name, gradient in gradients.items() if gradient is not None}
+            self._late_results |= take_snapshots(held, probes=True)
 
     def _are_kept(self, names: Collection[str]) -> bool:
-        gradients = self.session.parameters.gradients()
-        for name in gradients.templates.keys() & names:
-            if (gradient := gradients.get(name)) is None:
-                continue
-            if (zeros := self._zero_results.get(name)) is None:
-                if has_values(gradient):
-                    return True
-            elif not zeros.was_written_to(self.session.parameters.all()[name].grad):
-                return True
-        return False
+        gradients, weights = self.session.parameters.gradients(), self.session.parameters.all()
+        held = ((name, gradients.get(name)) for name in gradients.templates.keys() & names)
+        present = {name: gradient for name, gradient in held if gradient is not None}
+        if any(map(has_values, present.values())):
+            return True
+        late = {name: self._late_results[name] for name in present if name in self._late_results}
+        is_untouched = any(not then.was_written_to(weights[n].grad) for n, then in late.items())
+        return is_untouched and not had_values(late.values())
 
     def _discard(self) -> None:
         have_moved = self.session.discard()

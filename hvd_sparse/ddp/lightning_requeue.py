@@ -9,8 +9,7 @@ from typing import Any
 
 from hvd_sparse.transport import c10d
 from hvd_sparse.transport.handshake import StatusAllreduce
-from hvd_sparse.transport.wait import Waiter
-from hvd_sparse.transport.work import shielded
+from hvd_sparse.transport.work import Waiter, shielded
 
 
 class DeferredRequeue:

@@ -34,10 +34,10 @@ from hvd_sparse.torch_private import (
     may_have_backward,
     tree_leaves,
 )
-from hvd_sparse.transport import c10d, wait
+from hvd_sparse.transport import c10d
 from hvd_sparse.transport.base import Transport
 from hvd_sparse.transport.handshake import gather_json
-from hvd_sparse.transport.work import Work
+from hvd_sparse.transport.work import Waiter, Work
 
 _EXAMPLE = """
     mesh = init_device_mesh(device, (nodes, ranks_per_node), mesh_dim_names=("across", "within"))
@@ -69,7 +69,7 @@ def check_shards(model: nn.Module, group: Any) -> Any:
     return group
 
 
-def _agree_on_shard(model: nn.Module, waiter: wait.Waiter) -> int:
+def _agree_on_shard(model: nn.Module, waiter: Waiter) -> int:
     """Different shards may have one shape, so no later check would notice a wrong group."""
     mesh: Any = next(w.device_mesh for w in model.parameters() if hasattr(w, "device_mesh"))
     own: int = mesh.mesh.flatten().tolist().index(dist.get_rank())
@@ -113,7 +113,7 @@ class _Shards(Parameters):
 class _ShardedModel(Model):
     """A model that `fully_shard` has sharded, as a session sees it."""
 
-    def __init__(self, model: nn.Module, parameters: Parameters, waiter: wait.Waiter) -> None:
+    def __init__(self, model: nn.Module, parameters: Parameters, waiter: Waiter) -> None:
         self._shard_index = _agree_on_shard(model, waiter)
         self._weights = parameters.all()
         self._waiter = waiter  # of the ranks that hold the same shard
@@ -172,7 +172,7 @@ class ShardedFrontEnd(FrontEnd):
     def __init__(
         self, model: nn.Module, parameters: Parameters, transport: Transport, options: Options
     ) -> None:
-        waiter = wait.Waiter(transport, options.config.timeout_s, 0)
+        waiter = Waiter(transport, options.config.timeout_s, 0)
         self._model = _ShardedModel(model, parameters, waiter)
         shards = _Shards(parameters.optimizers, parameters.all(), parameters.wrappers)
         super().__init__(Session(shards, transport, options, self._model))

@@ -21,10 +21,7 @@ class WrappedModel(Model):
         self._wrapper = weakref.ref(wrapper)  # a script may drop it, and go on with the module
         self._module = wrapper.module
         self._turned_off: list[str] = []  # of the wrapper's attributes
-
-    @property
-    def skips_hook(self) -> bool:
-        return "require_backward_grad_sync" in self._turned_off
+        self.skips_hook = False
 
     def buffers(self) -> dict[str, Tensor]:
         return dict(self._module.named_buffers())
@@ -37,6 +34,7 @@ class WrappedModel(Model):
             names, self._turned_off = self._turned_off, []
             for name in () if wrapper is None else names:
                 setattr(wrapper, name, True)
+            self.skips_hook = False
             return
         # A static graph's first backward pass must reduce.
         skips_hook = all(len(node) == 1 for node in nodes) and not wrapper.static_graph
@@ -44,6 +42,7 @@ class WrappedModel(Model):
             if name not in self._turned_off and getattr(wrapper, name):
                 setattr(wrapper, name, False)
                 self._turned_off.append(name)
+        self.skips_hook = "require_backward_grad_sync" in self._turned_off
 
     def parameters_were_replaced(self, *, are_alike: bool) -> None:
         wrapper = self._wrapper()

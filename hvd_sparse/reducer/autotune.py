@@ -19,8 +19,7 @@ from torch import Tensor
 from hvd_sparse.reducer.config import Config
 from hvd_sparse.reducer.metrics import Sample
 from hvd_sparse.reducer.plan import Plan
-from hvd_sparse.transport.wait import Waiter
-from hvd_sparse.transport.work import Work
+from hvd_sparse.transport.work import Waiter, Work
 
 WINDOW_STEPS = 8
 # As shares of a step's compute.

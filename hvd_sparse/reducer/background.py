@@ -9,8 +9,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from hvd_sparse.transport.base import Transport
-from hvd_sparse.transport.wait import Waiter
-from hvd_sparse.transport.work import Work, drive, when
+from hvd_sparse.transport.work import Waiter, Work, drive, when
 
 _in_flight: list[tuple[Waiter, Work[Any]]] = []
 atexit.register(_in_flight.clear)  # Their tensors must go while the interpreter is whole.

@@ -75,20 +75,22 @@ class Config:
         return [spec for _, spec in self.rules.specs_by_glob if isinstance(spec, Auto)]
 
     @functools.cached_property
-    def _has_ramp(self) -> bool:
+    def has_ramp(self) -> bool:
         return any(type(spec).at_step is not Spec.at_step for spec in self.specs)
 
     def scale_for(self, ranks: int) -> float:
         """What turns a sum into the result."""
         return 1 / ranks if self.op == "Average" else 1.0
 
-    def compresses(self, step: int) -> bool:
-        """Whether the recipes hold at this step. With deferred results, not in the warm-up."""
+    @functools.cached_property
+    def first_compressed_step(self) -> int:
+        """From which the recipes hold. With deferred results, they never do in the warm-up."""
         is_mildly = self._warmup_spec is not None and not self.defers_results
-        return step >= self.warmup_steps or is_mildly
+        return 0 if is_mildly else self.warmup_steps
 
-    def defers(self, step: int) -> bool:
-        return self.defers_results and step >= self.warmup_steps
+    @functools.cached_property
+    def first_deferred_step(self) -> float:
+        return self.warmup_steps if self.defers_results else math.inf
 
     def top_level(self, step: int) -> int:
         """A level is out of reach until its recipe's warm-up would be over."""
@@ -106,9 +108,7 @@ class Config:
     def specs_at(self, step: int) -> list[Spec]:
         """Buckets last for as long as this stays the same."""
         steps = step - self.warmup_steps
-        if steps < 0:
-            return []
-        return [spec.at_step(steps) for spec in self.specs] if self._has_ramp else self.specs
+        return [spec.at_step(steps) for spec in self.specs] if steps >= 0 else []
 
     def at_step(self, spec: Spec, step: int) -> Spec:
         """What a tensor's spec amounts to, given the warm-up, the recipe and any ramp."""

@@ -11,8 +11,7 @@ from hvd_sparse.reducer.background import finish_before_join
 from hvd_sparse.reducer.metrics import Meter
 from hvd_sparse.reducer.overflow import Overflow
 from hvd_sparse.reducer.tensors import Tensors
-from hvd_sparse.transport.wait import Waiter
-from hvd_sparse.transport.work import drive
+from hvd_sparse.transport.work import Waiter, drive
 
 
 class DeferredResult:

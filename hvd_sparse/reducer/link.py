@@ -16,7 +16,7 @@ from hvd_sparse.transport import tcp_connections
 from hvd_sparse.transport.handshake import gather_json
 from hvd_sparse.transport.links import HIGH_LATENCY_ROUND_TRIP_S, MOST_TCP_RANKS
 from hvd_sparse.transport.tcp import TcpTransport
-from hvd_sparse.transport.wait import Waiter
+from hvd_sparse.transport.work import Waiter
 
 LINK = "link"  # its key in saved feedback
 VARIABLE = "HVD_SPARSE_LINK"

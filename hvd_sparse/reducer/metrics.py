@@ -20,7 +20,7 @@ from hvd_sparse.reducer.stages import STAGES
 from hvd_sparse.reducer.trace import MOST_SPANS, Span, open_trace
 from hvd_sparse.torch_private import is_profiling
 from hvd_sparse.transport.base import Transport
-from hvd_sparse.transport.wait import Waiter
+from hvd_sparse.transport.work import Waiter
 
 
 @dataclass(frozen=True)

@@ -24,8 +24,7 @@ from hvd_sparse.errors import StallError
 from hvd_sparse.transport import handshake
 from hvd_sparse.transport.base import Transport
 from hvd_sparse.transport.lookup import timeout_of, transport_of
-from hvd_sparse.transport.wait import Waiter
-from hvd_sparse.transport.work import Work, advance_all, drive, shielded
+from hvd_sparse.transport.work import Waiter, Work, advance_all, drive, shielded
 
 _HOROVOD_OPS = {0: "Average", 1: "Sum"}
 # For each transport and name with a reduction that nobody has waited for: its op's `_make_way`.

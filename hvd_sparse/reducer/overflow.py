@@ -15,8 +15,7 @@ from torch import Tensor
 from hvd_sparse.allreduce.bucket import Bucket
 from hvd_sparse.allreduce.feedback import add_up
 from hvd_sparse.reducer.metrics import Meter, ring_bytes
-from hvd_sparse.transport.wait import Waiter
-from hvd_sparse.transport.work import Work
+from hvd_sparse.transport.work import Waiter, Work
 
 
 class Overflow:

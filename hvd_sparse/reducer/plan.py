@@ -16,7 +16,7 @@ from hvd_sparse.reducer.masks import Pattern, is_masked
 from hvd_sparse.transport import diagnose, handshake
 from hvd_sparse.transport.base import Transport
 from hvd_sparse.transport.tcp import TcpTransport
-from hvd_sparse.transport.wait import Waiter
+from hvd_sparse.transport.work import Waiter
 
 # Nothing hides the last bucket's allreduce, so buckets shrink towards the backward pass's end.
 LAST_BUCKET_VALUES = 2**18
@@ -56,6 +56,7 @@ class Plan:
     channel: str  # starts the name of each collective
     order: list[str]
     step: int
+    scale: float  # turns a sum into the result
     level: object
     sparse: dict[str, int]
     nodes: Nodes
@@ -114,6 +115,7 @@ def agree_on_plan(
         channel=f"hvd_sparse.{channel}",
         order=order,
         step=offered["step"][0],
+        scale=config.scale_for(transport.size),
         level=offered["level"][0],
         sparse=sparse,
         nodes=nodes,

@@ -27,7 +27,7 @@ from hvd_sparse.reducer.plan import Plan, Proposal, agree_on_plan
 from hvd_sparse.reducer.rules import Rules
 from hvd_sparse.reducer.step import Step
 from hvd_sparse.reducer.tensors import Tensors
-from hvd_sparse.transport.wait import Waiter
+from hvd_sparse.transport.work import Waiter
 
 LEVEL = "auto_rung"  # its key in saved feedback
 BACKUPS = "backups"  # in saved feedback, if the reducer keeps them for a rollback
@@ -256,7 +256,8 @@ class Planner:
                 dataclasses.replace(self.config, level=self._autotuner.level), plan, templates
             )
         config = self.config
-        specs = config.specs_at(step)
+        has_settled = step >= config.warmup_steps and not config.has_ramp
+        specs = config.specs if has_settled else config.specs_at(step)
         if self._built is self._residuals.buckets and self._built_specs == specs:
             return self._built
 
@@ -264,7 +265,7 @@ class Planner:
         if config.groups is None:
             buckets = fitting.join(buckets, templates, plan.link)
         transport, nodes = plan.transport, plan.nodes
-        is_in_place = not config.defers(step) and fitting.sum_in_place(
+        is_in_place = step < config.first_deferred_step and fitting.sum_in_place(
             buckets, templates, transport
         )
         with_owners = len(buckets) - fitting.count_without_owners(buckets, len(nodes), plan.link)

@@ -34,8 +34,7 @@ from hvd_sparse.reducer.rules import Rules
 from hvd_sparse.reducer.step import Launched, Prepare, Report, Status, Step
 from hvd_sparse.reducer.tensors import Tensors
 from hvd_sparse.transport.base import Transport
-from hvd_sparse.transport.wait import Waiter
-from hvd_sparse.transport.work import advance_all, advance_next, shielded
+from hvd_sparse.transport.work import Waiter, advance_all, advance_next, shielded
 
 
 class StepResult(NamedTuple):
@@ -458,7 +457,14 @@ class Reducer:
 
     # The parts of `finish`.
 
-    def _open(self, tensors: Tensors, *, is_present: bool = True, checksum: int = 0) -> Step:
+    def _open(
+        self,
+        tensors: Tensors,
+        *,
+        is_present: bool = True,
+        checksum: int = 0,
+        may_leave: bool = False,
+    ) -> Step:
         """Makes a step, which starts its status allreduce."""
         planner = self._planner
         if self._feedback.deferred.is_in_flight:
@@ -470,7 +476,7 @@ class Reducer:
             planner.plan,
             planner.config,
             self._meter,
-            Report(is_present, not planner.is_current, checksum, self._skips_overflow),
+            Report(is_present, not planner.is_current, checksum, self._skips_overflow, may_leave),
             early_groups=planner.uncompressed_groups(tensors.templates),
             prepare=self._prepare_launch(),
         )

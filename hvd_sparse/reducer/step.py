@@ -6,6 +6,7 @@ new agreement. Buckets are launched only once it says that all are here, content
 
 import contextlib
 import dataclasses
+import zlib
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Mapping, Set
 from typing import Any, NamedTuple
@@ -24,9 +25,8 @@ from hvd_sparse.reducer.metrics import Meter
 from hvd_sparse.reducer.overflow import Overflow
 from hvd_sparse.reducer.plan import Plan
 from hvd_sparse.reducer.tensors import Tensors
-from hvd_sparse.transport.handshake import StatusAllreduce, digest32, gather_json
-from hvd_sparse.transport.wait import Waiter
-from hvd_sparse.transport.work import Phases, drive, shielded, spawn, when
+from hvd_sparse.transport.handshake import COUNT_LIMIT, gather_json
+from hvd_sparse.transport.work import Phases, Waiter, drive, shielded, spawn, when
 
 # Until a reducer has a plan it communicates only while the script waits, so all can share this.
 FIRST_CHANNEL = "hvd_sparse.first"
@@ -41,6 +41,7 @@ class Report(NamedTuple):
     wants_agreement: bool
     checksum: int
     skips_overflow: bool
+    may_leave: bool  # for something else, before it finishes this step
 
 
 class Status(NamedTuple):
@@ -52,6 +53,7 @@ class Status(NamedTuple):
     is_in_step: bool
     has_same_checksum: bool
     all_skip_overflow: bool
+    any_may_leave: bool
 
 
 class Launched(NamedTuple):
@@ -82,7 +84,7 @@ class Step:
     ) -> None:
         self.waiter = waiter
         self.tensors = tensors
-        self.scale = config.scale_for(waiter.transport.size)
+        self.scale = plan.scale if plan else config.scale_for(waiter.transport.size)
         self.buckets: list[Bucket] = []
         self.found_sparse: dict[str, int] = {}  # tensors that turned out sparse, off the plan
         self.all_present = True
@@ -116,16 +118,13 @@ class Step:
         self._await_together(self._groups)
         self._complete_buckets = 0
         # Only buckets depend on the step, and Gloo would abort on payloads of another size.
-        self._step_digest = digest32(waiter.step) if plan and plan.buckets else 0
+        has_buckets = plan is not None and bool(plan.buckets)
+        self._step_digest = zlib.crc32(str(waiter.step).encode()) if has_buckets else 0
         self._checksum = report.checksum
-        is_present = report.is_present
-        self._status_allreduce = StatusAllreduce(
-            plan.transport if plan else transport,
+        self._status_transport = plan.transport if plan else transport
+        self._status_allreduce = self._status_transport.allreduce(
             f"{self._channel}.roll_call",  # as every release names it
-            (is_present, self._step_digest * is_present),
-            (report.wants_agreement, report.checksum),
-            # Ranks of any version must get through their first one, to compare their versions.
-            *([(is_present and report.skips_overflow, 0)] if plan else []),
+            self._encode(report),
         )
 
     def follow(self, plan: Plan, config: Config, prepare: Prepare) -> None:
@@ -148,7 +147,7 @@ class Step:
     @property
     def defers(self) -> bool:
         """Whether only the next step will wait for the buckets."""
-        return self.all_present and self._config.defers(self.waiter.step)
+        return self.all_present and self.waiter.step >= self._config.first_deferred_step
 
     @property
     def may_run_on(self) -> bool:
@@ -161,7 +160,7 @@ class Step:
 
     @property
     def is_compressed(self) -> bool:
-        return self.all_present and self._config.compresses(self.waiter.step)
+        return self.all_present and self.waiter.step >= self._config.first_compressed_step
 
     @property
     def is_lossy(self) -> bool:
@@ -223,7 +222,7 @@ class Step:
 
     def wait_for_status(self) -> Status:
         if self._status is None:
-            self._status_allreduce.allow_fallback()
+            self._allow_fallback()
             names = self.buckets[0].names if self.buckets else list(self.tensors.templates)
             with self._meter.charging("wait", "status allreduce"):
                 self._status = self._read(
@@ -284,7 +283,7 @@ class Step:
         return [self._launch_bucket(bucket, is_deferred=True) for bucket in deferred]
 
     def abandon(self) -> None:
-        self._status_allreduce.allow_fallback()
+        self._allow_fallback()
         drive(self._status_allreduce)
         for transfer in self._transfers:
             for collective in transfer.collectives:
@@ -309,7 +308,7 @@ class Step:
             yield when(lambda: all([work.done() for work in works]))  # noqa: C419  # all advance
 
         if self.buckets:
-            self._status_allreduce.allow_fallback()
+            self._allow_fallback()
             work = spawn(send_zeros())
             finish_before_join(self.waiter, [work])
             drive(work)
@@ -339,15 +338,37 @@ class Step:
             shared = set(names)
             self._awaited.update(dict.fromkeys(names, shared))
 
-    def _read(self, result: list[tuple[int, int]]) -> Status:
-        (present, steps), (discontent, checksums), *rest = result
+    def _encode(self, report: Report) -> Tensor:
+        """Each word holds a flag and a number, which are summed apart, as in `StatusAllreduce`."""
+        is_present = report.is_present
+        pairs = [
+            (is_present, self._step_digest * is_present),
+            (report.wants_agreement, report.checksum),
+        ]
+        # Ranks of any version must get through their first one, to compare their versions.
+        if self._plan is not None:
+            pairs.append((is_present and report.skips_overflow, int(report.may_leave)))
+        words = [flag + COUNT_LIMIT * number for flag, number in pairs]
+        return torch.tensor(words, dtype=torch.int64, device="cpu")
+
+    def _allow_fallback(self) -> None:
+        """Lets the status complete even if a rank has joined. All ranks must call it alike."""
+        if self._status_transport.sends_eagerly:  # any other is one that a joined rank serves
+            self._status_transport.allow_fallback()
+
+    def _read(self, words: Tensor) -> Status:
+        (steps, present), (checksums, discontent), *rest = (
+            divmod(word, COUNT_LIMIT) for word in words.tolist()
+        )
+        leaving, skipping = rest[0] if rest else (0, -1)
         return Status(
             present,
             all_present=present == self.waiter.transport.size,
             wants_agreement=discontent > 0,
             is_in_step=steps == present * self._step_digest,
             has_same_checksum=checksums == present * self._checksum,
-            all_skip_overflow=bool(rest) and rest[0][0] == present,
+            all_skip_overflow=skipping == present,
+            any_may_leave=leaving > 0,
         )
 
     def _may_send(self) -> bool:

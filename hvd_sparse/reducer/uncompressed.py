@@ -9,8 +9,7 @@ from torch import Tensor
 from hvd_sparse.reducer.config import Config
 from hvd_sparse.reducer.metrics import ring_bytes
 from hvd_sparse.reducer.tensors import Tensors
-from hvd_sparse.transport.wait import Waiter
-from hvd_sparse.transport.work import Work
+from hvd_sparse.transport.work import Waiter, Work
 
 
 class Transfer(NamedTuple):

@@ -44,6 +44,7 @@ class EveryStep:
         self.reducer = reducer  # of the gradients
         self.compressing = reducer  # the one that has the script's method, and reaches all ranks
         self.momenta = [Momentum(optimizer, parameters.all) for optimizer in parameters.optimizers]
+        self.is_recipe_due = False  # the gradients in hand were compressed
         self.announcer = notices.Announcer(parameters.optimizers)
         self.lossy_specs: Mapping[str, Spec] = {}  # the methods that the momenta follow
         # The parameters whose deferred result stands for no gradient, since no rank used them.
@@ -96,8 +97,7 @@ class EveryStep:
         # The methods are not read from the plan, which a job that has just resumed lacks.
         config = reducer.next_config(gradients.templates)
         self._follow(config.lossy_specs(gradients.templates))
-        for momentum in self.momenta:
-            momentum.set_due(True)
+        self.is_recipe_due = True
         held = {name: gradients.get(name) for name in self._unused & gradients.templates.keys()}
         results = {name: result for name, result in held.items() if result is not None}
         EveryStep.withhold(self, results.keys(), results, set())
@@ -157,8 +157,7 @@ class EveryStep:
             self._follow(reducer.lossy_specs)
             warmup_steps = self.reducer.config.warmup_steps
             self.announcer.announce(reducer, self.options, warmup_steps, self.momenta)
-        for momentum in self.momenta:
-            momentum.set_due(is_due)
+        self.is_recipe_due = is_due
 
     def _follow(self, lossy_specs: Mapping[str, Spec]) -> None:
         self.lossy_specs = lossy_specs

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, optim
+from torch.utils.hooks import RemovableHandle
 
 from hvd_sparse.codecs import Spec
 from hvd_sparse.codecs.recipes import Family, Recipe
@@ -26,6 +27,7 @@ from hvd_sparse.torch_private import (
 )
 
 Group = dict[str, Any]
+_MOMENTA = "_hvd_sparse_momenta"  # the attribute by which an optimizer's models find each other
 _ADAMS = (optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam)
 
 
@@ -60,18 +62,6 @@ class _OwnRateError(Exception):
     """The optimizer's `step()` has set the learning rate that a cap had raised."""
 
 
-class _Restorer:
-    """A `Momentum`'s hook after a step, by which those of other models can find it."""
-
-    def __init__(self, momentum: "Momentum") -> None:
-        self.momentum = weakref.ref(momentum)
-        self._restore = torch.compiler.disable(Momentum.restore)
-
-    def __call__(self, *_: object) -> None:
-        if momentum := self.momentum():
-            self._restore(momentum)
-
-
 class Momentum:
     """Applies a recipe to one optimizer, from `lower` until the first hook after its step.
 
@@ -86,8 +76,7 @@ class Momentum:
         self.owned = owned
         self._family = family_of(optimizer)
         self.outer_gain = 1.0  # of local steps, by which SGD's rate is divided
-        self._is_due = False  # whether the gradients in hand were compressed
-        self._is_lowered = False
+        self.is_lowered = False
         self.sets_own_rate = False
         self._recipes: dict[int, Recipe] = {}  # that have a cap, by the parameter's id
         self._carried: set[int] = set()  # whose method has a momentum of its own
@@ -98,16 +87,16 @@ class Momentum:
         self.undo: contextlib.ExitStack = next(
             (other.undo for other in self._sharers()), contextlib.ExitStack()
         )
-        self._hook = None
-        if self._family is not None:
-            self._hook = optimizer.register_step_post_hook(_Restorer(self))
-            step_post_hooks(optimizer).move_to_end(self._hook.id, last=False)
+        self._hook: RemovableHandle | None = None
+        self.has_work = False
+        vars(optimizer).setdefault(_MOMENTA, weakref.WeakSet()).add(self)
 
     @property
     def follows_recipe(self) -> bool:
         return bool(self._recipes) and not self.sets_own_rate
 
     def detach(self) -> None:
+        vars(self._optimizer)[_MOMENTA].discard(self)
         if self._hook is not None:
             self._hook.remove()
 
@@ -137,14 +126,17 @@ class Momentum:
             self._recipes, self._carried, self._steps_ahead = {}, set(), 0
             if has_work and any(map(_momentum_of, self._optimizer.param_groups)):
                 self._warn_of_unknown(cause)
-
-    def set_due(self, is_due: bool) -> None:
-        self._is_due = is_due
+        self.has_work = bool(self._recipes or self._carried or self._steps_ahead)
+        if self.has_work and self._hook is None:
+            restore = weakref.WeakMethod(self.restore)
+            hook = torch.compiler.disable(lambda *_: (method := restore()) and method())
+            self._hook = self._optimizer.register_step_post_hook(hook)
+            step_post_hooks(self._optimizer).move_to_end(self._hook.id, last=False)
 
     def lower(self) -> None:
-        if self._is_lowered or self.sets_own_rate or not (self._is_due and self._has_work):
+        if self.is_lowered or self.sets_own_rate:
             return
-        self._is_lowered = True
+        self.is_lowered = True
         optimizer, enter = self._optimizer, self.undo.enter_context
         capped = _capped_sgd if self._family == "sgd" else _capped_mean
         for group in self._own_groups():
@@ -162,9 +154,9 @@ class Momentum:
                 enter(_at_rate(group, group["lr"] / self.outer_gain))
 
     def restore(self) -> None:
-        if not self._is_lowered:
+        if not self.is_lowered:
             return
-        self._is_lowered = False
+        self.is_lowered = False
         try:
             self.undo.close()
         except _OwnRateError:
@@ -197,9 +189,7 @@ class Momentum:
 
     def _sharers(self) -> list["Momentum"]:
         """Those of the other models that share this optimizer."""
-        hooks = step_post_hooks(self._optimizer).values()
-        found = (hook.momentum() for hook in hooks if isinstance(hook, _Restorer))
-        return [momentum for momentum in found if momentum not in (None, self)]
+        return [other for other in vars(self._optimizer).get(_MOMENTA, ()) if other is not self]
 
     def _own_groups(self) -> Iterator[Group]:
         """Where a group also has another model's parameters, this one's are split off."""
@@ -211,10 +201,6 @@ class Momentum:
                 yield group
             elif not own.isdisjoint(map(id, group["params"])):
                 yield self.undo.enter_context(_split_off(self._optimizer, group, own))
-
-    @property
-    def _has_work(self) -> bool:
-        return bool(self._recipes or self._carried or self._steps_ahead)
 
     @contextlib.contextmanager
     def _remembering(self, group: Group, share: float) -> Iterator[None]:

@@ -4,18 +4,16 @@ A late gradient belongs to its own optimizer's next step. Where optimizers take 
 in a backward pass that is meant for another, and so has to be kept for longer.
 """
 
-import functools
 from collections.abc import Collection, Mapping, Set
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from hvd_sparse.reducer.reducer import Reducer, StepResult
 from hvd_sparse.sync.every_step import EveryStep
 from hvd_sparse.sync.options import Options
 from hvd_sparse.sync.parameters import Parameters
+from hvd_sparse.sync.script_changes import step_counter
 
 MOST_TURNS_OF_OTHERS = 16  # in a row, unless the script has shown that it takes more
 _DISCARDS = "discards"  # their key in saved feedback
@@ -36,20 +34,6 @@ class _Discards(NamedTuple):
         return count > min(earlier)
 
 
-class _StepCounter:
-    """Counts the steps of all optimizers in this process."""
-
-    def __init__(self) -> None:
-        self.steps = 0
-        register_optimizer_step_post_hook(torch.compiler.disable(self._count))
-
-    def _count(self, *_: object) -> None:
-        self.steps += 1
-
-
-_step_counter = functools.cache(_StepCounter)
-
-
 class OneStepStale(EveryStep):
     """Has the reducer defer each result, and sees that it reaches the step that it belongs to."""
 
@@ -58,7 +42,7 @@ class OneStepStale(EveryStep):
     def __init__(self, parameters: Parameters, options: Options, reducer: Reducer) -> None:
         super().__init__(parameters, options, reducer)
         self._unused_before: Set[str] = set()  # in the pass whose result is in `.grad`
-        self._counter = _step_counter()
+        self._counter = step_counter()
         self._steps_at_backward = self._counter.steps
         self._discards = [_Discards() for _ in parameters.optimizers]
 

@@ -18,6 +18,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.amp.grad_scaler import GradScaler
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from hvd_sparse.devices import Reading, device_of
 from hvd_sparse.sync.parameters import SAMPLED_VALUES, sample_of
@@ -99,7 +100,9 @@ class GradientEdits:
                 watched.usual = edits.where((edits > 0) & edits.isfinite(), 1.0)
             ratios = edits.div_(watched.usual).nan_to_num_(1.0)
             watched.usual *= ratios.clamp(1 / DRIFT, DRIFT).masked_fill_(ratios == 0, 1.0)
-            found.append((ratios.masked_fill_(ratios >= UNUSUAL, 1.0), watched.names))
+            are_usual = ratios >= UNUSUAL
+            if device_of(watched.device).is_async or not are_usual.all():  # a GPU is not asked
+                found.append((ratios.masked_fill_(are_usual, 1.0), watched.names))
         return found
 
     def state_dict(self) -> dict[str, float]:
@@ -226,6 +229,20 @@ class WeightRewrites:
         return torch.cat([sample_of(local_part(weight)).to(device) for weight in self._sampled])
 
 
+class _StepCounter:
+    """Counts the steps of all optimizers in this process."""
+
+    def __init__(self) -> None:
+        self.steps = 0
+        register_optimizer_step_post_hook(torch.compiler.disable(self._count))
+
+    def _count(self, *_: object) -> None:
+        self.steps += 1
+
+
+step_counter = functools.cache(_StepCounter)
+
+
 class _ScalerWatch:
     """Wraps `GradScaler.scale`, to note which backward passes go through its results.
 
@@ -344,7 +361,8 @@ class LossScale:
         if (before := self.held) is None:
             return None
         self.held = _scale_of(scaler)
-        return self.held / before
+        factor = self.held / before
+        return None if device_of(factor.device).is_host and factor == 1 else factor
 
 
 def _scale_of(scaler: GradScaler | None) -> Tensor:

@@ -187,12 +187,14 @@ class Session:
                 unscaled_by = loss_scale.held if is_unscaled else None
                 for found in self._edits[optimizer_index].factors(gradient_of, unscaled_by):
                     self.reducer.scale_residuals(*found)
-        self.sync.momenta[optimizer_index].lower()
+        if self.sync.is_recipe_due and (momentum := self.sync.momenta[optimizer_index]).has_work:
+            momentum.lower()
 
     def restore_optimizers(self) -> None:
         """Gives the script its own momenta and gradients back, as for a closure."""
         for momentum in self.sync.momenta:
-            momentum.restore()
+            if momentum.is_lowered:
+                momentum.restore()
         while self._hidden:
             parameter, gradient = self._hidden.pop()
             parameter.grad = gradient

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from hvd_sparse.devices import Reading, device_of
 from hvd_sparse.sync.parameters import sample_of
-from hvd_sparse.torch_private import values_of, version_of
+from hvd_sparse.torch_private import local_part, values_of, version_of
 from hvd_sparse.transport.handshake import digest32
 
 PROBED_TENSORS = 4
@@ -55,9 +55,12 @@ def has_values(gradient: Tensor) -> bool:
     return bool(values_of(gradient).any())
 
 
+def had_values(snapshots: Iterable[Snapshot]) -> bool:
+    return any(probe is not None and probe.value().any() for _, _, probe in snapshots)
+
+
 def were_zeroed(snapshots: Iterable[Snapshot], gradients: Iterable[Tensor]) -> bool:
-    had_values = any(probe is not None and probe.value().any() for _, _, probe in snapshots)
-    return had_values and not any(map(has_values, gradients))
+    return had_values(snapshots) and not any(map(has_values, gradients))
 
 
 def checksum(gradients: Mapping[str, Tensor]) -> int:
@@ -72,4 +75,4 @@ def checksum(gradients: Mapping[str, Tensor]) -> int:
 
 
 def _probe(gradient: Tensor) -> Reading:
-    return device_of(gradient.device).read(sample_of(gradient).nan_to_num())
+    return device_of(gradient.device).read(sample_of(local_part(gradient)).nan_to_num())

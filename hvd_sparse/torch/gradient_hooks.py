@@ -177,6 +177,8 @@ class GradientHooks:
     @torch.no_grad()
     def _is_result_gone(self, first: str | None) -> bool:
         """Whether the script has zeroed the result. Autograd has just added to the `first`."""
+        if first is None:  # the script has written gradients of its own over it
+            return True
         weights = self._parameters.all()
         held = {
             name: then.gradient

@@ -16,10 +16,9 @@ from hvd_sparse.reducer.background import wait_for_background
 from hvd_sparse.sync.local_steps import JOIN_REFUSAL
 from hvd_sparse.torch.gradient_hooks import GradientHooks
 from hvd_sparse.transport import horovod as horovod_transport
-from hvd_sparse.transport import wait
 from hvd_sparse.transport.handshake import gather_json
 from hvd_sparse.transport.horovod_check import HOROVOD_VERSION
-from hvd_sparse.transport.work import advance_all
+from hvd_sparse.transport.work import LONGEST_POLL_S, Waiter, advance_all
 
 _registered: weakref.WeakValueDictionary[int, GradientHooks] = weakref.WeakValueDictionary()
 _numbers = itertools.count()
@@ -74,7 +73,7 @@ def _gather(name: str, value: object) -> list[Any]:
     transport = horovod_transport.transport_of(horovod_transport.ALL_RANKS)
     assert transport is not None  # every rank is in that set
     timeout_s = max(transport.timeout_s or 0, resolve_timeout(Default.DEFAULT))
-    return gather_json(wait.Waiter(transport, timeout_s, 0), name, value, name)
+    return gather_json(Waiter(transport, timeout_s, 0), name, value, name)
 
 
 def _join_asleep(device: int) -> int:
@@ -87,5 +86,5 @@ def _join_asleep(device: int) -> int:
         raise hvd.HorovodInternalError(error) from None
     horovod_transport.open_handles()[handle] = None, last_rank
     while not hvd.poll(handle):
-        time.sleep(wait.LONGEST_POLL_S)
+        time.sleep(LONGEST_POLL_S)
     return int(hvd.synchronize(handle))

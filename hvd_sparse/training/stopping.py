@@ -12,8 +12,7 @@ from typing import Any
 from hvd_sparse.training.workers import STOP_SIGNALS, protect_loaders, survive_with
 from hvd_sparse.transport.base import Transport
 from hvd_sparse.transport.handshake import StatusAllreduce
-from hvd_sparse.transport.wait import Waiter
-from hvd_sparse.transport.work import shielded
+from hvd_sparse.transport.work import Waiter, shielded
 
 # A batch script asks for a stop by creating this file, and reads there whether one took place.
 # Signals cannot do that: launchers forward them differently, and they kill a rank that is starting.

@@ -66,6 +66,10 @@ class Transport(ABC):
     ) -> Work[Tensor]:
         """Joins all ranks' rows. Their counts may differ, and need not be known."""
 
+    def allgather_input(self, name: str, incoming: Sequence[int]) -> Tensor:
+        """Returns host bytes to fill and pass to that `allgather`, which may then save a copy."""
+        return torch.empty(incoming[self.rank], dtype=torch.uint8, device="cpu")
+
     @abstractmethod
     def allreduce(
         self, name: str, tensor: Tensor, prescale: float = 1.0, postscale: float = 1.0

@@ -162,6 +162,7 @@ class C10dTransport(Transport):
         if dist.is_initialized():
             self.job_size = dist.get_world_size()
         self._reserved: dict[str, _Ticket] = {}
+        self._outputs: dict[str, Tensor] = {}  # of allgathers, by name, with the input in its place
         self._host_queues = self._device_queues = [_Queue(backend) for backend in gloos]
         if nccl is not None:
             self._device_queues = [_Queue(nccl, is_on_streams=True)]
@@ -174,6 +175,8 @@ class C10dTransport(Transport):
                 self._reserved[name] = queues[phase % len(queues)].add_ticket()
 
     def cancel(self, prefix: str) -> None:
+        for name in [name for name in self._outputs if name.startswith(prefix)]:
+            del self._outputs[name]
         for name in [name for name in self._reserved if name.startswith(prefix)]:
             ticket = self._reserved.pop(name)
             ticket.is_launched = True
@@ -187,11 +190,18 @@ class C10dTransport(Transport):
 
         return self._start(name, sent, calls)
 
+    def allgather_input(self, name: str, incoming: Sequence[int]) -> Tensor:
+        if self.size != 2:
+            return super().allgather_input(name, incoming)
+        output = self._outputs[name] = torch.empty(sum(incoming), dtype=torch.uint8, device="cpu")
+        return output.narrow(0, sum(incoming[: self.rank]), incoming[self.rank])
+
     def allgather(
         self, name: str, sent: Tensor, incoming: Sequence[int] | None = None
     ) -> Work[Tensor]:
         """Gathers by an alltoall, which takes one hop and unequal lengths."""
         splits = [len(sent)] * self.size
+        output = self._outputs.pop(name, None)
 
         def calls(ticket: _Ticket) -> Calls:
             counts = incoming
@@ -200,7 +210,7 @@ class C10dTransport(Transport):
                 yield _alltoall(ticket, own, ones, ones), False
                 counts = ticket.output.tolist()
             if self.size == 2 and sent.is_cpu:
-                yield _swap(ticket, sent, self.rank, counts), True
+                yield _swap(ticket, sent, self.rank, counts, output), True
             else:
                 yield _alltoall(ticket, torch.cat([sent] * self.size), splits, counts), True
 
@@ -352,11 +362,14 @@ def _alltoall(ticket: _Ticket, sent: Tensor, splits: Sequence[int], counts: Sequ
     return ticket.queue.backend.alltoall_base(ticket.output, sent, list(counts), list(splits))
 
 
-def _swap(ticket: _Ticket, sent: Tensor, rank: int, counts: Sequence[int]) -> Any:
-    """Two ranks' allgather, which copies a third as much."""
-    ticket.output = sent.new_empty((sum(counts), *sent.shape[1:]))
+def _swap(
+    ticket: _Ticket, sent: Tensor, rank: int, counts: Sequence[int], output: Tensor | None
+) -> Any:
+    """Two ranks' allgather, in which each sends its rows once and to the other alone."""
+    ticket.output = sent.new_empty((sum(counts), *sent.shape[1:])) if output is None else output
     halves = ticket.output.split(list(counts))
-    halves[rank].copy_(sent)
+    if halves[rank].data_ptr() != sent.data_ptr():
+        halves[rank].copy_(sent)
     rows = [[0, len(half)] if rank == 0 else [len(half), 0] for half in (halves[1 - rank], sent)]
     return ticket.queue.backend.alltoall_base(halves[1 - rank], sent, *rows)
 

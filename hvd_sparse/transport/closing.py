@@ -19,8 +19,7 @@ from typing import Any, Protocol
 from hvd_sparse import torch_private
 from hvd_sparse.transport.base import Transport
 from hvd_sparse.transport.nccl import Nccl
-from hvd_sparse.transport.wait import LONGEST_POLL_S
-from hvd_sparse.transport.work import advance_all
+from hvd_sparse.transport.work import LONGEST_POLL_S, advance_all
 
 GRACE_S = 3.0  # how long closing, or the exit, waits for work in flight and for the peers
 

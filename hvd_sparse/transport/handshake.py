@@ -22,12 +22,11 @@ from hvd_sparse import _native
 from hvd_sparse.errors import DisagreementError
 from hvd_sparse.transport.base import Transport
 from hvd_sparse.transport.diagnose import list_ranks
-from hvd_sparse.transport.wait import Waiter
-from hvd_sparse.transport.work import Work, shielded
+from hvd_sparse.transport.work import Waiter, Work, shielded
 from hvd_sparse.version import VERSION
 
 MOST_DIFFERENCES_SHOWN = 5
-_COUNT_LIMIT = 2 * _native.MAX_RANKS
+COUNT_LIMIT = 2 * _native.MAX_RANKS
 Terms = Mapping[str, str]  # what must be alike on all ranks, by a label fit for a message
 
 
@@ -39,7 +38,7 @@ class StatusAllreduce(Work[list[tuple[int, int]]]):
 
     def __init__(self, transport: Transport, name: str, *pairs: tuple[bool, int]) -> None:
         # Not int32: after a peer's death, Gloo aborts a rank that expects under 8 bytes.
-        words = [flag + _COUNT_LIMIT * number for flag, number in pairs]
+        words = [flag + COUNT_LIMIT * number for flag, number in pairs]
         self._sum = transport.allreduce(name, torch.tensor(words, dtype=torch.int64, device="cpu"))
         self._transport = transport
 
@@ -51,7 +50,7 @@ class StatusAllreduce(Work[list[tuple[int, int]]]):
     def _advance(self) -> None:
         if self._sum.done():
             words = self._sum.result().tolist()
-            self.set_result([(word % _COUNT_LIMIT, word // _COUNT_LIMIT) for word in words])
+            self.set_result([(word % COUNT_LIMIT, word // COUNT_LIMIT) for word in words])
 
 
 def digest32(value: object) -> int:

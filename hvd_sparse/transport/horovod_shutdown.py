@@ -20,7 +20,7 @@ from hvd_sparse import _native
 from hvd_sparse.environment import Default, resolve_timeout
 from hvd_sparse.errors import NotInitializedError, StallError
 from hvd_sparse.transport.base import Transport
-from hvd_sparse.transport.work import deliver_interrupt, interrupts_held
+from hvd_sparse.transport.work import deliver_interrupt, shielded
 
 GRACE_S = 3.0
 POLL_S = 0.002
@@ -100,7 +100,7 @@ def _shut_down(*, is_hurried: bool) -> None:
     latest = max(status.transports, key=lambda transport: transport.waited_at, default=None)
     is_hurried |= latest is not None and latest.is_troubled
     patience_s = GRACE_S if is_hurried else GRACE_S + _timeout_s(latest)
-    with interrupts_held():
+    with shielded():
         if status.closing is None and hvd.is_initialized():
             status.closing = _Closing()
             status.has_left = True
@@ -126,7 +126,7 @@ def _timeout_s(transport: Transport | None) -> float:
 
 def _await_closing(deadline: float) -> bool:
     """Tells whether no shutdown is under way any more."""
-    with interrupts_held():
+    with shielded():
         while status.closing is not None:
             if status.closing.join():
                 status.closing = None

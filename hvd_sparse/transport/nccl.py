@@ -12,7 +12,7 @@ from torch import Tensor
 from hvd_sparse.devices import device_of
 from hvd_sparse.errors import ExchangeError, StallError
 from hvd_sparse.torch_private import coalesce
-from hvd_sparse.transport.wait import LONGEST_POLL_S
+from hvd_sparse.transport.work import LONGEST_POLL_S
 
 _ADVICE = (
     "Give each rank a GPU of its own, and set NCCL_SOCKET_IFNAME to an interface that reaches the"

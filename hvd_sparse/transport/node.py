@@ -18,7 +18,7 @@ from hvd_sparse.transport.base import Transport
 from hvd_sparse.transport.diagnose import list_ranks
 from hvd_sparse.transport.handshake import gather_json
 from hvd_sparse.transport.local import make_local_transports
-from hvd_sparse.transport.wait import Waiter
+from hvd_sparse.transport.work import Waiter
 
 _PHASE = "connecting each node"
 

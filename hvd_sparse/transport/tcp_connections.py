@@ -30,8 +30,7 @@ from hvd_sparse.errors import TransportError
 from hvd_sparse.transport import sockets
 from hvd_sparse.transport.base import Transport
 from hvd_sparse.transport.handshake import gather_json
-from hvd_sparse.transport.wait import Waiter
-from hvd_sparse.transport.work import advance_all
+from hvd_sparse.transport.work import Waiter, advance_all
 
 CONNECT_TIMEOUT_S = 5.0
 EXIT_GRACE_S = 3.0

@@ -1,4 +1,4 @@
-"""`Work`, the one kind of future, and what keeps work of several phases moving.
+"""`Work`, the one kind of future, and `Waiter`, the one way to wait for it.
 
 No thread of ours launches a later phase. That happens when someone calls `done()`: the script
 while it waits, or for driven work, every gradient hook and every wait.
@@ -9,16 +9,27 @@ import atexit
 import contextlib
 import threading
 import time
+import warnings
 from collections import deque
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass
 from types import FrameType
-from typing import Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import torch
 
-from hvd_sparse.errors import DisagreementError, TransportError
+from hvd_sparse.devices import Device, Mark
+from hvd_sparse.errors import DisagreementError, ExchangeError, StallError, TransportError
+from hvd_sparse.transport.diagnose import list_names
+
+if TYPE_CHECKING:
+    from hvd_sparse.transport.base import Transport
 
 T = TypeVar("T")
+WARN_AFTER_S = 60.0
+LONGEST_SLEEP_S = 0.1  # Python handles signals between two sleeps
+SHORTEST_POLL_S = 1e-4
+LONGEST_POLL_S = 5e-3
 
 _lock = threading.RLock()  # Hooks run on autograd's threads, and any of them may advance any work.
 
@@ -241,6 +252,7 @@ class _HeldInterrupt:
     def __init__(self, handler: Callable[[int, FrameType | None], object]) -> None:
         self._handler = handler
         self._frames: list[FrameType | None] = []
+        signal.signal(signal.SIGINT, self)
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
         self._frames.append(frame)
@@ -249,28 +261,16 @@ class _HeldInterrupt:
         if self._frames:
             self._handler(signal.SIGINT, self._frames.pop())
 
+    def release(self) -> None:
+        if _interrupt_handler() is self:  # the script's handler may have installed another
+            signal.signal(signal.SIGINT, self._handler)
+        self.deliver()
+
 
 def _interrupt_handler() -> object:
     """The handler of Ctrl-C, or None off the main thread, where Python runs no handler."""
     is_main = threading.current_thread() is threading.main_thread()
     return signal.getsignal(signal.SIGINT) if is_main else None
-
-
-@contextlib.contextmanager
-def interrupts_held() -> Iterator[None]:
-    """Puts Ctrl-C off until the block ends or sleeps in a wait, which can then be resumed."""
-    handler = _interrupt_handler()
-    if not callable(handler) or isinstance(handler, _HeldInterrupt):
-        yield
-        return
-    held = _HeldInterrupt(handler)
-    signal.signal(signal.SIGINT, held)
-    try:
-        yield
-    finally:
-        if _interrupt_handler() is held:  # the script's handler may have installed another
-            signal.signal(signal.SIGINT, handler)
-        held.deliver()
 
 
 def deliver_interrupt() -> None:
@@ -279,11 +279,134 @@ def deliver_interrupt() -> None:
         handler.deliver()
 
 
-@contextlib.contextmanager
-def shielded() -> Iterator[None]:
+class shielded:
     """Keeps Ctrl-C and the caller's autograd mode out of a block that works on a collective.
 
-    A tensor that was made in inference mode could not be updated outside it.
+    Ctrl-C is put off until the block ends, or sleeps in a wait, which can then be resumed. Autograd
+    is off, and so is inference mode, whose tensors could not be updated outside it.
+
+    A step enters it hundreds of times, mostly nested, so it changes only what is not yet so.
     """
-    with interrupts_held(), torch.inference_mode(False), torch.no_grad():
-        yield
+
+    _held: _HeldInterrupt | None = None
+    _normal_mode: Any = None
+
+    def __enter__(self) -> None:
+        handler = _interrupt_handler()
+        if callable(handler) and not isinstance(handler, _HeldInterrupt):
+            self._held = _HeldInterrupt(handler)
+        if torch.is_inference_mode_enabled():
+            self._normal_mode = torch.inference_mode(False)
+            self._normal_mode.__enter__()
+        self._had_autograd = torch.is_grad_enabled()
+        if self._had_autograd:
+            torch.set_grad_enabled(False)
+
+    def __exit__(self, *_: object) -> None:
+        if self._had_autograd:
+            torch.set_grad_enabled(True)
+        if self._normal_mode is not None:
+            self._normal_mode.__exit__(None, None, None)
+        if self._held is not None:
+            self._held.release()
+
+
+def describe(transport: "Transport", step: int, names: Sequence[str], phase: str) -> str:
+    """The subject of an error's first sentence: which rank was doing what."""
+    subject = f" of {list_names(names)}" if names else ""
+    rank = transport.ranks[transport.rank]
+    return f"On rank {rank}, at step {step}, the exchange{subject} (phase: {phase})"
+
+
+class _DeviceWork(Work[None]):
+    """Is done when a device has passed a mark."""
+
+    def __init__(self, mark: Mark) -> None:
+        self._mark = mark
+
+    def sleep(self, seconds: float) -> None:
+        # The device stands idle from the end of this wait until the script goes on.
+        time.sleep(SHORTEST_POLL_S / 2)
+
+    def _advance(self) -> None:
+        if self._mark.has_passed():
+            self.set_result(None)
+
+
+@dataclass(frozen=True)
+class Waiter:
+    """Waits on behalf of one step, and puts that context into its errors.
+
+    It sleeps, has a deadline, lets Ctrl-C through, and keeps other work moving.
+    """
+
+    transport: "Transport"
+    timeout_s: float
+    step: int
+
+    def wait(self, work: Work[T], names: Sequence[str] = (), phase: str = "") -> T:
+        """Returns the work's result. After Ctrl-C or a `StallError`, another call goes on waiting.
+
+        Args:
+            work: what to wait for.
+            names: the tensors that an error should name.
+            phase: what an error should call the work, if not the work's own phase.
+
+        Raises:
+            StallError: the timeout has passed.
+            ExchangeError: a peer or the transport has failed.
+            DisagreementError: the work has found that the ranks are not doing the same thing.
+        """
+        transport = self.transport
+        with shielded():
+            was_answered = False
+            try:
+                self._sleep_until_done(work, names, phase)
+                was_answered = True
+                transport.timeout_s = self.timeout_s
+                return work.result()
+            except TransportError as error:
+                was_answered = False
+                subject = self.describe(names, phase or work.phase)
+                raise ExchangeError(f"{subject} failed: {transport.explain(str(error))}") from None
+            finally:
+                transport.is_troubled = not was_answered
+                transport.waited_at = time.monotonic()
+
+    def for_device(self, device: Device, names: Sequence[str]) -> None:
+        """Waits for all that the current stream has queued, which NCCL's peers can hold up."""
+        if device.is_async:
+            mark = device.mark()
+            self.wait(_DeviceWork(mark), names, "on the device")
+            device.set_clock(mark)
+
+    def describe(self, names: Sequence[str], phase: str) -> str:
+        return describe(self.transport, self.step, names, phase)
+
+    def _sleep_until_done(self, work: Work[T], names: Sequence[str], phase: str) -> None:
+        begun = time.monotonic()
+        has_warned = False
+        while True:
+            must_poll = advance_all() or work.needs_polling
+            if work.done():
+                return
+            deliver_interrupt()
+            waited = time.monotonic() - begun
+            if not self.transport.is_running():
+                raise TransportError
+            if waited >= self.timeout_s:
+                raise StallError(
+                    f"{self._stalled(names, phase or work.phase, waited)} If that is normal for"
+                    " this job, raise timeout= or HVD_SPARSE_TIMEOUT."
+                )
+            if waited >= WARN_AFTER_S and not has_warned:
+                has_warned = True
+                warnings.warn(self._stalled(names, phase or work.phase, waited), stacklevel=1)
+            if must_poll:
+                work.sleep(min(max(waited / 50, SHORTEST_POLL_S), LONGEST_POLL_S))
+            else:
+                work.sleep(min(LONGEST_SLEEP_S, self.timeout_s - waited))
+
+    def _stalled(self, names: Sequence[str], phase: str, waited: float) -> str:
+        blame = self.transport.blame("is frozen, cut off, or has not come this far")
+        return f"{self.describe(names, phase)} has waited {waited:.0f} s: {blame}"

@@ -30,8 +30,7 @@ from hvd_sparse.allreduce.chunked import ChunkedBucket
 from hvd_sparse.allreduce.route import as_equals, group_into_nodes
 from hvd_sparse.allreduce.splits import Entry
 from hvd_sparse.transport.local import make_local_transports
-from hvd_sparse.transport.wait import Waiter
-from hvd_sparse.transport.work import drive
+from hvd_sparse.transport.work import Waiter, drive
 
 # Counts of equal ranks, then hosts with several ranks: even, uneven, and interleaved.
 LAYOUTS = [1, 2, 3, 5, 16, "aabb", "aab", "aabbcc", "abcabca", "abbaccc"]

@@ -11,7 +11,7 @@ from hvd_sparse.allreduce.chunked import ChunkedBucket
 from hvd_sparse.allreduce.route import as_equals
 from hvd_sparse.allreduce.splits import Entry
 from hvd_sparse.transport.local import make_local_transports
-from hvd_sparse.transport.wait import Waiter
+from hvd_sparse.transport.work import Waiter
 
 RANKS, VALUES = 4, 2**21
 

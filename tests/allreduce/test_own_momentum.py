@@ -12,7 +12,7 @@ from hvd_sparse.allreduce.chunked import ChunkedBucket
 from hvd_sparse.allreduce.feedback import MOMENTUM, OWNER, Piece, add_up
 from hvd_sparse.allreduce.splits import Entry
 from hvd_sparse.transport.local import make_local_transports
-from hvd_sparse.transport.wait import Waiter
+from hvd_sparse.transport.work import Waiter
 
 LENGTH = 3 * 4096 + 100
 

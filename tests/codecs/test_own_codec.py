@@ -16,7 +16,7 @@ from hvd_sparse.allreduce.chunked import ChunkedBucket
 from hvd_sparse.allreduce.splits import Entry
 from hvd_sparse.codecs.parse import ADDED_METHODS
 from hvd_sparse.transport.local import make_local_transports
-from hvd_sparse.transport.wait import Waiter
+from hvd_sparse.transport.work import Waiter
 
 pytestmark = pytest.mark.filterwarnings("error")
 

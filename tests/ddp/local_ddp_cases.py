@@ -142,7 +142,7 @@ def case_local_steps_refuse_join_and_what_is_not_alike_on_all_ranks():
         job.train()
     zero = ZeroRedundancyOptimizer(job.module.parameters(), torch.optim.Adam)
     for sharding in (zero, GatheringMuon(job.module.parameters())):
-        with pytest.raises(ValueError, match="whole model and optimizer on every rank"):
+        with pytest.raises(ValueError, match="steps with no collective between the nodes"):
             compress(job.model, sharding, local_steps=4)
     name, _ = next(job.module.named_parameters())
     job.model.parameters_to_ignore.add(name)

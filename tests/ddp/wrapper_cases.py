@@ -34,7 +34,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 from hvd_sparse.ddp import compress
-from hvd_sparse.transport.wait import advance_all
+from hvd_sparse.transport.work import advance_all
 
 PRESETS = ("safe", "balanced", "extreme")
 

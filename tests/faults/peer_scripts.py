@@ -20,8 +20,8 @@ from rank_tools import USERS, await_note, note, rank
 
 import hvd_sparse
 import hvd_sparse.torch as hvd
-from hvd_sparse.transport import wait
 from hvd_sparse.transport.horovod import transport_of
+from hvd_sparse.transport.work import Waiter
 
 TIMEOUT_S = 1.0
 STRIKES = {"killed": "SIGKILL", "frozen": "SIGSTOP", "cut_off": "cut"}
@@ -128,7 +128,7 @@ def is_late(user):
     patient.begin()
     if rank() == 0:
         with (
-            mock.patch.object(wait, "WARN_AFTER_S", 0),
+            mock.patch("hvd_sparse.transport.work.WARN_AFTER_S", 0),
             pytest.warns(UserWarning, match="at step 1, .* has waited 0 s: rank 1") as warned,
             pytest.raises(hvd_sparse.StallError, match="HVD_SPARSE_TIMEOUT"),
         ):
@@ -162,7 +162,7 @@ def holds_the_gil_as_peer_leaves():
     sys.setswitchinterval(0.005)
     for collective in pending:
         with pytest.raises(hvd_sparse.ExchangeError, match="rank 1 has exited"):
-            wait.Waiter(transport, 60, 0).wait(collective, [], "any")
+            Waiter(transport, 60, 0).wait(collective, [], "any")
 
 
 def joins():

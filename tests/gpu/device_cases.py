@@ -22,8 +22,7 @@ from hvd_sparse.allreduce.feedback import SENDER, Piece
 from hvd_sparse.bench.simulated_gpu import SimulatedGpu
 from hvd_sparse.codecs.basis import eliminate
 from hvd_sparse.devices import device_of
-from hvd_sparse.transport.wait import Waiter
-from hvd_sparse.transport.work import advance_all
+from hvd_sparse.transport.work import Waiter, advance_all
 
 KERNEL_SPECS = ["none", "fp16", "bf16", "quant:2", "quant:4", "quant:8", "sign", "topk:0.01"]
 NARROW_TOPK_SPECS = [f"topk:0.05,bits={bits}" for bits in (1, 2, 4, 8, 16)]

@@ -18,8 +18,7 @@ from hvd_sparse.allreduce.route import as_equals, group_into_nodes
 from hvd_sparse.allreduce.splits import Entry
 from hvd_sparse.devices import device_of
 from hvd_sparse.transport.local import make_local_transports
-from hvd_sparse.transport.wait import Waiter
-from hvd_sparse.transport.work import drive
+from hvd_sparse.transport.work import Waiter, drive
 
 CPU = torch.device("cpu")
 KINDS = [

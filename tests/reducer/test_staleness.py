@@ -209,8 +209,7 @@ def test_a_discarded_gradient_never_reaches_the_weights():
         assert not rank.optimizer.flush()
         assert ranks.digest(rank.model.values()) == before
 
-    with pytest.warns(UserWarning, match="discards the gradient of the step before it"):
-        on_ranks(train)
+    on_ranks(train)
 
 
 def ahead_by_hand(weight, gradients, kind, beta=0.9, rate=0.01):

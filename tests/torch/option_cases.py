@@ -32,7 +32,7 @@ from training import (
 
 import hvd_sparse.torch as hvd
 from hvd_sparse.torch import arguments
-from hvd_sparse.transport.wait import advance_all
+from hvd_sparse.transport.work import advance_all
 
 
 def case_default_is_four_bits():

@@ -7,7 +7,8 @@ import time
 import torch
 import torch.distributed as dist
 
-from hvd_sparse.transport import c10d, tcp, tcp_connections, wait
+from hvd_sparse.transport import c10d, tcp, tcp_connections
+from hvd_sparse.transport.work import Waiter
 
 
 def receive_late(connection, size, receive=tcp_connections._receive):
@@ -17,7 +18,7 @@ def receive_late(connection, size, receive=tcp_connections._receive):
 
 def main(rank):
     dist.init_process_group("gloo", f"file://{sys.argv[1]}", rank=rank, world_size=2)
-    waiter = wait.Waiter(c10d.connect(dist.group.WORLD, 60), 60, 0)
+    waiter = Waiter(c10d.connect(dist.group.WORLD, 60), 60, 0)
     tcp_connections._receive = receive_late
     transport = tcp.TcpTransport(waiter.transport, tcp_connections.connect(waiter, "aa"), 0)
     waiter.wait(transport.allgather("last", torch.ones(rank * 10**7)), (), "test")

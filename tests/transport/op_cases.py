@@ -109,7 +109,7 @@ def case_it_waits_asleep_and_without_the_gil():
     handle, other = op.start(torch.ones(10)), threading.Thread(target=release_the_peers)
     assert not handle.done()
     other.start()
-    with mock.patch("hvd_sparse.transport.wait.LONGEST_SLEEP_S", 600):
+    with mock.patch("hvd_sparse.transport.work.LONGEST_SLEEP_S", 600):
         cpu_before = time.thread_time()
         handle.wait()
     assert time.thread_time() - cpu_before < 0.1

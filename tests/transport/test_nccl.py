@@ -10,7 +10,7 @@ import torch
 import hvd_sparse
 from hvd_sparse.transport.c10d import C10dTransport
 from hvd_sparse.transport.nccl import Nccl
-from hvd_sparse.transport.wait import Waiter
+from hvd_sparse.transport.work import Waiter
 
 GPU = torch.device("meta")
 DONE = SimpleNamespace(is_completed=lambda: True, wait=lambda: None)

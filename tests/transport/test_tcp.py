@@ -16,7 +16,7 @@ from inprocess import on_ranks
 from hvd_sparse import ExchangeError
 from hvd_sparse.transport import sockets, tcp_connections
 from hvd_sparse.transport.tcp import TcpTransport
-from hvd_sparse.transport.wait import Waiter
+from hvd_sparse.transport.work import Waiter
 
 
 def connected(size):
