@@ -36,6 +36,7 @@ def keep_gpu_busy(cycles: int) -> None:
 
 
 tree_leaves = _pytree.tree_leaves
+tree_leaves_with_path = _pytree.tree_leaves_with_path
 tree_map_only = _pytree.tree_map_only
 
 
@@ -59,6 +60,11 @@ def local_part(tensor: Any) -> Tensor:
     `to_local()` would return a new view whenever autograd is on.
     """
     return getattr(tensor, "_local_tensor", tensor)  # type: ignore[no-any-return]
+
+
+def shard_offsets(tensor: Any) -> list[int]:
+    """Returns where this rank's shard of a `DTensor` begins, as a distributed checkpoint asks."""
+    return list(tensor.__create_chunk_list__()[0].offsets)
 
 
 # Autograd.
@@ -187,11 +193,6 @@ def option_past_the_hook(ddp: Any) -> str | None:
         "_use_python_reducer": 'optimize_ddp="python_reducer"',
     }
     return next((option for field, option in options.items() if getattr(ddp, field, None)), None)
-
-
-def broadcast_buffers(ddp: Any) -> None:
-    """Gives all ranks the first one's buffers, as the wrapper does in a forward pass."""
-    ddp._sync_buffers()
 
 
 # FSDP2. It has no public hook before a reduce-scatter, or at the end of a backward pass that

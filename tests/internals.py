@@ -73,12 +73,12 @@ def buckets_in_flight(handle):
 
 def outer_state(handle):
     """With local steps, returns the outer optimizer's state, under its keys in a save."""
-    outer = handle._session.sync._outer
+    outer = handle._session.sync._averaging.outer
     return {"shared": outer.weights, "momenta": outer.momenta, "decays": outer.decays}
 
 
 def outer_learning_rate(handle):
-    return handle._session.sync._outer.learning_rate
+    return handle._session.sync._averaging.outer.learning_rate("body")
 
 
 # Changing one rank, as no script can.

@@ -2,11 +2,9 @@
 
 import contextlib
 import errno
-import io
 import json
 import math
 import os
-import pickle
 import re
 import shutil
 import uuid
@@ -21,14 +19,16 @@ from safetensors.numpy import save_file
 from torch import Tensor
 
 from hvd_sparse.allreduce.feedback import BASIS, ROLES, STALE, Feedback, Piece
+from hvd_sparse.checkpoint import own_state
 from hvd_sparse.errors import FeedbackError
 
 FORMAT = "hvd_sparse.feedback"
-FORMAT_VERSION = 2  # the newest; only a save with local steps needs it
+FORMAT_VERSION = 3  # the newest; only a save with local steps needs it
 LOCAL_STEPS = "local_steps"  # the key of their settings
-_OWN = "own"  # and of the bytes of a rank's own state
+_OWN = "own"  # and of the checksum of a rank's own state, or in format 2 of its bytes
 # Names that a script's own files in the same folder will not have.
 INDEX_FILE = "feedback-index.safetensors"
+OWN_SUFFIX = ".own"
 _SAVE_NAME = re.compile(r"feedback-ranks-[0-9a-f]{32}")
 _PIECE_KEY = re.compile(rf"({'|'.join(ROLES)})/([0-9]{{1,18}})/(.*)", re.DOTALL)
 _REMEDY = "Use another save, or start without saved feedback"
@@ -47,10 +47,11 @@ class Index(NamedTuple):
     group: list[int]  # the ranks' numbers in that job, unless they were all of it
     mesh: list[int]  # the shape of a sharded model's device mesh
     shard: int  # the place in that mesh, flattened
+    places: dict[str, list[list[int]]]  # a shard's offsets in each parameter, and that one's shape
 
     @property
     def version(self) -> int:
-        return 2 if LOCAL_STEPS in self.settings else 1
+        return 3 if LOCAL_STEPS in self.settings else 1
 
 
 class RankState(NamedTuple):
@@ -73,15 +74,16 @@ def write_rank(root: Path, index: Index, rank: int, state: RankState) -> None:
     """Writes a rank's file. For a sharded model, `root` is its shard's folder."""
     feedback, own, optimizer_steps = state
     tensors: dict[str, Tensor] = {}
-    if own is not None:
-        torch.save(own, buffer := io.BytesIO())
-        tensors[_OWN] = torch.frombuffer(buffer.getbuffer(), dtype=torch.uint8)
     for name in feedback.keys() & index.shapes.keys():
         for role, start, values in feedback[name]:
             # Feedback that was loaded from several ranks may hold one place twice.
             _add_piece(tensors, f"{role}/{start}/{name}", values.detach().cpu().contiguous())
     (root / index.save).mkdir(parents=True, exist_ok=True)
     contents = _identity(index, rank) | {"optimizer_steps": optimizer_steps}
+    if own is not None:
+        path = rank_path(root, index, rank).with_suffix(OWN_SUFFIX)
+        contents[_OWN] = own_state.write(path, own)
+        sync(path)
     _write(rank_path(root, index, rank), tensors, contents, index.version)
     if index.mesh and rank == 0:  # shards differ in their shapes and settings
         _write(root / index.save / INDEX_FILE, {}, index._asdict(), index.version)
@@ -151,7 +153,7 @@ def remove_saves(root: Path, saves: Iterable[str]) -> None:
 def read_index(root: Path) -> Index:
     path = root / INDEX_FILE
     contents: dict[str, Any] = {"settings": {}, "job_size": 0, "group": [], "mesh": [], "shard": 0}
-    contents |= _read(path)[1]
+    contents |= {"places": {}} | _read(path)[1]
     index = Index(*(contents.get(field) for field in Index._fields))  # type: ignore[arg-type]
     is_valid = (
         isinstance(index.save, str)
@@ -165,13 +167,18 @@ def read_index(root: Path) -> Index:
         and isinstance(index.shapes, dict)
         and all(map(_are_counts, index.shapes.values()))
         and isinstance(index.settings, dict)
+        and isinstance(index.places, dict)
+        and all(
+            isinstance(p, list) and [*map(_are_counts, p)] == [True] * 2
+            for p in index.places.values()
+        )
     )
     if not is_valid:
         raise FeedbackError(f"{path} is not an index of saved feedback. {_REMEDY}")
     return index
 
 
-def read_rank(root: Path, index: Index, rank: int) -> RankState:
+def read_rank(root: Path, index: Index, rank: int, *, with_own: bool) -> RankState:
     path = rank_path(root, index, rank)
     tensors, contents = _read(path)
     if any(contents.get(field) != value for field, value in _identity(index, rank).items()):
@@ -179,7 +186,11 @@ def read_rank(root: Path, index: Index, rank: int) -> RankState:
     steps = contents.get("optimizer_steps", {})
     if not (isinstance(steps, dict) and all(type(count) is int for count in steps.values())):
         raise FeedbackError(f"{path} holds optimizer steps that are no counts. {_REMEDY}")
-    own = _unpack_own(path, tensors.pop(_OWN)) if index.version > 1 and _OWN in tensors else None
+    own, packed = None, tensors.pop(_OWN, None) if LOCAL_STEPS in index.settings else None
+    if with_own and packed is not None:
+        own = own_state.unpack(path, packed)
+    elif with_own and _OWN in contents:
+        own = own_state.read(path.with_suffix(OWN_SUFFIX), contents[_OWN])
     feedback: Feedback = {}
     for key, values in sorted(tensors.items()):
         parts = _PIECE_KEY.fullmatch(key)
@@ -194,16 +205,6 @@ def read_rank(root: Path, index: Index, rank: int) -> RankState:
             raise FeedbackError(f"{path} holds inf or NaN in {key!r}. {_REMEDY}")
         feedback.setdefault(parts[3], []).append(Piece(parts[1], int(parts[2]), values))
     return RankState(feedback, own, steps)
-
-
-def _unpack_own(path: Path, packed: Tensor) -> Any:
-    try:
-        return torch.load(io.BytesIO(packed.numpy().data), "cpu", weights_only=True)
-    except (pickle.UnpicklingError, RuntimeError) as error:
-        raise FeedbackError(
-            f"{path} holds optimizer state that is more than tensors and numbers. If you trust it,"
-            f" allow its classes with torch.serialization.add_safe_globals. torch says: {error}"
-        ) from None
 
 
 def _fits(role: str, start: int, length: int, tensor_length: int) -> bool:

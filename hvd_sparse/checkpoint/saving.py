@@ -17,8 +17,10 @@ from torch import Tensor
 
 from hvd_sparse.allreduce.feedback import SHARED_ROLES, Feedback, with_roles
 from hvd_sparse.checkpoint import feedback_files as files
+from hvd_sparse.checkpoint import resharding
 from hvd_sparse.checkpoint.feedback_files import Index, RankState
 from hvd_sparse.checkpoint.group_folders import Group, find_replaced, find_save
+from hvd_sparse.checkpoint.own_state import OwnState
 from hvd_sparse.checkpoint.team import Team
 from hvd_sparse.errors import FeedbackError
 from hvd_sparse.reducer.planner import RATES, CountedBy, Position
@@ -51,6 +53,7 @@ class Shard(NamedTuple):
     mesh: list[int]  # its shape
     number: int  # this rank's place in it, flattened
     lone_number: int  # and in the first parameter's mesh, by which shards once saved alone
+    places: dict[str, list[list[int]]]  # its offsets in each parameter, and that one's whole shape
 
 
 class _Target(NamedTuple):
@@ -69,7 +72,7 @@ class Saved(NamedTuple):
 
     state: ReducerState  # its position's settings include those of `Extras`
     optimizer_steps: dict[str, int]
-    own: dict[str, Any] | None  # if as many ranks saved
+    own: OwnState | None  # if as many ranks saved
 
 
 class Extras(NamedTuple):
@@ -112,6 +115,7 @@ def save(
         group=group.ranks if group.subfolder else [],
         mesh=shard.mesh if shard else [],
         shard=shard.number if shard else 0,
+        places=shard.places if shard else {},
     )
 
     def write() -> None:
@@ -166,36 +170,57 @@ def save(
         )
 
 
-def load(reducer: Reducer, shapes: Shapes, directory: Folder, shard: Shard | None = None) -> Saved:
+def load(
+    reducer: Reducer,
+    shapes: Shapes,
+    directory: Folder,
+    shard: Shard | None = None,
+    check_own: Callable[[OwnState], None] = lambda _: None,
+) -> Saved:
     """Reads this rank's part of a save, and changes nothing yet. Every rank must call it."""
     team, group = _meet(reducer, shard, "load_feedback", "Cannot load the feedback ({}): {}.")
     transport = team.axes[0].transport
     fits = functools.partial(_fits, shapes)
     found = team.ask_first("find", lambda: find_save(Path(directory), group, fits))
     root, index = _read_index(team, Path(directory, found), shard)
+    places = (
+        shard.places if shard and index.mesh not in ([], shard.mesh) else None
+    )  # if they differ
     feedback: Feedback = {}
-    own: dict[str, Any] = {}
+    own: list[OwnState] = []
     optimizer_steps: dict[str, int] = {}
     names: dict[str, str] = {}  # today's, by the saved one
 
+    def read_rank(saved_rank: int) -> RankState:
+        if places is None:
+            return files.read_rank(root, index, saved_rank, with_own=index.ranks == transport.size)
+        boxes = {old: resharding.Box(places[new][0], shapes[new]) for old, new in names.items()}
+        return resharding.read_rank(root, index, saved_rank, boxes)
+
     def read() -> bool:
-        names.update(_match_names(root, index.shapes, shapes))
+        if places is None:
+            names.update(_match_names(root, index.shapes, shapes))
+        else:
+            names.update(_match_names(root, _whole_shapes(index.places), _whole_shapes(places)))
         # Each saved rank goes to one rank of today, so that nothing is lost or counted twice.
         for saved_rank in range(transport.rank, index.ranks, transport.size):
-            state = files.read_rank(root, index, saved_rank)
-            own.update(state.own if state.own and index.ranks == transport.size else {})
+            state = read_rank(saved_rank)
+            if state.own is not None:
+                state.own.names = names
+                check_own(state.own)
+                own.append(state.own)
             optimizer_steps.update(state.optimizer_steps)
             for name, pieces in state.feedback.items():
                 is_own = saved_rank == transport.rank
                 wanted = (piece for piece in pieces if is_own or piece.role not in SHARED_ROLES)
                 feedback.setdefault(name, []).extend(wanted)
-        if index.ranks != transport.size and files.LOCAL_STEPS not in index.settings:
+        if index.ranks != transport.size:
             _keep_the_average(reducer, feedback, index.ranks, transport.size)
         return bool(with_roles(feedback, *SHARED_ROLES))
 
     def borrow_shared() -> None:
         if transport.rank >= index.ranks:
-            state = files.read_rank(root, index, transport.rank % index.ranks)
+            state = read_rank(transport.rank % index.ranks)
             feedback.update(with_roles(state.feedback, *SHARED_ROLES))
             optimizer_steps.update(state.optimizer_steps)
 
@@ -210,9 +235,12 @@ def load(reducer: Reducer, shapes: Shapes, directory: Folder, shard: Shard | Non
     position = Position(index.step, CountedBy.SAVED_FEEDBACK, settings=index.settings)
     position.saved_ranks = index.ranks if index.order else 0
     order = list(renamed(dict.fromkeys(index.order)))
-    own = {part: renamed(by_name) for part, by_name in own.items()}
     state = ReducerState(position=position, order=order, feedback=renamed(feedback))
-    return Saved(state, renamed(optimizer_steps), own or None)
+    return Saved(state, renamed(optimizer_steps), own[0] if own else None)
+
+
+def _whole_shapes(places: dict[str, list[list[int]]]) -> Shapes:
+    return {name: shape for name, (_, shape) in places.items()}
 
 
 def _meet(reducer: Reducer, shard: Shard | None, method: str, failure: str) -> tuple[Team, Group]:
@@ -254,13 +282,14 @@ def _check_between_steps(team: Team, reducer: Reducer, gradients: Sequence[Tenso
 
 
 def _read_index(team: Team, root: Path, shard: Shard | None) -> tuple[Path, Index]:
-    """Returns the folder of this rank's shard, or `root` if there are none, and its index."""
+    """Returns the folder of this rank's shard, or `root` if the save has no such, and its index."""
 
     def read_first() -> Index | None:
         if shard and files.first_index_folder(root) not in (root, None):
             return None  # each shard saved alone
         index = files.read_index(root)
-        if index.mesh != (mesh := shard.mesh if shard else []):
+        mesh = shard.mesh if shard else []
+        if index.mesh != mesh and not (mesh and index.places):
             then, now = (f"sharded over {held}" if held else "whole" for held in (index.mesh, mesh))
             raise FeedbackError(
                 f"{root} is of a model that was {then}, and this one is {now}. Shard it over a mesh"
@@ -269,7 +298,7 @@ def _read_index(team: Team, root: Path, shard: Shard | None) -> tuple[Path, Inde
         return index
 
     first = team.ask_first("index", read_first)
-    if shard is None:
+    if shard is None or (first and Index(*first).mesh != shard.mesh):
         return root, Index(*first)
     own_root = files.shard_folder(root, shard.number if first else shard.lone_number)
     holder = own_root / Index(*first).save if first else own_root

@@ -1,7 +1,5 @@
 """`compress`, and the object that it returns."""
 
-import inspect
-import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -11,49 +9,49 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from hvd_sparse.checkpoint.saving import Folder
-from hvd_sparse.ddp import sharded
-from hvd_sparse.ddp.front_end import FrontEnd, OneProcessFrontEnd
-from hvd_sparse.ddp.hook import DdpFrontEnd, check_wrapper
+from hvd_sparse.ddp.front_end import FrontEnd
+from hvd_sparse.ddp.replica import Replica, bare, find_parameters
 from hvd_sparse.environment import Default, chosen_timeout
 from hvd_sparse.reducer.config import check_exclude
 from hvd_sparse.reducer.metrics import Stats
 from hvd_sparse.reducer.rules import matches, read_rules
 from hvd_sparse.sync.every_step import Flushed
 from hvd_sparse.sync.options import make_options
-from hvd_sparse.sync.parameters import Parameters, optimizers_within, parameters_of
+from hvd_sparse.sync.parameters import optimizers_within
 from hvd_sparse.sync.session import Session
-from hvd_sparse.torch_private import is_replicated, uncompiled
+from hvd_sparse.torch_private import uncompiled
 from hvd_sparse.training import stopping
-from hvd_sparse.training.launch_check import check_sees_all_ranks
 from hvd_sparse.transport import c10d
-from hvd_sparse.transport.diagnose import list_names
 from hvd_sparse.transport.local import make_local_transports
-
-_front_ends: weakref.WeakKeyDictionary[nn.Module, weakref.ref[FrontEnd]] = (
-    weakref.WeakKeyDictionary()
-)
 
 
 class GradientExchange:
     """Controls the compression of one model. It goes on if the script drops this object."""
 
-    def __init__(self, front_end: FrontEnd, optimizers: Sequence[Optimizer]) -> None:
-        self._front_end = front_end
-        self._session = front_end.session
-        self._optimizers = optimizers
+    def __init__(self, replica: Replica) -> None:
+        self._replica = replica
+
+    @property
+    def _front_end(self) -> FrontEnd:
+        return self._replica.front_end
+
+    @property
+    def _session(self) -> Session:
+        return self._front_end.session
 
     def stats(self) -> Stats:
         """It reads all the residuals, so a script that is short of time calls it now and then."""
         return self._session.stats()
 
-    def flush(self, *, step: bool = True) -> bool:
+    def flush(self, *, step: bool = True, derived: Any = ()) -> bool:
         """Applies the gradient that `staleness=1` still holds, and tells whether there was one.
 
         Every rank must call it, between two steps. With `step=False` it only sets every `.grad`,
         as `backward()` does, so that the script can unscale or clip before its own `step()`.
 
-        With `local_steps` it exchanges the weights' changes now, which makes the replicas
-        identical. That leaves no gradient, so with `step=False` it returns False.
+        With `local_steps` it syncs now, which makes the replicas identical. That leaves no
+        gradient, so with `step=False` it returns False. It also averages `derived`: any modules or
+        tensors that the script computes from the weights, such as a moving average.
         """
         session = self._session
         if step and session.has_scaler and session.reducer.has_deferred:
@@ -61,9 +59,9 @@ class GradientExchange:
                 "The gradient that flush() would apply is still scaled. Call flush(step=False) in"
                 " place of backward(), and if it returns True, scaler.step() and scaler.update()."
             )
-        flushed = self._front_end.flush(gradients := session.parameters.gradients())
+        flushed = self._front_end.flush(gradients := session.parameters.gradients(), derived)
         if step and flushed is Flushed.GRADIENT:
-            for optimizer in self._optimizers:
+            for optimizer in self._replica.optimizers:
                 optimizer.step()
             session.parameters.clear_gradients(gradients)
         return flushed is Flushed.GRADIENT or (step and flushed is Flushed.PARAMETERS)
@@ -85,9 +83,9 @@ class GradientExchange:
         self._front_end.load_feedback(directory)
 
 
-def front_end_of(exchange: GradientExchange) -> FrontEnd:
+def replica_of(exchange: GradientExchange) -> Replica:
     """For the frameworks' callbacks, which need more than a script does."""
-    return exchange._front_end  # noqa: SLF001  # it is private to this file
+    return exchange._replica  # noqa: SLF001  # it is private to this file
 
 
 def compress(
@@ -133,8 +131,7 @@ def compress(
     model = uncompiled(model)
     is_ddp = isinstance(model, DistributedDataParallel)
     optimizers = _check_optimizers(optimizer)
-    module = model.get_submodule("module") if is_ddp else model
-    parameters = _find_parameters(module, optimizers)
+    parameters = find_parameters(bare(model), optimizers)
     names = parameters.names()
     options = make_options(
         parameters,
@@ -147,43 +144,7 @@ def compress(
         timeout_s=chosen_timeout(timeout)
         or c10d.timeout_of(model.process_group if is_ddp else group),
     )
-    if options.local_steps > 1:
-        _check_local_steps(model, optimizers)
-
-    earlier = _front_ends[module]() if module in _front_ends else None
-    if earlier is not None and earlier.session.sync.lets_replicas_differ:
-        earlier.session.sync.check_successor(parameters, options)
-        earlier.flush(earlier.session.parameters.gradients())
-
-    front_end: FrontEnd
-    weights, timeout_s = parameters.all().values(), options.config.timeout_s
-    if isinstance(model, DistributedDataParallel):
-        transport = c10d.connect(check_wrapper(model, group), timeout_s, weights)
-        front_end = DdpFrontEnd(model, parameters, transport, options)
-    elif sharded.is_sharded(model):
-        transport = c10d.connect(sharded.check_shards(model, group), timeout_s, weights)
-        front_end = sharded.ShardedFrontEnd(model, parameters, transport, options)
-    elif dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
-        _refuse_replicate(model)
-        raise TypeError(
-            f"compress() got a {type(model).__name__}, whose gradients nothing reduces. Wrap it in"
-            " DistributedDataParallel first, or pass what accelerator.prepare() returned."
-        )
-    else:
-        remedy = (
-            "Start the script with torchrun, and pass a DistributedDataParallel or what"
-            " accelerator.prepare() returned. Without a GPU, use Accelerator(cpu=True)."
-        )
-        check_sees_all_ranks("compress()", 1, remedy)
-        (alone,) = make_local_transports(["here"])
-        front_end = OneProcessFrontEnd(Session(parameters, alone, options))
-    if earlier is not None:
-        front_end.session.take_over(earlier.session)
-        earlier.detach()
-        if (replaced := earlier.session.sync.compressing.transport) is not None:
-            replaced.close()
-    _front_ends[module] = weakref.ref(front_end)
-    return GradientExchange(front_end, optimizers)
+    return GradientExchange(Replica(model, optimizers, parameters, options, group))
 
 
 def should_stop() -> bool:
@@ -195,39 +156,6 @@ def should_stop() -> bool:
     if dist.is_available() and dist.is_initialized():
         return stopping.should_stop(lambda: c10d.shared_transport(None, timeout_s), timeout_s)
     return stopping.should_stop(lambda: make_local_transports(["here"])[0], timeout_s)
-
-
-def _check_local_steps(model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
-    inner = [inner for outer in optimizers for inner in optimizers_within(outer)]
-    if any(map(_shares_its_work, inner)):
-        raise ValueError(
-            "local_steps needs an optimizer that steps with no collective between the nodes, and"
-            " ZeRO and some Muons share their work among all ranks. Leave local_steps out, or use a"
-            " plain optimizer, such as torch.optim.Muon."
-        )
-    if isinstance(model, DistributedDataParallel):
-        trained = {name for name, weight in model.module.named_parameters() if weight.requires_grad}
-        if ignored := sorted(trained.intersection(model.parameters_to_ignore)):
-            raise ValueError(
-                f"local_steps would average {list_names(ignored)}, which DDP was told to ignore."
-                " Move them out of the wrapped module, or leave local_steps out."
-            )
-
-
-def _shares_its_work(optimizer: Optimizer) -> bool:
-    """The first Muons update each matrix on one rank, and gather the results in `step()`."""
-    kind = type(optimizer)
-    code = getattr(inspect.unwrap(kind.step), "__code__", None)
-    gathers = code is not None and any(name.startswith("all_gather") for name in code.co_names)
-    return gathers or kind.__name__ == "ZeroRedundancyOptimizer"
-
-
-def _refuse_replicate(model: nn.Module) -> None:
-    if any(map(is_replicated, model.modules())):
-        raise TypeError(
-            "replicate() makes its DDP only in the first forward pass, so compress() has nothing to"
-            " hook into. Use model = DistributedDataParallel(model) in its place."
-        )
 
 
 def _check_optimizers(optimizer: Any) -> list[Optimizer]:
@@ -247,24 +175,6 @@ def _check_optimizers(optimizer: Any) -> list[Optimizer]:
             " reduced twice. Pass the plain optimizer, and leave Horovod's wrapper out."
         )
     return optimizers
-
-
-def _find_parameters(module: nn.Module, optimizers: Sequence[Optimizer]) -> Parameters:
-    named = {name.replace("_orig_mod.", ""): weight for name, weight in module.named_parameters()}
-    # The innermost take the steps. A wrapper may skip one, as Accelerate's does.
-    wrappers = {}
-    for outer in optimizers:
-        innermost = [o for o in optimizers_within(outer) if len(optimizers_within(o)) == 1]
-        wrappers.update({inner: outer if len(innermost) == 1 else inner for inner in innermost})
-    updated = {id(parameter) for outer in optimizers for parameter in parameters_of(outer)}
-    if updated.isdisjoint(map(id, named.values())) and sharded.is_sharded(module):
-        raise ValueError("The optimizer was made before fully_shard(). Make it afterwards.")
-    if updated.isdisjoint(map(id, named.values())):
-        raise ValueError(
-            "The optimizer has none of this model's parameters. Pass the optimizer that updates"
-            " them. Under DDP, it cannot be one that holds only master copies."
-        )
-    return Parameters(list(wrappers), named, list(wrappers.values()))
 
 
 def _as_list(globs: str | Iterable[str] | None) -> list[str]:

@@ -1,13 +1,12 @@
 """Gives all replicas the first one's weights, as DDP's wrapper does and FSDP does not."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 
 from hvd_sparse.devices import device_of
-from hvd_sparse.sync.snapshots import checksum
+from hvd_sparse.sync.snapshots import checksum, plain_tensors
 from hvd_sparse.transport import handshake
 from hvd_sparse.transport.work import Waiter, shielded
 
@@ -20,7 +19,7 @@ def broadcast_weights(waiter: Waiter, weights: Mapping[str, Tensor]) -> None:
     The link may be slow, so only the tensors whose checksums differ are sent.
     """
     with shielded():
-        plain = dict(pair for name, weight in weights.items() for pair in _plain(name, weight))
+        plain = plain_tensors(weights)
         shapes = {name: f"{list(tensor.shape)} of {tensor.dtype}" for name, tensor in plain.items()}
         own = [checksum({name: tensor}) for name, tensor in plain.items()]
         everyones = handshake.agree(waiter, "the model's shards", shapes, own)
@@ -37,15 +36,3 @@ def broadcast_weights(waiter: Waiter, weights: Mapping[str, Tensor]) -> None:
             tensor.copy_(received.view(tensor.dtype).view(tensor.shape))
         for device in {plain[name].device for name in sums}:
             waiter.for_device(device_of(device), list(sums))  # FSDP reads on streams of its own
-
-
-def _plain(name: str, tensor: Any) -> Iterator[tuple[str, Tensor]]:
-    """The ordinary tensors inside a `DTensor`, a quantized weight or another subclass."""
-    if hasattr(tensor, "__tensor_flatten__"):
-        parts = tensor.__tensor_flatten__()[0]
-        inner = {part: getattr(tensor, part) for part in parts}
-        inner = {part: value for part, value in inner.items() if isinstance(value, Tensor)}
-        for part, value in inner.items():
-            yield from _plain(name if len(inner) == 1 else f"{name}.{part}", value)
-    elif tensor.numel():
-        yield name, tensor.data

@@ -1,16 +1,18 @@
 """What the frameworks that own their training loop have in common."""
 
 import contextlib
+import functools
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from torch import nn
 from torch.optim import Optimizer
 
 from hvd_sparse.checkpoint.saving import Folder, MidStepError
-from hvd_sparse.ddp.exchange import GradientExchange, compress, front_end_of
+from hvd_sparse.ddp.exchange import GradientExchange, compress, replica_of
 from hvd_sparse.reducer.metrics import Stats
+from hvd_sparse.sync.local.identical import tensors_in
 
 
 class FrameworkCompression:
@@ -40,17 +42,38 @@ class FrameworkCompression:
         self.exchange = compress(model, optimizers, **self._options)
         return self.exchange
 
+    def _follow(self, optimizers: Sequence[Optimizer]) -> None:
+        """A callback or the model may have made new ones."""
+        if self.exchange is not None:
+            replica_of(self.exchange).follow(optimizers)
+
+    def _sync_replicas(self, callbacks: Iterable[object]) -> None:
+        """With local steps, makes the weights identical, and the callbacks' averages of them."""
+        if self.exchange is None:
+            return
+        session = replica_of(self.exchange).front_end.session
+        if session.sync.lets_replicas_differ and not session.is_detached:
+            shapes = {weight.shape for weight in session.parameters.active().values()}
+            held = {
+                f"{type(callback).__name__}.{key}": value
+                for callback in callbacks
+                if callback is not self
+                for key, value in getattr(callback, "__dict__", {}).items()
+                if shapes <= {tensor.shape for tensor in tensors_in(value).values()}
+            }
+            self.exchange.flush(derived=dict(sorted(held.items())))
+
     def _stop(self) -> None:
         """Takes the hooks off the parameters, which the next wrapper may get too."""
         self._groups = []
         if self.exchange is not None:
-            front_end_of(self.exchange).detach()
+            replica_of(self.exchange).front_end.detach()
 
     def _byte_counts(self) -> dict[str, int]:
         """Unlike `stats()`, it reads no residual, so it may run at every step."""
         stats = Stats()
         if self.exchange is not None:
-            stats = front_end_of(self.exchange).session.reducer.meter.stats({})
+            stats = replica_of(self.exchange).front_end.session.reducer.meter.stats({})
         return {
             "hvd_sparse/bytes_sent": stats.bytes_sent,
             "hvd_sparse/bytes_saved": stats.dense_bytes - stats.bytes_sent,
@@ -72,6 +95,25 @@ class FrameworkCompression:
             yield
         finally:
             _set_rates(scheduled)
+
+
+def surround(
+    owner: object,
+    method: str,
+    before: Callable[[], None] = lambda: None,
+    after: Callable[[], None] = lambda: None,
+) -> None:
+    """Adds to one object's method. Unlike a callback, that comes before or after all callbacks."""
+    plain = getattr(owner, method)
+
+    @functools.wraps(plain)
+    def surrounded(*args: Any, **kwargs: Any) -> Any:
+        before()
+        result = plain(*args, **kwargs)
+        after()
+        return result
+
+    setattr(owner, method, surrounded)
 
 
 def save_unless_mid_step(exchange: GradientExchange, folder: Folder) -> bool:

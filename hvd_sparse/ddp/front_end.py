@@ -44,6 +44,7 @@ class FrontEnd:
 
     def __init__(self, session: Session) -> None:
         self.session = session
+        self.owner: object = None  # lives for as long as the model's hooks hold this object
         self._discards_in_a_row = 0
         # The optimizers, by index, that have neither used the latest result nor dropped it yet.
         self._undecided: set[int] = set()
@@ -83,16 +84,21 @@ class FrontEnd:
             if isinstance(probe, _ScalerProbe) and probe.session is session:
                 del vars(optimizer)[SUPPORTS_SCALING]
 
-    def flush(self, gradients: Gradients) -> Flushed:
+    @property
+    def awaits_step(self) -> bool:
+        """Whether a backward pass has ended, and none of the optimizers has stepped since."""
+        return len(self._undecided) == len(self.session.parameters.optimizers)
+
+    def flush(self, gradients: Gradients, derived: object = ()) -> Flushed:
         if self.session.reducer.has_deferred and not self.session.reducer.is_pending:
             self._review_last_result(drops_kept=True)  # the flush overwrites what was kept
-        if (flushed := self.session.flush(gradients)) is Flushed.GRADIENT:
+        if (flushed := self.session.flush(gradients, derived)) is Flushed.GRADIENT:
             self._await_decisions()
             self._note_late_results()
         return flushed
 
-    def load_feedback(self, directory: Folder) -> None:
-        self.session.load_feedback(directory)
+    def load_feedback(self, directory: Folder, scaler: object = None) -> None:
+        self.session.load_feedback(directory, scaler)
         self._undecided = set()
 
     # For the subclasses, in the order of a backward pass.

@@ -96,6 +96,7 @@ class DdpFrontEnd(FrontEnd):
         self._computed: dict[str, object] = {}  # since the last reduction
         self._promised: list[tuple[torch.futures.Future[Tensor], Tensor | str]] = []
         self._is_present = True
+        self._is_end_queued = False
         # Gradients may be launched ahead of DDP's bucket, but not where ranks use different
         # parameters: they would launch at different points of the pass, which NCCL does not allow.
         self._runs_ahead = not (model.find_unused_parameters and transport.has_nccl)
@@ -132,6 +133,9 @@ class DdpFrontEnd(FrontEnd):
             meter = self.session.reducer.meter
             meter.charge(*(("backward", name) if self._computed else ("forward",)))
             self._computed[name] = None
+            if self._wrapped.skips_hook and not self._is_end_queued:
+                self._is_end_queued = True
+                after_backward(lambda: after_backward(self._end_pass_without_hook))
             # Once DDP has called, this pass is known to reduce. A static graph may add to a
             # gradient twice, and a later hook of the script's may change it.
             if self._promised and self._runs_ahead and not self._model.static_graph:
@@ -142,6 +146,21 @@ class DdpFrontEnd(FrontEnd):
                     self.session.grad_ready(name)
             self.session.reducer.poll()
             meter.charge("overhead")
+
+    def _end_pass_without_hook(self) -> None:
+        """A node of one rank has nothing to reduce, but its session must hear of the pass."""
+        with self.session.lock:
+            self._is_end_queued = False
+            if self._computed:  # or else the script has turned DDP's hook on again
+                self._computed = {}
+                self.session.reducer.meter.charge("backward")
+                self.session.backward_begins(self.session.parameters.gradients())
+                self._reduce()
+                self._results_written()
+
+    def _use_result(self, index: int) -> None:
+        self._is_end_queued = False  # as a pass that raised has left it
+        super()._use_result(index)
 
     def _begin_backward(self) -> None:
         self._promised = []
@@ -195,10 +214,6 @@ class DdpFrontEnd(FrontEnd):
         for name in self._withhold(unused, results):
             weight, result = views.templates[name], views.values[name]
             weight.grad = result.clone() if weight.grad is None else weight.grad.copy_(result)
-
-    def _use_result(self, index: int) -> None:
-        super()._use_result(index)
-        self._is_uncounted |= self._wrapped.skips_hook
 
 
 def _register(model: DistributedDataParallel, front_end: DdpFrontEnd) -> None:

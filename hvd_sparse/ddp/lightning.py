@@ -2,14 +2,15 @@
 
 import importlib
 import importlib.util
+import weakref
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from hvd_sparse.ddp.exchange import front_end_of
-from hvd_sparse.ddp.framework import FrameworkCompression
+from hvd_sparse.ddp.exchange import replica_of
+from hvd_sparse.ddp.framework import FrameworkCompression, surround
 from hvd_sparse.ddp.hook import DdpFrontEnd
 from hvd_sparse.ddp.lightning_files import FeedbackFolders, Loader, find_feedback
 from hvd_sparse.ddp.lightning_requeue import DeferredRequeue
@@ -65,26 +66,45 @@ class CompressionCallback(FrameworkCompression, Callback):
             timeout=timeout,
         )
         self._checkpoints_feedback = checkpoint_feedback
+        self._trainers: list[weakref.ref[Any]] = []  # whose methods have been surrounded
+        self._is_training = False
         self._load: Loader | None = None
         self._requeue: DeferredRequeue | None = None
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         FeedbackFolders.of(trainer.strategy)
+        if not any(trainer is known() for known in self._trainers):
+            self._trainers.append(weakref.ref(trainer))
+
+            def sync() -> None:
+                if self._is_training:
+                    self._sync_replicas(trainer.callbacks)
+
+            surround(trainer, "save_checkpoint", before=sync)
+            surround(trainer.fit_loop.epoch_loop.val_loop, "run", before=sync)
+            surround(trainer.fit_loop, "on_run_end", before=sync, after=lambda: self._end(trainer))
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         _check_trainer(trainer)
         exchange = self._start(trainer.strategy.model, trainer.optimizers)
-        front_end = front_end_of(exchange)
-        if isinstance(front_end, DdpFrontEnd):
-            # toggle_optimizer() keeps this record.
-            front_end.awaits_its_turn = lambda p: pl_module._param_requires_grad_state.get(p)
+        self._is_training = True
+        self._tell_turns(pl_module)
+        front_end = replica_of(exchange).front_end
         load, self._load = self._load, None
         if load is not None:
-            load(exchange)
+            scaler = getattr(trainer.precision_plugin, "scaler", None)
+            load(lambda folder: front_end.load_feedback(folder, scaler))
         if self._checkpoints_feedback:
             FeedbackFolders.of(trainer.strategy).exchange = exchange
+        if self._checkpoints_feedback or front_end.session.sync.lets_replicas_differ:
             timeout_s = front_end.session.reducer.config.timeout_s
             self._requeue = DeferredRequeue.if_needed(trainer.strategy, timeout_s)
+
+    def on_train_batch_start(
+        self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int
+    ) -> None:
+        self._follow(trainer.optimizers)
+        self._tell_turns(pl_module)
 
     def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
         self._note_rates(optimizer)
@@ -112,14 +132,27 @@ class CompressionCallback(FrameworkCompression, Callback):
         requeue, self._requeue = self._requeue, None
         if requeue is not None:
             requeue.after_training()
-        self._stop()
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         """The peers may be anywhere, so a checkpoint must not wait for their feedback."""
         FeedbackFolders.of(trainer.strategy).exchange = self._requeue = None
+        self._is_training = False
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         self._load = find_feedback(trainer, checkpoint) if trainer.state.fn == "fit" else None
+
+    def _end(self, trainer: Any) -> None:
+        """It follows all callbacks, since one may have copied an average into the model."""
+        if self._is_training:
+            self._is_training = False
+            self._sync_replicas(trainer.callbacks)
+            self._stop()
+
+    def _tell_turns(self, module: Any) -> None:
+        """`toggle_optimizer()` keeps a record of the parameters that it has frozen."""
+        front_end = self.exchange and replica_of(self.exchange).front_end
+        if isinstance(front_end, DdpFrontEnd):
+            front_end.awaits_its_turn = lambda p: module._param_requires_grad_state.get(p)
 
     def _flush(self, trainer: Any) -> None:
         if not self._take_delayed_gradient():

@@ -29,7 +29,7 @@ FEEDBACK_FOLDER = "hvd_sparse_feedback"
 FOLDER_KEY = "hvd_sparse_feedback_folder"  # in a checkpoint: a path within FEEDBACK_FOLDER
 RANKS_KEY = "hvd_sparse_feedback_ranks"
 FEEDBACK_KEY = "hvd_sparse_feedback"  # in an older checkpoint: each rank's files, as bytes
-Loader = Callable[[GradientExchange], None]
+Loader = Callable[[Callable[[str], None]], None]  # takes what loads feedback from a local folder
 
 
 class FeedbackFolders:
@@ -122,7 +122,7 @@ def _write(exchange: GradientExchange, folder: str, strategy: Any) -> bool:
     system, remote = url_to_fs(folder)
     with tempfile.TemporaryDirectory() as staged:
         is_saved = save_unless_mid_step(exchange, staged)
-        for path in Path(staged).rglob("*.safetensors"):
+        for path in filter(Path.is_file, Path(staged).rglob("*")):
             target = f"{remote}/{path.relative_to(staged)}"
             system.makedirs(posixpath.dirname(target), exist_ok=True)
             system.put_file(str(path), target)
@@ -131,7 +131,7 @@ def _write(exchange: GradientExchange, folder: str, strategy: Any) -> bool:
 
 
 def _load_folder(
-    strategy: Any, folder: str, ranks: Sequence[int], exchange: GradientExchange
+    strategy: Any, folder: str, ranks: Sequence[int], load: Callable[[str], None]
 ) -> None:
     system, path = url_to_fs(folder)
     if not strategy.broadcast(strategy.is_global_zero and system.exists(path)):
@@ -141,23 +141,23 @@ def _load_folder(
             stacklevel=1,
         )
     elif _is_local(folder):
-        exchange.load_feedback(path)
+        load(path)
     else:
-        wanted = {INDEX_FILE, *(f"rank-{rank:05}.safetensors" for rank in ranks)}
+        wanted = (INDEX_FILE, *(f"rank-{rank:05}." for rank in ranks))
         with tempfile.TemporaryDirectory() as staged:
             for remote in system.find(path):
-                if posixpath.basename(remote) in wanted:
+                if posixpath.basename(remote).startswith(wanted):
                     relative = posixpath.relpath(remote, path)
                     system.get_file(remote, str(_make_place(staged, relative)))
-            exchange.load_feedback(staged)
+            load(staged)
 
 
-def _load_bytes(saved: Sequence[dict[str, Tensor]], exchange: GradientExchange) -> None:
+def _load_bytes(saved: Sequence[dict[str, Tensor]], load: Callable[[str], None]) -> None:
     with tempfile.TemporaryDirectory() as staged:
         for files in saved:
             for relative, contents in files.items():
                 contents.cpu().numpy().tofile(_make_place(staged, relative))
-        exchange.load_feedback(staged)
+        load(staged)
 
 
 def _make_place(folder: str, relative: str) -> Path:

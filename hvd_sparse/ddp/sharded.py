@@ -32,6 +32,7 @@ from hvd_sparse.torch_private import (
     is_in_backward,
     local_part,
     may_have_backward,
+    shard_offsets,
     tree_leaves,
 )
 from hvd_sparse.transport import c10d
@@ -113,8 +114,11 @@ class _Shards(Parameters):
 class _ShardedModel(Model):
     """A model that `fully_shard` has sharded, as a session sees it."""
 
+    is_sharded = True
+
     def __init__(self, model: nn.Module, parameters: Parameters, waiter: Waiter) -> None:
         self._shard_index = _agree_on_shard(model, waiter)
+        self.module = model
         self._weights = parameters.all()
         self._waiter = waiter  # of the ranks that hold the same shard
         self._buffers = model.named_buffers
@@ -125,17 +129,32 @@ class _ShardedModel(Model):
         return {name: held for name, held in self._buffers() if not held.is_meta}
 
     def shard(self) -> Shard:
-        # With tensor parallelism, only the weights that it splits know the whole mesh.
-        weights = self._weights.values()
-        meshes: list[Any] = [w.device_mesh for w in weights if hasattr(w, "device_mesh")]
-        mesh, timeout_s = max(meshes, key=lambda mesh: mesh.size()), self._waiter.timeout_s
-        groups = [group for group in mesh.get_all_groups() if group.size() > 1]
-        transports = [c10d.shared_transport(group, timeout_s) for group in groups]
-        axes = [dataclasses.replace(self._waiter, transport=transport) for transport in transports]
+        mesh = self._whole_mesh()
         number = mesh.mesh.flatten().tolist().index(dist.get_rank())
-        return Shard(axes, list(mesh.shape), number, self._shard_index)
+        places = {
+            name: [[0] * w.dim() if local_part(w) is w else shard_offsets(w), list(w.shape)]
+            for name, w in self._weights.items()
+        }
+        return Shard(self._axes(), list(mesh.shape), number, self._shard_index, places)
 
-    def parameters_were_replaced(self, *, are_alike: bool) -> None:
+    def largest_in_node(self, value: float) -> float:
+        for axis in self._axes():
+            value = max(gather_json(axis, "hvd_sparse.largest", value, "the gradient's norm"))
+        return value
+
+    def _whole_mesh(self) -> Any:
+        """With tensor parallelism, only the weights that it splits know it."""
+        meshes: list[Any] = [
+            w.device_mesh for w in self._weights.values() if hasattr(w, "device_mesh")
+        ]
+        return max(meshes, key=lambda mesh: mesh.size())
+
+    def _axes(self) -> list[Waiter]:
+        groups = [group for group in self._whole_mesh().get_all_groups() if group.size() > 1]
+        transports = [c10d.shared_transport(group, self._waiter.timeout_s) for group in groups]
+        return [dataclasses.replace(self._waiter, transport=transport) for transport in transports]
+
+    def parameters_were_replaced(self) -> None:
         self.has_first_weights = True
         self._reshard()
 
@@ -204,10 +223,10 @@ class ShardedFrontEnd(FrontEnd):
         while self._interceptions:
             self._interceptions.pop().remove()
 
-    def flush(self, gradients: Gradients) -> Flushed:
+    def flush(self, gradients: Gradients, derived: object = ()) -> Flushed:
         if self.session.sync.lets_replicas_differ and not self._model.has_first_weights:
             return Flushed.NOTHING  # a sync would average weights that are yet to be broadcast
-        return super().flush(gradients)
+        return super().flush(gradients, derived)
 
     def _around_pre_forward(self, _: Unit, pre_forward: Call) -> Any:
         if not is_in_backward() and (

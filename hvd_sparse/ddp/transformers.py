@@ -7,7 +7,8 @@ from typing import Any
 
 import torch.distributed as dist
 
-from hvd_sparse.ddp.framework import FrameworkCompression, save_unless_mid_step
+from hvd_sparse.ddp.exchange import replica_of
+from hvd_sparse.ddp.framework import FrameworkCompression, save_unless_mid_step, surround
 from hvd_sparse.environment import Default
 from hvd_sparse.training.launch_check import check_sees_all_ranks
 
@@ -37,6 +38,14 @@ class TrainerCompression(FrameworkCompression, TrainerCallback):
             self._save, trainer._save_optimizer_and_scheduler
         )
 
+        def sync() -> None:
+            self._sync_replicas(trainer.callback_handler.callbacks)
+
+        for method in ("evaluate", "predict", "_save_checkpoint", "_load_best_model"):
+            surround(trainer, method, before=lambda: sync() if trainer.is_in_train else None)
+        # Another callback may copy an average into the model.
+        surround(trainer.callback_handler, "on_train_end", before=sync, after=sync)
+
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         exchange = self._start(self._trainer.model_wrapped, [self._trainer.optimizer])
         checkpoint, self._resumed_from = self._resumed_from, None
@@ -46,7 +55,11 @@ class TrainerCompression(FrameworkCompression, TrainerCallback):
             if args.world_size > 1:  # rank 0 decides, or a node that lacks it would go on alone
                 dist.broadcast_object_list(is_saved)
             if is_saved[0]:
-                exchange.load_feedback(folder)
+                scaler = self._trainer.accelerator.scaler
+                replica_of(exchange).front_end.load_feedback(folder, scaler)
+
+    def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._follow([self._trainer.optimizer])
 
     def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._note_rates(self._trainer.optimizer)

@@ -9,7 +9,7 @@ from hvd_sparse.transport.links import HIGH_LATENCY_ROUND_TRIP_S
 
 # Well under what a healthy 1 Gbit/s link delivers, on which `safe` is enough.
 _NARROW_BYTES_PER_S = 500e6 / 8
-_FOR_ROUND_TRIPS = "staleness=1, or larger batches or gradient accumulation"
+_FOR_ROUND_TRIPS = "local_steps=4 or staleness=1, or larger batches or gradient accumulation"
 _FOR_BYTES = 'a stronger preset, "balanced" and then "extreme", and compare the loss'
 
 

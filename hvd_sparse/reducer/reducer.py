@@ -16,7 +16,7 @@ import dataclasses
 import enum
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping
-from typing import NamedTuple, TypedDict
+from typing import Any, NamedTuple, TypedDict
 
 from torch import Tensor
 
@@ -89,7 +89,8 @@ class Reducer:
         self._tensors = Tensors({}, {})
         self._step: Step | None = None  # once the other ranks have been told of it
         self._result = StepResult()
-        self._skips_overflow = False  # this rank's caller
+        self._report = Report(True, False, 0, False, False)  # as far as the caller decides it
+        self._step_in_errors: int | None = None
         self._all_skip_overflow = False  # as the latest status said
 
     # A step.
@@ -100,15 +101,20 @@ class Reducer:
         *,
         learning_rates: Mapping[str, float] | None = None,
         skips_overflow: bool = False,
+        checksum: int = 0,
+        may_leave: bool = False,
+        step_in_errors: int | None = None,
     ) -> None:
         """Begins a step. Only a method with `rescale=lr` needs the `learning_rates`.
 
         `skips_overflow` promises that a result with inf or NaN will not be used, which saves an
-        uncompressed allreduce.
+        uncompressed allreduce. `checksum` and `may_leave` are for the other ranks' callers, who
+        learn of them from `wait_for_status`.
         """
         self._phase = _Phase.PENDING
         self._tensors = tensors
-        self._skips_overflow = skips_overflow
+        self._report = Report(True, False, checksum, skips_overflow, may_leave)
+        self._step_in_errors = step_in_errors
         self._planner.inputs.learning_rates = learning_rates or {}
 
     def announce(self) -> None:
@@ -131,6 +137,16 @@ class Reducer:
                 with self._resumably():
                     step.wait_for_status()
                 step.launch_complete_buckets()
+
+    def wait_for_status(self) -> Status:
+        """Returns what the ranks have said as they began this step. It launches nothing."""
+        with self._resumably():
+            return (self._step or self._open(self._tensors)).wait_for_status()
+
+    def withdraw(self) -> None:
+        """Ends a step in which no tensor was marked ready. Every rank must call it; it waits."""
+        self.wait_for_status()
+        self._step, self._phase, self._tensors = None, _Phase.IDLE, Tensors({}, {})
 
     def poll(self) -> None:
         """Advances the launched buckets, or just one on a GPU, where hooks come very often."""
@@ -321,7 +337,9 @@ class Reducer:
     def waiter(self) -> Waiter:
         """Returns what waits for the caller's own collectives, with this reducer's timeout."""
         assert self._transport is not None
-        return Waiter(self._transport, self.config.timeout_s, self.position.step)
+        return Waiter(
+            self._transport, self.config.timeout_s, self.position.step, self._step_in_errors
+        )
 
     def stats(self) -> Stats:
         return self._meter.stats(self._feedback.residuals.pieces())
@@ -457,14 +475,7 @@ class Reducer:
 
     # The parts of `finish`.
 
-    def _open(
-        self,
-        tensors: Tensors,
-        *,
-        is_present: bool = True,
-        checksum: int = 0,
-        may_leave: bool = False,
-    ) -> Step:
+    def _open(self, tensors: Tensors, **report: Any) -> Step:
         """Makes a step, which starts its status allreduce."""
         planner = self._planner
         if self._feedback.deferred.is_in_flight:
@@ -476,7 +487,7 @@ class Reducer:
             planner.plan,
             planner.config,
             self._meter,
-            Report(is_present, not planner.is_current, checksum, self._skips_overflow, may_leave),
+            self._report._replace(wants_agreement=not planner.is_current, **report),
             early_groups=planner.uncompressed_groups(tensors.templates),
             prepare=self._prepare_launch(),
         )

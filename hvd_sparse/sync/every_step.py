@@ -37,6 +37,7 @@ class EveryStep:
 
     overlaps = True  # gradients are launched during the backward pass
     lets_replicas_differ = False  # between two syncs
+    is_retry = False  # the last step() has updated the weights, and then stalled
 
     def __init__(self, parameters: Parameters, options: Options, reducer: Reducer) -> None:
         self.parameters = parameters
@@ -61,7 +62,10 @@ class EveryStep:
         self._unused = set()
         self._follow_plan(is_due=result.is_compressed)
 
-    def before_step(self) -> None:
+    def gradients_are_reduced(self, *, may_skip_step: bool) -> None:
+        """`.grad` holds them. Unless this is within `step()`, the script may yet skip that."""
+
+    def before_step(self, optimizer_index: int) -> None:
         """An optimizer is about to update its parameters."""
 
     def after_step(self, optimizer_index: int, *, was_applied: bool) -> None:
@@ -76,12 +80,12 @@ class EveryStep:
             self.reducer.add_residuals(results)
         return set()
 
-    def discard(self, names: Collection[str] | None, *, restores: bool) -> None:
+    def discard(self, names: Collection[str] | None, *, restores: bool, skips_step: bool) -> None:
         """The script has dropped the latest result, of these parameters or of all."""
         self.reducer.rollback(names, restores=restores)
 
-    def flush(self, gradients: Gradients) -> Flushed:
-        """Puts a deferred result into `.grad`."""
+    def flush(self, gradients: Gradients, derived: Mapping[str, Tensor]) -> Flushed:
+        """Puts a deferred result into `.grad`. What is `derived` from the weights needs nothing."""
         reducer = self.reducer
         if not reducer.has_deferred:
             return Flushed.NOTHING
@@ -91,7 +95,7 @@ class EveryStep:
                 " backward()."
             )
         if reducer.has_result:
-            self.discard(None, restores=True)
+            self.discard(None, restores=True, skips_step=False)
         if reducer.flush(gradients) is None:
             return Flushed.NOTHING
         # The methods are not read from the plan, which a job that has just resumed lacks.
@@ -127,6 +131,12 @@ class EveryStep:
     def to_save(self) -> tuple[Reducer, Extras]:
         """Returns the reducer that a checkpoint holds, and what it holds besides. It may wait."""
         return self.reducer, Extras(self._settings())
+
+    def was_saved(self) -> None:
+        """All ranks have written what `to_save` gave them."""
+
+    def check_saved(self, own: Mapping[str, Any]) -> None:
+        """Raises if `resume` could not use this rank's own part of a checkpoint."""
 
     def resume(self, saved: Saved) -> None:
         """Goes on from a checkpoint. Every rank must call it."""

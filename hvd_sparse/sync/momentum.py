@@ -7,6 +7,7 @@ the same to an optimizer with no cap.
 import contextlib
 import warnings
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -75,7 +76,8 @@ class Momentum:
         self._optimizer = optimizer
         self.owned = owned
         self._family = family_of(optimizer)
-        self.outer_gain = 1.0  # of local steps, by which SGD's rate is divided
+        # With local steps, what SGD's learning rate is divided by, by the parameter's id.
+        self.outer_gains: Mapping[int, float] = {}
         self.is_lowered = False
         self.sets_own_rate = False
         self._recipes: dict[int, Recipe] = {}  # that have a cap, by the parameter's id
@@ -150,8 +152,18 @@ class Momentum:
                 enter(self._remembering(group, (1 - kept) / (1 - cap)))
             if cap is not None:
                 enter(capped(optimizer, group, cap))
-            if self._family == "sgd" and self.outer_gain != 1:
-                enter(_at_rate(group, group["lr"] / self.outer_gain))
+            if self._family == "sgd" and self.outer_gains:
+                self._divide_rate(group)
+
+    def _divide_rate(self, group: Group) -> None:
+        ids_by_gain = defaultdict(set)
+        for parameter in group["params"]:
+            ids_by_gain[self.outer_gains.get(id(parameter), 1.0)].add(id(parameter))
+        enter, rate = self.undo.enter_context, group["lr"]
+        while ids_by_gain:
+            gain, ids = ids_by_gain.popitem()
+            part = enter(_split_off(self._optimizer, group, ids)) if ids_by_gain else group
+            enter(_at_rate(part, rate / gain))
 
     def restore(self) -> None:
         if not self.is_lowered:

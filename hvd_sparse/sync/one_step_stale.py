@@ -68,7 +68,7 @@ class OneStepStale(EveryStep):
         self._unused = set(unused) - waiting
         return due - idle
 
-    def discard(self, names: Collection[str] | None, *, restores: bool) -> None:
+    def discard(self, names: Collection[str] | None, *, restores: bool, skips_step: bool) -> None:
         """Keeps the late gradient for its optimizer's turn, unless the script has refused it.
 
         A script that drops a result as a spike would drop it again in every step. One that drops a
@@ -80,7 +80,7 @@ class OneStepStale(EveryStep):
                 count, *earlier = self._discards[index]
                 self._discards[index] = discards = _Discards(count + 1, *earlier)
                 restores &= not discards.is_refusal(was_anothers_turn=was_anothers_turn)
-        super().discard(names, restores=restores)
+        super().discard(names, restores=restores, skips_step=skips_step)
         self._unused = set() if names is None else self._unused.difference(names)
 
     def _settings(self) -> dict[str, Any]:

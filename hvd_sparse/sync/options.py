@@ -39,6 +39,27 @@ class Options:
     def with_rules(self, rules: Rules) -> "Options":
         return dataclasses.replace(self, config=dataclasses.replace(self.config, rules=rules))
 
+    def for_optimizers(self, parameters: Parameters) -> "Options":
+        """Returns the options with these optimizers' recipes, or raises if they cannot work."""
+        optimizers = parameters.optimizers
+        if any(isinstance(optimizer, LBFGS) for optimizer in optimizers):
+            if self.staleness:
+                raise ValueError(
+                    "LBFGS needs the gradient of the point that it tries. Use staleness=0."
+                )
+            if self.local_steps > 1:
+                raise ValueError("An exchange would void LBFGS's history. Leave local_steps out.")
+        families = {family_of(optimizer) for optimizer in optimizers}
+        family = families.pop() if len(families) == 1 else None
+        is_auto = self.momentum == "auto"
+        looks_ahead = self.staleness and is_auto and any(map(has_momentum, optimizers))
+        config = dataclasses.replace(
+            self.config,
+            recipe_for=functools.partial(recipes.recipe_for, family=family),
+            least_warmup_steps=recipes.STALE_WARMUP_STEPS if looks_ahead else 0,
+        )
+        return dataclasses.replace(self, config=config)
+
     def recipe_for(self, spec: Spec) -> recipes.Recipe:
         """Returns how the optimizer should treat a parameter that has this method."""
         if self.momentum == "keep":
@@ -84,27 +105,14 @@ def make_options(
     """Checks a script's keywords against its optimizers. `settings` are fields of `Config`."""
     _check_values(momentum, staleness, local_steps)
     staleness, local_steps = int(staleness), int(local_steps)
-    optimizers = parameters.optimizers
-    if any(isinstance(optimizer, LBFGS) for optimizer in optimizers):
-        if staleness:
-            raise ValueError(
-                "LBFGS needs the gradient of the point that it tries. Use staleness=0."
-            )
-        if local_steps > 1:
-            raise ValueError("An exchange would void LBFGS's history. Leave local_steps out.")
-    families = {family_of(optimizer) for optimizer in optimizers}
-    family = families.pop() if len(families) == 1 else None
-    looks_ahead = staleness and momentum == "auto" and any(map(has_momentum, optimizers))
     config = Config(
         rules,
-        recipe_for=functools.partial(recipes.recipe_for, family=family),
         applies_recipes=momentum == "auto",
-        least_warmup_steps=recipes.STALE_WARMUP_STEPS if looks_ahead else 0,
         defers_results=bool(staleness),
         labels={"momentum": momentum, "staleness": staleness, "local_steps": local_steps},
         **settings,
     )
-    return Options(config, momentum, staleness, local_steps)
+    return Options(config, momentum, staleness, local_steps).for_optimizers(parameters)
 
 
 def _check_values(momentum: object, staleness: Any, local_steps: Any) -> None:

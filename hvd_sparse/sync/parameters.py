@@ -62,6 +62,10 @@ class Parameters:
         """Those whose gradients are reduced."""
         return {name: weight for name, weight in self.all().items() if weight.requires_grad}
 
+    def outside_optimizers(self) -> dict[str, Tensor]:
+        """Frozen ones that the script has named, and that `all` leaves out."""
+        return {}
+
     def gradients(self) -> Gradients:
         return Gradients(self.active())
 
@@ -129,6 +133,7 @@ class OptimizerParameters(Parameters):
         self._once_trainable: set[str] = set()
         if named_parameters is not None:
             self._take_names(list(named_parameters))
+        self._frozen = {name: p for name, p in self._names.values() if not p.requires_grad}
 
     def all(self) -> dict[str, Tensor]:
         found = {}
@@ -152,6 +157,9 @@ class OptimizerParameters(Parameters):
                 continue
             found[name] = parameter
         return found
+
+    def outside_optimizers(self) -> dict[str, Tensor]:
+        return {name: weight for name, weight in self._frozen.items() if not weight.requires_grad}
 
     def _name_by_place(self, parameter: Tensor, name: str) -> None:
         while name in self._places:  # the place was once another's

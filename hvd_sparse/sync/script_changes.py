@@ -101,7 +101,7 @@ class GradientEdits:
             ratios = edits.div_(watched.usual).nan_to_num_(1.0)
             watched.usual *= ratios.clamp(1 / DRIFT, DRIFT).masked_fill_(ratios == 0, 1.0)
             are_usual = ratios >= UNUSUAL
-            if device_of(watched.device).is_async or not are_usual.all():  # a GPU is not asked
+            if device_of(watched.device).is_async or not all(are_usual.tolist()):
                 found.append((ratios.masked_fill_(are_usual, 1.0), watched.names))
         return found
 
@@ -362,7 +362,9 @@ class LossScale:
             return None
         self.held = _scale_of(scaler)
         factor = self.held / before
-        return None if device_of(factor.device).is_host and factor == 1 else factor
+        return (
+            None if device_of(factor.device).is_host and factor.view(1).tolist() == [1] else factor
+        )
 
 
 def _scale_of(scaler: GradScaler | None) -> Tensor:

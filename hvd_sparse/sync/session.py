@@ -26,7 +26,8 @@ from hvd_sparse.reducer.rules import Rules, read_rules
 from hvd_sparse.reducer.tensors import Tensors
 from hvd_sparse.sync import resuming
 from hvd_sparse.sync.every_step import EveryStep, Flushed
-from hvd_sparse.sync.local_steps import LocalSteps
+from hvd_sparse.sync.local.identical import tensors_in
+from hvd_sparse.sync.local.strategy import LocalSteps
 from hvd_sparse.sync.model import Model
 from hvd_sparse.sync.one_step_stale import OneStepStale
 from hvd_sparse.sync.options import Options
@@ -42,7 +43,8 @@ from hvd_sparse.torch_private import local_part
 from hvd_sparse.transport.base import Transport
 from hvd_sparse.transport.work import shielded
 
-LOSS_SCALE, USUAL_EDITS = "loss_scale", "usual_edits"  # their keys in saved feedback
+# Their keys in saved feedback.
+LOSS_SCALE, USUAL_EDITS, SCALER = "loss_scale", "usual_edits", "scaler"
 
 
 class Progress(NamedTuple):
@@ -131,8 +133,9 @@ class Session:
         """No rank used these, so they should get no gradient. See `EveryStep.withhold`."""
         return self.sync.withhold(unused, results, idle)
 
-    def results_written(self, *, is_exposed: bool = True) -> None:
+    def results_written(self, *, is_exposed: bool = True, is_in_step: bool = False) -> None:
         """Every `.grad` holds its result. Unless it is exposed, the script cannot change it."""
+        self.sync.gradients_are_reduced(may_skip_step=not is_in_step)
         self.order_hooks()
         lossy = self.sync.lossy_specs if self.reducer.result.is_lossy else {}
         gradients = self.parameters.gradients() if lossy else Gradients({})
@@ -144,7 +147,9 @@ class Session:
                 held = {n: templates[n] for n in names if n in lossy and n in templates}
                 edits.note_result(held, gradients.get if is_exposed or not hook.is_alone else None)
 
-    def discard(self, names: Collection[str] | None = None, *, is_gone: bool = True) -> bool:
+    def discard(
+        self, names: Collection[str] | None = None, *, is_gone: bool = True, skips_step: bool = True
+    ) -> bool:
         """No step has used the latest result, of these parameters or of all.
 
         The residuals from before it are restored, unless that could count them twice: if the
@@ -156,7 +161,7 @@ class Session:
         with torch.no_grad():
             have_moved = any(before[n].differs_from(now[n]) for n in before.keys() & now.keys())
             before.update(take_snapshots(now, probes=True))
-        self.sync.discard(names, restores=is_gone and not have_moved)
+        self.sync.discard(names, restores=is_gone and not have_moved, skips_step=skips_step)
         return have_moved
 
     # The optimizer's step.
@@ -169,10 +174,13 @@ class Session:
             self.reducer.commit(except_for=undecided)
             weights = self._weights_at_discard
             self._weights_at_discard = {n: weights[n] for n in weights.keys() & undecided}
-            self._hide_empty_gradients()
+            # A retry only goes on waiting. Its gradients have been applied.
+            self._hide_gradients(
+                self.parameters.all() if self.sync.is_retry else self.reducer.result.empty
+            )
             if self._step_hooks[optimizer_index].handle is None:
                 self.gradients_are_final(optimizer_index)
-        self.sync.before_step()
+        self.sync.before_step(optimizer_index)
 
     def gradients_are_final(self, optimizer_index: int) -> None:
         """A hook reports this, after the script's own. After a closure, the front end must."""
@@ -213,7 +221,7 @@ class Session:
     def scaler_steps(self, optimizer_index: int = 0) -> None:
         """Within `GradScaler.step`. If replicas differ, one may skip a step that others take."""
         if self.sync.lets_replicas_differ and is_scaler_skipping():
-            self.sync.before_step()
+            self.sync.before_step(optimizer_index)
             self.sync.after_step(optimizer_index, was_applied=False)
 
     def order_hooks(self) -> None:
@@ -227,13 +235,14 @@ class Session:
     def has_scaler(self) -> bool:
         return self.loss_scale.scaler is not None
 
-    def flush(self, gradients: Gradients) -> Flushed:
+    def flush(self, gradients: Gradients, derived: Any = ()) -> Flushed:
         """Finishes what the strategy has put off. Every rank must call it."""
         if self.reducer.has_deferred and not self.reducer.is_pending:
             self._notice_going_back(before_flush=True)
             self._rescale(self.loss_scale.catch_up())
         self._check_loaded_feedback()
-        if (flushed := self.sync.flush(gradients)) is Flushed.GRADIENT:
+        others = {f"derived{name}": held for name, held in tensors_in(derived).items()}
+        if (flushed := self.sync.flush(gradients, others)) is Flushed.GRADIENT:
             self.results_written()
         return flushed
 
@@ -328,17 +337,24 @@ class Session:
                     optimizer_steps=resuming.count_steps_by_name(self.parameters),
                     gradients=resuming.held_gradients(self.parameters),
                 )
+            elif (scaler := self.loss_scale.scaler) is not None and (own := extras.own) is not None:
+                extras = extras._replace(own=lambda: own() | {SCALER: scaler.state_dict()})
             saving.save(reducer, self.parameters.shapes(), directory, extras, self._model.shard())
+        self.sync.was_saved()
 
-    def load_feedback(self, directory: saving.Folder) -> None:
-        """Every rank must call it."""
+    def load_feedback(self, directory: saving.Folder, scaler: Any = None) -> None:
+        """Every rank must call it. With local steps, `scaler` gets this node's own loss scale."""
         with shielded():
             shapes, shard = self.parameters.shapes(), self._model.shard()
-            saved = saving.load(self.sync.compressing, shapes, directory, shard)
+            saved = saving.load(
+                self.sync.compressing, shapes, directory, shard, self.sync.check_saved
+            )
         settings = saved.state["position"].settings
         script = {key: settings.pop(key) for key in (LOSS_SCALE, USUAL_EDITS) if key in settings}
         self.sync.announcer.has_feedback = True
         self.sync.resume(saved)
+        if scaler is not None and saved.own is not None and SCALER in saved.own:
+            scaler.load_state_dict(saved.own[SCALER])
         self._load_script_state(script)
         self._counts.saved = saved.optimizer_steps
         self.order_hooks()
@@ -365,14 +381,13 @@ class Session:
             self.reducer.start_afresh()
             self.sync.announcer.has_feedback = False
 
-    def _hide_empty_gradients(self) -> None:
-        """Hides zeros that stand for no result, for which the optimizer would decay the weights."""
-        if empty := self.reducer.result.empty:
-            parameters = self.parameters.all()
-            for name in parameters.keys() & empty:
-                if (gradient := parameters[name].grad) is not None:
-                    self._hidden.append((parameters[name], gradient))
-                    parameters[name].grad = None
+    def _hide_gradients(self, names: Collection[str]) -> None:
+        """Even for zeros that stand for no result, the optimizer would decay the weights."""
+        parameters = self.parameters.all() if names else {}
+        for name in parameters.keys() & names:
+            if (gradient := parameters[name].grad) is not None:
+                self._hidden.append((parameters[name], gradient))
+                parameters[name].grad = None
 
     def _rescale(self, factor: Tensor | None) -> None:
         if factor is not None:

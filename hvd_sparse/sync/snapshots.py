@@ -1,7 +1,7 @@
 """Tells whether a script has changed its gradients, and whether all ranks hold the same ones."""
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -72,6 +72,19 @@ def checksum(gradients: Mapping[str, Tensor]) -> int:
         bits = values.reshape(-1).contiguous().view(_INTEGERS[values.element_size()])
         sums.append((name, int(bits.sum()), int(bits[::3].sum())))
     return digest32(sums)
+
+
+def plain_tensors(tensors: Mapping[str, Any]) -> dict[str, Tensor]:
+    """Returns the ordinary tensors inside each `DTensor`, quantized weight or other subclass."""
+    found: dict[str, Tensor] = {}
+    for name, tensor in tensors.items():
+        if hasattr(tensor, "__tensor_flatten__"):
+            parts = {part: getattr(tensor, part) for part in tensor.__tensor_flatten__()[0]}
+            inner = {f"{name}.{p}": held for p, held in parts.items() if isinstance(held, Tensor)}
+            found |= plain_tensors({name: inner.popitem()[1]} if len(inner) == 1 else inner)
+        elif tensor.numel() and not tensor.is_meta:
+            found[name] = tensor.data
+    return found
 
 
 def _probe(gradient: Tensor) -> Reading:

@@ -65,14 +65,15 @@ class Distributed(_Optimizer):
         self._scaler_synchronized = False
         self._gradient_hooks.synchronize()
 
-    def flush(self, *, step: bool = True) -> bool:
+    def flush(self, *, step: bool = True, derived: Any = ()) -> bool:
         """Applies the gradient that `staleness=1` still holds, and tells whether there was one.
 
         Every rank must call it, between two steps. With `step=False` it only sets every `.grad`,
         as `synchronize()` does, so that the script can unscale or clip before its own `step()`.
 
-        With `local_steps` it exchanges the weights' changes now, which makes the replicas
-        identical. That leaves no gradient, so with `step=False` it returns False.
+        With `local_steps` it syncs now, which makes the replicas identical. That leaves no
+        gradient, so with `step=False` it returns False. It also averages `derived`: any modules or
+        tensors that the script computes from the weights, such as a moving average.
         """
         hooks, parameters = self._gradient_hooks, self._session.parameters
         if step and self._has_scaler and self._session.reducer.has_deferred:
@@ -80,7 +81,7 @@ class Distributed(_Optimizer):
                 "The gradient that flush() would apply is still scaled. Call flush(step=False) in"
                 f" place of backward() and synchronize(). {SCALER_ORDER}"
             )
-        flushed = hooks.flush(gradients := parameters.gradients())
+        flushed = hooks.flush(gradients := parameters.gradients(), derived)
         if step and flushed is Flushed.GRADIENT:
             hooks.before_step()
             self._update()
@@ -154,6 +155,8 @@ class Distributed(_Optimizer):
 
     def _reduce_and_step(self, *args: Any, **kwargs: Any) -> Any:
         self._opt_called = True  # for LR schedulers
+        if self._session.sync.is_retry:  # the update is done, and only the wait goes on
+            return self._end_step()
         replaced = replace_closure(args, kwargs, lambda closure: lambda: self._evaluate(closure))
         args, kwargs = replaced or (args, kwargs)
         self._before_update(has_closure=replaced is not None)

@@ -7,6 +7,7 @@ import torch
 from horovod.torch import elastic as _horovod
 from horovod.torch.elastic import state as _state
 
+from hvd_sparse.sync.local.readers import unwatched
 from hvd_sparse.sync.session import Session
 from hvd_sparse.torch.broadcasts import (
     broadcast_optimizer_state,
@@ -29,8 +30,13 @@ def _copy_of(state: dict[str, Any]) -> dict[str, Any]:
 class _ModelHandler(_state.ModelStateHandler):  # type: ignore[misc]
     """Horovod's handler of a model, with our broadcast."""
 
+    def save(self) -> None:
+        with unwatched():  # a commit holds every node's own weights
+            super().save()
+
     def sync(self) -> None:
-        broadcast_parameters(self.value.state_dict(), root_rank=0)
+        with unwatched():
+            broadcast_parameters(self.value.state_dict(), root_rank=0)
 
 
 class _OptimizerHandler(_state.OptimizerStateHandler):  # type: ignore[misc]
@@ -67,7 +73,8 @@ class TorchState(_horovod.TorchState):  # type: ignore[misc]
     """
 
     def __init__(self, model: Any = None, optimizer: Any = None, **kwargs: Any) -> None:
-        super().__init__(model, optimizer, **kwargs)
+        with unwatched():
+            super().__init__(model, optimizer, **kwargs)
         # Handlers that the script has registered with Horovod stay as they are.
         for handler in self._handlers.values():
             if type(handler) is _state.ModelStateHandler:

@@ -55,6 +55,7 @@ class GradientHooks:
         self._complete: dict[str, Snapshot] = {}  # after their last backward pass
         self._comparisons: dict[str, Callable[[], bool]] = {}  # with those, as the step began
         self._has_probe = False
+        self._is_in_backward = False  # for the trace of a rank that has no peer to reduce with
         self._result: dict[str, Snapshot] | None = None  # until a step or zero_grad() ends it
         self.watch()
 
@@ -93,7 +94,7 @@ class GradientHooks:
             self.current_transport()
             if self._holds_result(is_explicit=is_explicit):
                 return False
-            self._reduce(probes=probes)
+            self._reduce(probes=probes, is_in_step=not is_explicit)
             return True
 
     def synchronize_if_forgotten(self) -> bool:
@@ -106,7 +107,7 @@ class GradientHooks:
                 if self._is_alike_on_all_ranks(if_only_rank=True):
                     return False
             self.current_transport()
-            self._reduce()
+            self._reduce(is_in_step=True)
             return True
 
     def before_join(self) -> None:
@@ -123,11 +124,11 @@ class GradientHooks:
                 self._reducer.meter.charge("forward")
                 self._reducer.settle(before_join=before_join)
 
-    def flush(self, gradients: Gradients) -> Flushed:
+    def flush(self, gradients: Gradients, derived: object) -> Flushed:
         with self.session.lock:
             self.current_transport()
             self.settle()
-            if (flushed := self.session.flush(gradients)) is Flushed.GRADIENT:
+            if (flushed := self.session.flush(gradients, derived)) is Flushed.GRADIENT:
                 self.changed_early = []
                 self._remember_result()
             return flushed
@@ -152,10 +153,10 @@ class GradientHooks:
     def _on_gradient(self, name: str) -> None:
         with self.session.lock:
             reducer = self._reducer
-            if reducer.is_pending:
-                reducer.meter.charge("backward", name)
-            else:
-                reducer.meter.charge("forward")
+            in_backward = reducer.is_pending or self._is_in_backward
+            reducer.meter.charge(*(("backward", name) if in_backward else ("forward",)))
+            if not reducer.is_pending:
+                self._is_in_backward = True
                 if not self._has_peers() or name not in self._parameters.all():
                     return
                 self._begin(first=name)
@@ -190,7 +191,11 @@ class GradientHooks:
 
     def _begin(self, first: str | None = None) -> None:
         if self._reducer.has_result:
-            self.session.discard(is_gone=self._is_result_gone(first))
+            # After zero_grad(), a step() with no new gradient takes the dropped pass's place.
+            is_new = first is not None or any(
+                map(snapshots.has_values, self._present_gradients().values())
+            )
+            self.session.discard(is_gone=self._is_result_gone(first), skips_step=is_new)
         self._result = None
         self._passes_done.clear()
         self._complete = {}
@@ -230,9 +235,12 @@ class GradientHooks:
         if launches_early:
             self.session.grad_ready(name)
 
-    def _reduce(self, *, probes: bool = True) -> None:
+    def _reduce(self, *, is_in_step: bool, probes: bool = True) -> None:
         reducer = self._reducer
-        reducer.meter.charge("backward" if reducer.is_pending else "forward")
+        reducer.meter.charge(
+            "backward" if reducer.is_pending or self._is_in_backward else "forward"
+        )
+        self._is_in_backward = False
         if not reducer.is_pending:
             self._begin()
         self.gradients.templates.update(self._parameters.active())
@@ -243,7 +251,7 @@ class GradientHooks:
         if reducer.plan is not plan:
             self.watch()  # a script may add to param_groups by hand
         self._remember_result(probes=probes)
-        self.session.results_written(is_exposed=probes)
+        self.session.results_written(is_exposed=probes, is_in_step=is_in_step)
         self._notice_early_changes(
             has_sent=has_sent, was_summing=has_sent and launched.are_overwritten
         )

@@ -13,7 +13,7 @@ from horovod.torch import mpi_ops
 
 from hvd_sparse.environment import Default, resolve_timeout
 from hvd_sparse.reducer.background import wait_for_background
-from hvd_sparse.sync.local_steps import JOIN_REFUSAL
+from hvd_sparse.sync.local.strategy import JOIN_REFUSAL
 from hvd_sparse.torch.gradient_hooks import GradientHooks
 from hvd_sparse.transport import horovod as horovod_transport
 from hvd_sparse.transport.handshake import gather_json

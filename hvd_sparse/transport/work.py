@@ -343,6 +343,7 @@ class Waiter:
     transport: "Transport"
     timeout_s: float
     step: int
+    step_in_errors: int | None = None  # where the user counts other steps than the reducer
 
     def wait(self, work: Work[T], names: Sequence[str] = (), phase: str = "") -> T:
         """Returns the work's result. After Ctrl-C or a `StallError`, another call goes on waiting.
@@ -381,7 +382,8 @@ class Waiter:
             device.set_clock(mark)
 
     def describe(self, names: Sequence[str], phase: str) -> str:
-        return describe(self.transport, self.step, names, phase)
+        step = self.step if self.step_in_errors is None else self.step_in_errors
+        return describe(self.transport, step, names, phase)
 
     def _sleep_until_done(self, work: Work[T], names: Sequence[str], phase: str) -> None:
         begun = time.monotonic()

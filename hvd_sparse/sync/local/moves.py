@@ -1,0 +1,108 @@
+"""Tells a jump of the weights, such as a load, from the small moves of which training consists.
+
+A jump must be neither compressed nor lengthened by the outer step. A clamp in every step, or a
+perturbation that is undone, is no jump. Samples show this even for writes through `.data`.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hvd_sparse.torch_private import local_part, version_of
+
+SAMPLES = 64
+JUMP = 2  # times all other moves of an interval
+HIDDEN_JUMP = 16  # times those, in values that the samples have missed
+_LARGEST, _TOTAL = SAMPLES, SAMPLES + 1  # the columns after the samples
+
+
+class Moves:
+    """Measures each weight's moves since the last sync. Only a question waits for the device."""
+
+    def __init__(self) -> None:
+        self._names: list[str] = []
+        self._places: list[tuple[int, int]] = []  # for which the views were made
+        self._views: list[Tensor] = []
+        # For each weight: its samples, the script's largest move, and the sum of all moves.
+        self._rows = torch.zeros(0, SAMPLES + 2, dtype=torch.float32, device="cpu")
+        self._versions: dict[str, int] = {}
+        self._writes: Counter[str] = Counter()  # between how many pairs of steps
+
+    @property
+    def samples(self) -> Tensor:
+        return self._rows[:, :SAMPLES]
+
+    def look(self, weights: Mapping[str, Tensor], *, by_script: bool) -> None:
+        """Puts all moves since the last call down to the script, or else to the optimizer."""
+        versions = {name: version_of(weight) for name, weight in weights.items()}
+        if by_script:
+            self._writes.update(
+                n for n in versions if self._versions.get(n, versions[n]) != versions[n]
+            )
+        self._versions = versions
+        parts = [local_part(weight) for weight in weights.values()]
+        places = [(part.data_ptr(), part.numel()) for part in parts]
+        if places != self._places:
+            self._places, self._views = places, list(map(_view_of, parts))
+        if not parts:
+            return
+        now = torch.stack([view.to(parts[0].device) for view in self._views]).float()
+        if list(weights) != self._names or now.device != self._rows.device:
+            earlier = dict(zip(self._names, self._rows.to(now.device), strict=True))
+            fresh = zip(weights, torch.nn.functional.pad(now, (0, 2)), strict=True)
+            self._rows = torch.stack([earlier.get(name, row) for name, row in fresh])
+            self._names = list(weights)
+        moves = (now - self.samples).abs_().amax(1)
+        self.samples.copy_(now)
+        self._rows[:, _TOTAL] += moves
+        if by_script:
+            self._rows[:, _LARGEST].clamp_(min=moves)
+
+    def start_anew(self, weights: Mapping[str, Tensor]) -> None:
+        self._names, self._rows = [], self._rows[:0]
+        self._writes.clear()
+        self.look(weights, by_script=False)
+
+    def have_moved(self) -> set[str]:
+        totals = zip(self._names, self._rows[:, _TOTAL].tolist(), strict=True)
+        return {name for name, total in totals if total != 0} | self._writes.keys()
+
+    def have_jumped(
+        self, weights: Mapping[str, Tensor], largest_change: Callable[[str], float]
+    ) -> set[str]:
+        """`largest_change` reads a whole weight, so it is asked only after a lone write."""
+        found = set()
+        sizes = self.samples.abs().amax(1).tolist()
+        moves = self._rows[:, _LARGEST:].tolist()
+        for name, size, (largest, total) in zip(self._names, sizes, moves, strict=True):
+            if name not in weights:
+                continue
+            rounding = 2 * torch.finfo(weights[name].dtype).eps * size
+            is_lone = self._writes[name] == 1
+            if largest > JUMP * (total - largest) + rounding or (
+                is_lone and largest_change(name) > HIDDEN_JUMP * total + rounding
+            ):
+                found.add(name)
+        return found
+
+    def state_dict(self) -> dict[str, Any]:
+        rows = zip(self._names, self._rows.tolist(), strict=True)
+        return {name: [row, self._writes[name]] for name, row in rows}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._names, self._versions = list(state), {}
+        rows = [row for row, _ in state.values()]
+        self._rows = torch.tensor(rows, dtype=torch.float32, device="cpu").view(-1, SAMPLES + 2)
+        self._writes = +Counter({name: writes for name, (_, writes) in state.items()})
+
+
+def _view_of(weight: Tensor) -> Tensor:
+    """The stride is odd, so that it does not keep to one column. A tiny weight gives one value."""
+    values = torch.view_as_real(weight.data) if weight.is_complex() else weight.data
+    if not values.numel():
+        return values.new_zeros(SAMPLES)
+    stride = values.numel() // SAMPLES
+    return values.as_strided([SAMPLES], [stride - 1 | 1 if stride else 0])

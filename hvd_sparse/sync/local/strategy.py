@@ -1,0 +1,598 @@
+"""`local_steps=H`: each node steps by itself, and every H steps the nodes sync their parameters.
+
+Gradients go through the usual reducer, uncompressed, which after any warm-up reaches only this
+node's ranks. A second reducer has the script's method. It averages the pseudo-gradients, which are
+how far each node's parameters have moved from the global ones.
+
+A sync usually ends within the interval's last `step()`. But a node whose gradient is bad may skip
+that call, and go on to one of the script's collectives. Such a node says so in the sync's status
+allreduce, from its backward pass. The others then do not block in `step()`, and all finish the sync
+before they next use the weights.
+"""
+
+import contextlib
+import dataclasses
+import enum
+import math
+import warnings
+from collections import ChainMap
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from hvd_sparse.allreduce.route import Nodes
+from hvd_sparse.checkpoint.feedback_files import LOCAL_STEPS
+from hvd_sparse.checkpoint.saving import Extras, Saved
+from hvd_sparse.codecs import Spec, Uncompressed
+from hvd_sparse.errors import FeedbackError, StallError
+from hvd_sparse.reducer.planner import Position
+from hvd_sparse.reducer.reducer import Reducer, StepResult
+from hvd_sparse.reducer.tensors import Tensors
+from hvd_sparse.sync import resuming, snapshots
+from hvd_sparse.sync.every_step import EveryStep, Flushed
+from hvd_sparse.sync.local import node_state, readers
+from hvd_sparse.sync.local.averaging import BY_FLUSH, BY_INTERVAL, Averaging, not_finite
+from hvd_sparse.sync.local.interval import Interval
+from hvd_sparse.sync.local.node_weights import NodeWeights
+from hvd_sparse.sync.local.outer_optimizer import (
+    METADATA,
+    OuterOptimizer,
+    OuterStep,
+    wide_type,
+    with_metadata,
+)
+from hvd_sparse.sync.model import Model
+from hvd_sparse.sync.momentum import family_of
+from hvd_sparse.sync.options import Options
+from hvd_sparse.sync.parameters import Gradients, Parameters, parameters_of
+from hvd_sparse.sync.script_changes import step_counter
+from hvd_sparse.torch_private import foreach_norm, is_in_backward
+from hvd_sparse.transport import handshake
+from hvd_sparse.transport.base import Transport
+from hvd_sparse.transport.diagnose import list_names
+from hvd_sparse.transport.node import connect_node
+from hvd_sparse.transport.work import shielded
+
+SPIKE = 4.0  # times the gradient's norm at the last sync, from which a script might skip the step
+# How long a rank waits for one that may have skipped the step: in step(), and to read the weights.
+STEP_PATIENCE_S, READING_PATIENCE_S = 1.0, 10.0
+JOIN_REFUSAL = (
+    "does not work with local_steps: a rank that has joined takes no steps, so it would miss the"
+    " syncs. Give every rank as many batches, as DistributedSampler does, and leave it out."
+)
+SKIPPING_ADVICE = (
+    "With local_steps, all nodes must take as many batches, and call flush() together. To skip a"
+    " batch on one node for a reason of its own, call zero_grad() and then step()."
+)
+
+
+class _Scope(enum.Enum):
+    """Which ranks the gradients reach."""
+
+    UNKNOWN = enum.auto()  # these ranks have yet to find their nodes, and where training stands
+    ALL_RANKS = enum.auto()  # in the warm-up, or as the only rank
+    NODE = enum.auto()
+
+
+class LocalSteps(EveryStep):
+    """Counts steps, and syncs the parameters when an interval is over. Any event may wait."""
+
+    lets_replicas_differ = True
+
+    def __init__(
+        self, parameters: Parameters, options: Options, reducer: Reducer, model: Model
+    ) -> None:
+        super().__init__(parameters, options, reducer)
+        config = dataclasses.replace(
+            options.config,
+            given_warmup_steps=0,
+            exclude=(*options.config.exclude, METADATA),
+            groups=None,
+            applies_recipes=False,  # those are for gradients
+            guards_residuals=False,  # pseudo-gradients grow with the learning rate
+        )
+        self.compressing = Reducer(reducer.transport, config, meter=reducer.meter)
+        self._model = model
+        self._weights = NodeWeights(parameters, model)
+        self._averaging = Averaging(self.compressing, self._weights)
+        self._outer_momentum = options.recipe_for(Uncompressed()).outer_momentum
+        self._scope = _Scope.UNKNOWN
+        self._nodes: Nodes = []
+        self._interval = Interval()
+        self._warmup_left = 0
+        self._has_unused_pass = False  # a backward pass has ended, and no step has followed yet
+        self._steps_at_backward = 0  # of all optimizers in the process
+        self._norm = 0.0  # of the latest gradient that was measured
+        self._usual_norm = math.inf
+        self._is_dummy_step = False
+        self._readers = readers.ReaderWatch(self)
+        self._has_warned_reader = False
+        self._saved_at = -1
+
+    # The backward pass.
+
+    def before_reduction(self) -> None:
+        self._meet()
+
+    def backward_begins(self) -> None:
+        self.is_retry = False
+        self._steps_at_backward = step_counter().steps
+        self._sync_if_due()
+
+    def after_reduction(self, result: StepResult) -> None:
+        """The recipe does not depend on the gradients' reduction."""
+
+    def gradients_are_reduced(self, *, may_skip_step: bool) -> None:
+        if self._scope is not _Scope.NODE:
+            return
+        with shielded():
+            self._averaging.catch_up()
+            self._has_unused_pass = may_skip_step
+            is_last = self._interval.steps + 1 >= self.options.local_steps
+            if not (may_skip_step and (is_last or not self._interval.knows_habit)):
+                return
+            self._norm = self._gradient_norm()
+            is_suspect = not self._norm <= SPIKE * self._usual_norm or self._norm == math.inf
+            # Horovod names a script's ops by counting calls, so all its ranks must announce here.
+            if is_last and (is_suspect or not self._is_ordered):
+                self._averaging.follow(self._trained())
+                self._averaging.announce(BY_INTERVAL, self._interval.step + 1, may_leave=is_suspect)
+                if is_suspect:
+                    self._readers.listen()
+
+    def discard(self, names: Collection[str] | None, *, restores: bool, skips_step: bool) -> None:
+        super().discard(names, restores=restores, skips_step=skips_step)
+        if names is None:
+            self._has_unused_pass &= skips_step
+            self._count_unused_pass()
+            self._sync_if_due()
+
+    # The optimizer's step.
+
+    def before_step(self, optimizer_index: int) -> None:
+        if self._model.may_join():
+            raise RuntimeError(f"Join {JOIN_REFUSAL}")
+        self._is_dummy_step = _only_creates_state(self.parameters.optimizers[optimizer_index])
+        if self._is_dummy_step or self.is_retry:
+            self.is_recipe_due = False
+            return
+        if is_apart := self._is_apart():
+            self._has_unused_pass = False
+            self._sync_if_due()
+            with shielded():
+                self._averaging.follow(self._trained())
+                is_last = self._interval.steps + 1 >= self.options.local_steps
+                if is_last and len(self.parameters.optimizers) == 1:
+                    # The status allreduce travels during the update.
+                    self._averaging.announce(BY_INTERVAL, self._interval.step + 1)
+            self._follow_recipe()
+        self.announcer.has_feedback = self.compressing.position.step > 0
+        self._follow_plan(is_due=is_apart)
+        self._confine_model()
+
+    def after_step(self, optimizer_index: int, *, was_applied: bool) -> None:
+        optimizers, interval = self.parameters.optimizers, self._interval
+        if self._is_dummy_step and not self.is_retry:
+            return
+        if self._scope is _Scope.NODE:
+            if not self.is_retry:
+                if was_applied:
+                    self._note_decay(optimizers[optimizer_index])
+                with shielded():
+                    self._weights.note_update(self._averaging.outer.weights)
+                interval.note_turn(optimizer_index, len(optimizers))
+                self._note_for_exit()
+            try:
+                self._sync_if_due(STEP_PATIENCE_S if self._is_ordered else 0.0)
+            except (StallError, KeyboardInterrupt):
+                self.is_retry = True
+                raise
+            self.is_retry = False
+        elif was_applied and not self.compressing.is_alone:
+            interval.note_turn(optimizer_index, len(optimizers))
+            if interval.steps:
+                self._warmup_left -= 1
+                interval.end()
+            if self._warmup_left <= 0:
+                self._averaging.start_anew(OuterOptimizer())
+                self._part()
+        self._confine_model()
+
+    # What `ReaderWatch` reports.
+
+    def cares_about(self, module: nn.Module) -> bool:
+        may_warn = self._is_between_syncs and (
+            self._model.is_sharded or not self._has_warned_reader
+        )
+        averaging = self._averaging
+        if not (may_warn or averaging.is_uncertain or averaging.is_outdated):
+            return False
+        own = set(map(id, self._weights.among(averaging.outer.weights).values()))
+        return module is self._model.module or any(id(p) in own for p in module.parameters())
+
+    def before_forward(self) -> None:
+        if is_in_backward():  # a checkpoint is being recomputed
+            return
+        if not torch.is_grad_enabled():
+            self._before_reading("The model is evaluated")
+            return
+        if self._has_unused_pass and not self._has_gradients():
+            self._count_unused_pass()
+        self._sync_if_due()
+        if self._averaging.is_uncertain:
+            self._readers.listen()
+
+    def before_state_dict(self) -> None:
+        if self._model.is_sharded:  # a distributed checkpoint would mix the nodes' shards
+            self.flush(self.parameters.gradients(), {})
+        else:
+            self._before_reading("state_dict() is called")
+
+    def _before_reading(self, event: str) -> None:
+        """One rank alone may be reading, while the others wait for it elsewhere."""
+        with shielded():
+            self._averaging.catch_up()
+        if self._averaging.is_uncertain:
+            if not (math.isfinite(self._norm) and self._has_gradients()):
+                self._count_unused_pass()
+            self._sync_if_due(READING_PATIENCE_S if self._is_ordered else 0.0)
+        if self._is_between_syncs and not self._has_warned_reader and not self._is_saved:
+            self._has_warned_reader = True
+            warnings.warn(
+                f"{event} between two syncs of local_steps, {readers.ADVICE}", stacklevel=4
+            )
+
+    # Between steps.
+
+    def flush(self, gradients: Gradients, derived: Mapping[str, Tensor]) -> Flushed:
+        """Ends the interval early, and compares all that should be identical."""
+        if not self._is_apart():
+            return Flushed.NOTHING
+        self._count_unused_pass()
+        interval = self._interval
+        interval.steps += bool(interval.stepped)
+        interval.stepped.clear()
+        had_steps = interval.steps > 0
+        self._sync_if_due()
+        self._sync(BY_FLUSH)
+        with shielded():
+            self._averaging.catch_up()
+            differed = self._averaging.compare_everything({**self._derived_buffers(), **derived})
+        return Flushed.PARAMETERS if had_steps or differed else Flushed.NOTHING
+
+    def set_transport(self, transport: Transport | None) -> None:
+        """The ranks meet again, and keep the interval if all have the same one."""
+        self.compressing.set_transport(transport)
+        self.reducer.set_transport(transport)
+        self._averaging.forget_sync()
+        self._scope = _Scope.UNKNOWN
+        self._has_unused_pass = self.is_retry = False
+
+    def check_successor(self, parameters: Parameters, options: Options) -> None:
+        keeps_optimizer = self.parameters.shares_an_optimizer_with(parameters)
+        if self._scope is _Scope.NODE and keeps_optimizer and options.local_steps == 1:
+            raise ValueError(
+                "This optimizer has taken local steps, so its state differs by node, and without"
+                " local_steps the replicas would drift apart. Call flush(), make a new optimizer,"
+                " and load rank 0's state_dict() into it."
+            )
+
+    def detach(self) -> None:
+        super().detach()
+        self._readers.close()
+        self._model.confine_to(None)
+
+    # Saved state.
+
+    def state_dict(self) -> dict[str, Any]:
+        if self._scope is _Scope.NODE:
+            self._count_unused_pass()
+            with shielded():
+                if not self._averaging.is_uncertain:
+                    self._averaging.withdraw()
+                self._averaging.follow()
+        return super().state_dict() | {
+            "pseudo_gradients": self.compressing.state_dict(),
+            "averaging": self._averaging.state_dict(),
+            "interval": self._interval,
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """The parameters must already be those that belong to this state."""
+        super().load_state_dict(state)
+        if self._scope is _Scope.NODE and self.reducer.transport is not None:
+            self.reducer.transport.hang_up()  # a rank of this node may have missed a failure
+        self.set_transport(self.compressing.transport)
+        self.compressing.load_state_dict(state["pseudo_gradients"])
+        with shielded():
+            self._averaging.load_state_dict(state["averaging"])
+        self._interval = state["interval"]
+
+    def to_save(self) -> tuple[Reducer, Extras]:
+        if not self._is_apart():
+            return super().to_save()
+        self._count_unused_pass()
+        self._sync_if_due()
+        self._averaging.withdraw()
+        if self._model.is_sharded and self._is_between_syncs:  # as its state_dict() would
+            self.flush(self.parameters.gradients(), {})
+        interval = self._interval
+        settings = {
+            "nodes": self._nodes,
+            "exchanges": self.compressing.position.step,
+            "steps": interval.steps,
+            "stepped": sorted(interval.stepped),
+        }
+
+        def own() -> dict[str, Any]:
+            self._averaging.follow()
+            weights = self._weights.among(
+                {*self._averaging.outer.weights, *self._averaging.derived}
+            )
+            if spoiled := not_finite(self._weights.values(weights)):
+                raise FeedbackError(
+                    f"{list_names(spoiled)} holds inf or NaN. Call flush(), which gives this node"
+                    " the others' weights, or go back to an earlier checkpoint"
+                )
+            return {
+                **self._averaging.state_dict(),
+                **node_state.state_dict(self.parameters, weights, self._model.buffers()),
+                "habit": {"dropped": interval.dropped, "dropped_before": interval.dropped_before},
+            }
+
+        step = max(interval.step, self.reducer.config.warmup_steps)
+        return self.compressing, Extras({LOCAL_STEPS: settings}, step, own)
+
+    def was_saved(self) -> None:
+        self._saved_at = self._interval.step
+        self._note_for_exit()
+
+    def check_saved(self, own: Mapping[str, Any]) -> None:
+        node_state.check(self.parameters, own)
+
+    def resume(self, saved: Saved) -> None:
+        """On other nodes than those that saved, training goes on from what the script loaded."""
+        position, own = saved.state["position"], saved.own
+        if (settings := position.settings.pop(LOCAL_STEPS, None)) is None:
+            super().resume(saved)
+        else:
+            without_settings = dataclasses.replace(position, settings={})
+            self.reducer.load_state_dict(
+                {"position": without_settings, "order": [], "feedback": {}}
+            )
+        self.set_transport(self.compressing.transport)
+        self.compressing.load_state_dict({"position": Position(), "order": [], "feedback": {}})
+        with shielded():
+            self._averaging.start_anew(OuterOptimizer())
+        self._interval = Interval()
+        if settings is not None:
+            is_apart = self._is_apart()
+            syncs = dataclasses.replace(position, step=settings["exchanges"])
+            self.compressing.load_state_dict({**saved.state, "position": syncs})
+            if own is not None and is_apart and self._nodes == settings["nodes"]:
+                self._resume_node(position.step, settings, own)
+        self._confine_model()
+
+    def _resume_node(self, step: int, settings: Mapping[str, Any], own: Mapping[str, Any]) -> None:
+        if "agreement" in settings:  # format 2 has one for the whole model
+            agreements = dict.fromkeys(own["shared"], settings["agreement"])
+            own = ChainMap({"agreements": agreements}, own)  # type: ignore[arg-type]
+        with shielded():
+            self._averaging.start_anew(OuterOptimizer())
+            node_state.load_state_dict(
+                self.parameters, self._weights.all, self._model.buffers(), own
+            )
+            self._averaging.load_state_dict(own)
+        steps, stepped = settings["steps"], set(settings["stepped"])
+        self._interval = Interval(step - steps, steps, stepped, **own.get("habit", {}))
+        self._model.parameters_were_replaced()
+        self.was_saved()
+
+    # Finding the nodes.
+
+    @property
+    def _is_ordered(self) -> bool:
+        """Under Horovod, a collective that some ranks launch early would misname the script's."""
+        return self.compressing.waiter().transport.is_ordered
+
+    def _is_apart(self) -> bool:
+        self._meet()
+        return self._scope is _Scope.NODE
+
+    def _meet(self) -> None:
+        """Finds the nodes. Ranks that are not at the same place of one run start a new interval."""
+        if self._scope is not _Scope.UNKNOWN:
+            return
+        averaging, warmup_steps = self._averaging, self.reducer.config.warmup_steps
+        if self.compressing.is_alone:
+            self._scope, self._interval = _Scope.ALL_RANKS, Interval()
+            averaging.outer = OuterOptimizer()
+            return
+        with shielded():
+            averaging.follow()
+            active = self._weights.values(self._trained())
+            progress = [self._interval.step, snapshots.checksum(averaging.outer.weights)]
+            own = [self.reducer.counted_steps(), progress, snapshots.checksum(active)]
+            templates = {name: value.to(wide_type(value)) for name, value in active.items()}
+            self._nodes = self.compressing.agree(Tensors(with_metadata(templates), {})).nodes
+            terms = {"warmup_steps": str(warmup_steps)}
+            everyones = handshake.agree(self.compressing.waiter(), "the optimizer", terms, own)
+            steps, progresses, checksums = zip(*everyones, strict=True)
+            if not averaging.outer.weights or any(theirs != progress for theirs in progresses):
+                averaging.start_anew(OuterOptimizer())
+                self._interval = Interval(steps[0])
+            if not self._interval.steps and len(set(checksums)) > 1:  # the next step averages them
+                last = self.options.local_steps - 1
+                self._interval = Interval(self._interval.step - last, last)
+                averaging.follow(active)
+                averaging.written.update(active)
+        self._warmup_left = warmup_steps - steps[0]
+        self._scope = _Scope.ALL_RANKS
+        self._follow_recipe()
+        if self._warmup_left <= 0:
+            self._part()
+        else:
+            self._interval = Interval(steps[0])
+
+    def _part(self) -> None:
+        """From now on, gradients stay within the node."""
+        plan, waiter = self.compressing.plan, self.compressing.waiter()
+        assert plan is not None
+        has_nccl = waiter.transport.has_nccl and plan.device.is_async
+        self.reducer.set_transport(connect_node(waiter, self._nodes, has_nccl=has_nccl))
+        self._scope = _Scope.NODE
+
+    def _confine_model(self) -> None:
+        self._model.confine_to(self._nodes if self._scope is _Scope.NODE else None)
+
+    # Following the local steps.
+
+    @property
+    def _is_between_syncs(self) -> bool:
+        has_begun = self._interval.steps or self._interval.stepped or self._has_unused_pass
+        return self._scope is _Scope.NODE and bool(has_begun)
+
+    @property
+    def _is_saved(self) -> bool:
+        """Saved feedback holds every node's weights, so nothing is lost by stopping here."""
+        return self._saved_at == self._interval.step
+
+    def _note_for_exit(self) -> None:
+        is_first = self.compressing.waiter().transport.rank == 0
+        is_unflushed = is_first and self._is_between_syncs and not self._is_saved
+        self._readers.note_for_exit(is_unflushed=is_unflushed)
+
+    def _trained(self) -> list[str]:
+        """A frozen parameter that keeps a gradient of zeros goes on moving by its momentum."""
+        followed, active = self._averaging.outer.weights, self.parameters.active()
+        return [
+            name
+            for name, weight in self._weights.all.items()
+            if name in active
+            or weight.requires_grad
+            or (name in followed and weight.grad is not None)
+        ]
+
+    def _has_gradients(self) -> bool:
+        return any(map(snapshots.has_values, resuming.held_gradients(self.parameters)))
+
+    def _gradient_norm(self) -> float:
+        """It waits for the device. A sharded model's ranks get the largest of their norms."""
+        held = [g for g in resuming.held_gradients(self.parameters) if g.numel()]
+        norms = [norm.to(held[0].device, torch.float32) for norm in (held and foreach_norm(held))]
+        norm = float(torch.stack(norms).norm()) if norms else 0.0
+        return self._model.largest_in_node(math.inf if math.isnan(norm) else norm)
+
+    def _count_unused_pass(self) -> None:
+        """Call it once no step will use the latest pass. It may have been another optimizer's."""
+        if self._has_unused_pass and step_counter().steps == self._steps_at_backward:
+            self._interval.note_dropped_pass(is_finite=math.isfinite(self._norm))
+        self._has_unused_pass = False
+
+    def _note_decay(self, optimizer: Optimizer) -> None:
+        if getattr(optimizer, "found_inf", False):  # a fused optimizer skips within its step()
+            return
+        factors = {}
+        for group in optimizer.param_groups:
+            is_decoupled = group.get("decoupled_weight_decay", family_of(optimizer) == "muon")
+            if is_decoupled and group.get("weight_decay"):
+                factor = 1 - float(group["lr"]) * float(group["weight_decay"])
+                factors.update({id(p): factor for p in group["params"] if p.grad is not None})
+        outer = self._averaging.outer
+        for name, parameter in self._weights.among(outer.weights).items() if factors else ():
+            if id(parameter) in factors and parameter.dtype == outer.weights[name].dtype:
+                outer.decays[name] = outer.decays.get(name, 1.0) * factors[id(parameter)]
+
+    def _derived_buffers(self) -> dict[str, Tensor]:
+        """Returns those that may be computed from the weights, to judge by their shapes."""
+        shapes = {weight.shape for weight in self._weights.all.values()}
+        buffers = self._model.buffers().items()
+        return {
+            name: held
+            for name, held in buffers
+            if held.is_floating_point() and held.shape in shapes and ".running_" not in f".{name}"
+        }
+
+    # The recipe.
+
+    def _follow(self, lossy_specs: Mapping[str, Spec]) -> None:
+        """Changes no momentum, since the recipe of local steps is the same for every method."""
+        self.lossy_specs = lossy_specs
+
+    def _follow_recipe(self) -> None:
+        weights = self.parameters.all()
+        everything = [(weight, Uncompressed()) for weight in weights.values()]
+        for momentum in self.momenta:
+            self.options.apply_to(momentum, everything)
+        rates = self._outer_rates().items()
+        gains = {id(weights[name]): rate / (1 - self._outer_momentum) for name, rate in rates}
+        for momentum in self.momenta:
+            momentum.outer_gains = gains
+
+    def _outer_rates(self) -> dict[str, float]:
+        """An outer learning rate would ruin an optimizer whose momentum was not lowered."""
+        rates = {}
+        for optimizer, momentum in zip(self.parameters.optimizers, self.momenta, strict=True):
+            is_sgd = family_of(optimizer) == "sgd"
+            for name in self.parameters.names_in(optimizer) if momentum.follows_recipe else ():
+                rate = self._averaging.outer.learning_rate(name)
+                # SGD steps a group of its own for each rate, so there must be few.
+                rates[name] = round(2 * rate) / 2 if is_sgd else rate
+        return rates
+
+    def _outer_step(self) -> OuterStep:
+        averaging = self._averaging
+        rates = {n: rate for n, rate in self._outer_rates().items() if n in averaging.trained}
+        lagging = set(filter(self.compressing.config.lags, averaging.outer.weights))
+        return OuterStep(rates, self._outer_momentum, lagging, len(self._nodes))
+
+    # A sync.
+
+    def _sync_if_due(self, patience_s: float = math.inf) -> None:
+        if self._scope is _Scope.NODE and self._interval.steps >= self.options.local_steps:
+            self._sync(BY_INTERVAL, patience_s)
+
+    def _sync(self, reason: str, patience_s: float = math.inf) -> None:
+        averaging, interval, meter = self._averaging, self._interval, self.compressing.meter
+        meter.charge("update")
+        with shielded(), _advising_on_stalls():
+            # A node that has skipped every step must still bring what the others have trained.
+            averaging.follow(self._trained() if interval.steps and not averaging.trained else ())
+            averaging.announce(reason, interval.step)
+            if not averaging.meet(patience_s):
+                self._readers.listen()
+                return
+            self._readers.stop_listening()
+            try:
+                averaging.finish(reason, interval.step, interval.steps, self._outer_step)
+            finally:
+                if averaging.is_outdated or not averaging.is_announced:
+                    interval.end()
+            if math.isfinite(self._norm) and self._norm:
+                self._usual_norm = self._norm
+            if not is_in_backward():  # which still needs the weights of its forward pass
+                averaging.catch_up()
+            meter.charge("decode")
+            self._confine_model()
+            with meter.charging("wait", "buffers"):
+                self._model.share_buffers()
+        self._note_for_exit()
+
+
+def _only_creates_state(optimizer: Optimizer) -> bool:
+    """Tells the step with which torch's `get_state_dict` fills an optimizer that has no state."""
+    if optimizer.state or any(group.get("lr", 1) != 0 for group in optimizer.param_groups):
+        return False
+    gradients = [weight.grad for weight in parameters_of(optimizer) if weight.requires_grad]
+    return all(g is not None and not snapshots.has_values(g) for g in gradients)
+
+
+@contextlib.contextmanager
+def _advising_on_stalls() -> Iterator[None]:
+    try:
+        yield
+    except StallError as error:
+        raise StallError(f"{error} {SKIPPING_ADVICE}") from None
