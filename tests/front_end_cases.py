@@ -58,7 +58,9 @@ def a_resume_is_exact(strategy, spec):
     resumed.module.load_state_dict(unbroken.module.state_dict())
     resumed.optimizer.load_state_dict(copy.deepcopy(unbroken.optimizer.state_dict()))
     resumed.exchange.load_feedback(folder)
-    assert_same(*(job.train(range(STEPS, 2 * STEPS)) for job in (resumed, unbroken)))
+    for job in (resumed, unbroken):
+        job.train(range(STEPS, 2 * STEPS)).exchange.flush()
+    assert_same(resumed, unbroken)
 
 
 def case_the_report_reads_its_trace():

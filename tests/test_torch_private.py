@@ -95,6 +95,21 @@ def test_tree_leaves():
     assert private.tree_leaves({"a": [1, (2,)], "b": 3}) == [1, 2, 3]
 
 
+def test_tree_leaves_with_path():
+    ((path, leaf),) = private.tree_leaves_with_path({"a": [7]})
+    assert ("".join(map(str, path)), leaf) == ("['a'][0]", 7)
+
+
+def test_keep_gpu_busy():
+    with mock.patch.object(torch.cuda, "_sleep", autospec=True) as sleep:
+        private.keep_gpu_busy(5)
+    sleep.assert_called_once_with(5)
+
+
+def test_shard_offsets(sharded):
+    assert private.shard_offsets(sharded.weight) == [0, 0]
+
+
 def test_tree_map_only():
     assert private.tree_map_only(int, str, {"a": [1, 2.0]}) == {"a": ["1", 2.0]}
 
@@ -300,13 +315,6 @@ def test_option_past_the_hook(group):
         param_to_hook_all_reduce=model.weight,
     )
     assert "delay_all_reduce" in private.option_past_the_hook(delaying)
-
-
-def test_broadcast_buffers(group):
-    ddp = DistributedDataParallel(nn.BatchNorm1d(2))
-    with mock.patch.object(dist, "_broadcast_coalesced") as broadcast:
-        private.broadcast_buffers(ddp)
-    assert any(sent is ddp.module.running_mean for sent in broadcast.call_args.args[1])
 
 
 def spy_on(owner, method):

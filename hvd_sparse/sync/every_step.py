@@ -71,6 +71,9 @@ class EveryStep:
     def after_step(self, optimizer_index: int, *, was_applied: bool) -> None:
         """That optimizer has had its turn, even if a `GradScaler` skipped it."""
 
+    def optimizer_state_was_loaded(self) -> None:
+        self.announcer.is_resuming = True
+
     def withhold(self, unused: Set[str], results: Mapping[str, Tensor], idle: Set[str]) -> set[str]:
         """Takes back the `results` of parameters that no rank used, which get no gradient.
 

@@ -255,7 +255,7 @@ class Session:
         self._counts.dummy = 1
 
     def optimizer_state_was_loaded(self) -> None:
-        self.sync.announcer.is_resuming = True
+        self.sync.optimizer_state_was_loaded()
         self.rewrites.note_load()
         self.reducer.abort()
         self.reducer.recount()

@@ -10,6 +10,7 @@ import atexit
 import contextlib
 import ctypes
 import os
+import threading
 import time
 import weakref
 from collections.abc import Callable, Collection, Iterable, Sequence
@@ -55,6 +56,7 @@ class Connections:
         self._timeout = timeout
         self.process_id = os.getpid()
         self._barriers: list[Any] = []
+        self._lock = threading.Lock()
         _unfreed.append(self)
 
     @property
@@ -82,6 +84,15 @@ class Connections:
         If a peer has gone without the barriers, another may still be reading. Then the groups are
         freed only with `gives_up`.
         """
+        # Two threads that both began the barriers would leave them unmatched.
+        if not self._lock.acquire(blocking=False):
+            return False
+        try:
+            return self._advance(gives_up=gives_up)
+        finally:
+            self._lock.release()
+
+    def _advance(self, *, gives_up: bool) -> bool:
         if self not in _unfreed:
             return True
         if not self._barriers:

@@ -46,6 +46,7 @@ def _open_store(waiter: Waiter, members: Sequence[int]) -> Any:
     if len(members) > 1 and waiter.transport.rank == members[0]:
         listener = socket.create_server((_LOOPBACK, 0))  # torch's own would listen everywhere
         port, options["master_listen_fd"] = listener.getsockname()[1], listener.detach()
+        options["use_libuv"] = False  # before torch 2.8, that server takes no socket
         store = TCPStore(_LOOPBACK, port, is_master=True, wait_for_workers=False, **options)
     port = gather_json(waiter, "hvd_sparse.node.port", port, _PHASE)[members[0]]
     return TCPStore(_LOOPBACK, port, **options) if port and store is None else store

@@ -1,6 +1,6 @@
 """Every release must open the samples beside this file. Never rewrite one.
 
-Two ranks saved format-1/ from `pieces_of`, and format-2/ after six steps of `with_local_steps`.
+Two ranks saved format-1/ from `pieces_of`, and later formats after six steps of `with_local_steps`.
 lightning.ckpt and fsdp-shards/ are of the jobs in tests/ddp/tiny_jobs.py, and are loaded in
 tests/ddp/, by framework_lightning_cases.py and saving_cases.py.
 """
@@ -71,12 +71,14 @@ def with_local_steps(transport):
     return weight, hvd.DistributedOptimizer(adamw, [("w", weight)], "balanced", **options)
 
 
-def test_each_rank_gets_its_local_steps_back(tmp_path):
-    folder = FOLDER.with_name("format-2")
+@pytest.mark.parametrize("version", [2, 3])
+def test_each_rank_gets_its_local_steps_back(tmp_path, version):
+    folder = FOLDER.with_name(f"format-{version}")
 
     def run(transport):
-        tensors = load_file(next(folder.glob(f"*/rank-0000{transport.rank}.safetensors")))
-        own = torch.load(io.BytesIO(tensors.pop("own").numpy().tobytes()))
+        tensors = load_file(path := saves.rank_file(folder, transport.rank))
+        packed = tensors.pop("own").numpy().tobytes() if version == 2 else None
+        own = torch.load(io.BytesIO(packed) if packed else path.with_suffix(".own"))
         weight, optimizer = with_local_steps(transport)
         optimizer.load_feedback(folder)
         found = {

@@ -19,9 +19,9 @@ import torch.distributed as dist
 from framework_checks import assert_close, assert_different, assert_same, assert_wire_agrees
 from front_ends import adam, assert_delivered, loss_of, mlp, noise, sgd
 from fsspec.implementations.local import LocalFileSystem
-from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
+from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint, StochasticWeightAveraging
 from lightning.pytorch.loggers import CSVLogger
-from lightning.pytorch.plugins import AsyncCheckpointIO
+from lightning.pytorch.plugins import AsyncCheckpointIO, MixedPrecision
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.trainer.connectors import signal_connector
 from ranks import folder
@@ -237,7 +237,49 @@ def case_lightning_takes_local_steps_resumes_them_and_ends_with_identical_replic
 
     whole = train(ModelCheckpoint(folder("local_epochs"), "{epoch}", save_top_k=-1))
     ranks.assert_identical(whole.parameters())
-    assert_same(train(resume=folder("local_epochs") / "epoch=0.ckpt"), whole)
+    again = ModelCheckpoint(folder("local_epochs_again"))  # since each checkpoint flushes
+    assert_same(train(again, resume=folder("local_epochs") / "epoch=0.ckpt"), whole)
+
+
+def case_lightning_with_local_steps_validates_saves_and_ends_with_one_model():
+    def compare(*_):
+        ranks.assert_identical([*module.parameters(), *swa._average_model.parameters()])
+        seen.append(trainer.global_step)
+
+    module, seen = make_module(adam), []
+    module.validation_step = compare
+    swa = StochasticWeightAveraging(0.01, swa_epoch_start=1, device=None)
+    saver = ModelCheckpoint(folder("one model"), every_n_train_steps=1, save_weights_only=True)
+    callbacks = CompressionCallback("balanced", local_steps=4), swa, saver
+    trainer = make_trainer(*callbacks, num_sanity_val_steps=0, accumulate_grad_batches=1)
+    trainer.fit(module, [0, 1, 2], [0])
+    assert seen == [3, 6, 9]
+    ranks.assert_identical(module.parameters())
+    assert_same(module, swa._average_model)
+
+
+def case_lightning_follows_a_new_optimizer():
+    def replace_optimizer(trainer, _):
+        if trainer.current_epoch == 1:
+            trainer.strategy.setup_optimizers(trainer)
+
+    for local_steps in (1, 2):
+        callback = CompressionCallback("balanced", local_steps=local_steps)
+        renewer = LambdaCallback(on_train_epoch_start=replace_optimizer)
+        ranks.assert_identical(fitted(make_trainer(callback, renewer, max_epochs=5)).parameters())
+        assert callback.stats().steps == 4 // local_steps
+
+
+def case_lightning_resumes_each_nodes_loss_scale():
+    def train(resume=None):
+        scaler = torch.amp.GradScaler("cpu", 64.0 * (1 + dist.get_rank()))
+        precision = MixedPrecision("16-mixed", "cpu", scaler)
+        saver = ModelCheckpoint(folder(f"scales {resume is None}"), "{epoch}", save_top_k=-1)
+        callback = CompressionCallback("balanced", local_steps=2)
+        fitted(make_trainer(callback, saver, plugins=[precision]), resume=resume)
+        return scaler.get_scale()
+
+    assert train() == train(folder("scales True") / "epoch=0.ckpt") == 64 * (1 + dist.get_rank())
 
 
 def case_lightning_flushes_clipped_and_at_the_last_rate():

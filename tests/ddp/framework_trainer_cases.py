@@ -116,6 +116,43 @@ def case_trainer_takes_local_steps_resumes_them_and_ends_with_identical_replicas
     assert_same(trained(make_trainer(**adam), "balanced", halfway, local_steps=3), whole)
 
 
+class Averager(TrainerCallback):
+    """Keeps a moving average by hand, and copies it into the model at the end."""
+
+    def __init__(self):
+        self.average, self.evaluations = {}, 0
+
+    def on_step_end(self, args, state, control, model, **_):
+        for name, weight in model.named_parameters():
+            self.average.setdefault(name, weight.detach().clone()).lerp_(weight.detach(), 0.5)
+        control.should_evaluate = state.global_step == 2
+
+    def on_evaluate(self, args, state, control, model, **_):
+        ranks.assert_identical([*model.parameters(), *self.average.values()])
+        self.evaluations += 1
+
+    def on_train_end(self, args, state, control, model, **_):
+        for name, weight in model.named_parameters():
+            weight.data.copy_(self.average[name] + dist.get_rank())
+
+
+def case_trainer_with_local_steps_evaluates_and_ends_with_one_model():
+    averager = Averager()
+    model = trained(make_trainer(callbacks=[averager]), "balanced", local_steps=3)
+    assert averager.evaluations == 1
+    expected = {name: mean + 0.5 for name, mean in averager.average.items()}
+    torch.testing.assert_close(dict(model.named_parameters()), expected)
+    ranks.assert_identical(model.parameters())
+
+
+def case_trainer_with_local_steps_ends_with_the_best_model_as_it_was_saved():
+    settings = dict.fromkeys(["save_strategy", "eval_strategy"], "steps")
+    settings |= {"save_steps": 2, "eval_steps": 2, "max_steps": 3, "load_best_model_at_end": True}
+    trainer = make_trainer("best", **settings)
+    model = trained(trainer, "balanced", local_steps=4)
+    assert_same(model, GPT2LMHeadModel.from_pretrained(trainer.state.best_model_checkpoint))
+
+
 def case_trainer_flushes_clipped_and_at_the_last_rate():
     stock = trained(make_trainer(max_steps=1))
     trainer = make_trainer("model_only", max_steps=1, save_strategy="steps", save_only_model=True)

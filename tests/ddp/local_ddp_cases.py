@@ -1,7 +1,13 @@
 """`local_steps` under DDP, on four ranks. Generated programs test its loops."""
 
+import collections
 import contextlib
 import copy
+import io
+import json
+import os
+import time
+from unittest import mock
 
 import pytest
 import ranks
@@ -120,6 +126,36 @@ def case_local_steps_resume_with_a_static_graph():
     unbroken.train(range(4)).exchange.save_feedback(folder)
     broken.exchange.load_feedback(folder)
     assert_same(unbroken.train(range(4, 7)), broken.train(range(4, 7)))
+
+
+def case_a_copy_of_the_wrapper_is_plain_ddp():
+    def reloaded(model):
+        torch.save(model, file := io.BytesIO())
+        assert b"hvd_sparse" not in file.getvalue()
+        return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+
+    job = local(with_batch_norm).train(range(3))
+    for clone in (copy.deepcopy, reloaded):
+        model = clone(job.model)
+        loss_of(model, 9).backward()
+        assert alike(weight.grad for weight in model.parameters()) == [0] * 4
+        assert model.broadcast_buffers
+    assert alike(job.train([3]).module.parameters()) == [0, 1, 2, 3]
+
+
+def case_the_trace_of_a_lone_rank_tells_forward_from_backward():
+    def slow_forward(model, step):
+        time.sleep(0.2)
+        return loss_of(model, step)
+
+    folder = ranks.folder("local trace")
+    with mock.patch.dict(os.environ, HVD_SPARSE_TRACE=str(folder)):
+        local().train(range(3)).train(range(3), slow_forward)
+    events = json.loads(next(folder.glob(f"rank-{dist.get_rank():05}.*")).read_text())
+    total = collections.Counter()
+    for event in events["traceEvents"]:
+        total[event.get("cat")] += event.get("dur", 0)
+    assert total["forward"] >= 0.6e6
 
 
 def case_a_second_compress_brings_the_nodes_together_and_gives_ddp_its_settings_back():

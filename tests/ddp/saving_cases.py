@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from front_ends import Job, adam, assert_same, loss_of, mlp
-from ranks import folder
+from ranks import folder, variants
 from safetensors.torch import load_file
 from tiny_jobs import OPTIONS, STEPS, Slope, owed
 from torch import nn
@@ -102,6 +102,34 @@ def case_released_shards_load_and_give_way_to_the_next_save():
     on_first_rank(lambda: [shutil.copytree(SAMPLE / "shard-0", twice / f"shard-{n}") for n in "01"])
     with pytest.raises(FeedbackError, match="not those of one whole save"):
         job.exchange.load_feedback(twice)
+
+
+@variants(globals(), local_steps=(1, 3), shape=((4, 1), (1, 4), (2, 2)))
+def shards_of_another_size_lose_no_residual(local_steps, shape):
+    def start(spec, grid):
+        model = fully_shard(Slope((130, 64)), mesh=grid["within"])  # which is uneven in four
+        optimizer = torch.optim.SGD(model.parameters(), lr=1)
+        options = {"group": grid.get_group("across"), "local_steps": local_steps, **OPTIONS}
+        return model, optimizer, compress(model, optimizer, spec, **options)
+
+    root = folder(f"resharded {local_steps} {shape}")
+    model, optimizer, exchange = start("topk:0.05", mesh())
+    for step in range(STEPS):
+        optimizer.zero_grad()
+        model(step, dist.get_rank() // 2).backward()
+        optimizer.step()
+    exchange.save_feedback(root)
+    weight = model.weight.full_tensor().detach()
+    assert not torch.allclose(weight, owed((130, 64)), atol=1)
+
+    grid = init_device_mesh("cpu", shape, mesh_dim_names=("across", "within"))
+    model, optimizer, exchange = start("none", grid)
+    model.load_state_dict({"weight": distribute_tensor(weight, grid["within"], [Shard(0)])})
+    exchange.load_feedback(root)
+    model(STEPS, 0).backward()
+    optimizer.step()
+    exchange.flush()
+    torch.testing.assert_close(model.weight.full_tensor(), owed((130, 64)), rtol=0, atol=1e-4)
 
 
 def case_tensor_parallel_ranks_each_keep_their_own():

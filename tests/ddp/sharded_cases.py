@@ -199,6 +199,27 @@ def case_local_steps_resume_exactly_between_two_syncs():
     assert_close(resumed.train(range(4, 8)), first.train(range(4, 8)), 0)
 
 
+def case_a_state_dict_between_two_syncs_holds_one_model():
+    job = Job("balanced", adam, local_steps=3).train(range(4))
+    ranks.assert_identical([held.to_local() for held in job.model.state_dict().values()], across())
+    assert job.exchange.stats().steps == 2
+
+
+def case_a_node_may_skip_a_step_for_an_inf_in_one_shard():
+    job = Job("balanced", adam, local_steps=3)
+    for step in range(6):
+        job.optimizer.zero_grad()
+        loss = loss_of(job.model, step)
+        # Until the backward pass, FSDP leaves the root's weights whole. The gain is in one shard.
+        factor = torch.inf if (step, dist.get_rank()) == (2, 3) else 0
+        (loss + factor * job.model.gain.sum()).backward()
+        if nn.utils.clip_grad_norm_(job.model.parameters(), 1.0).full_tensor().isfinite():
+            job.optimizer.step()
+        dist.barrier()
+    ranks.assert_identical(job.shards(), across())
+    assert job.exchange.stats().steps == 2
+
+
 def case_an_evaluation_after_a_flush_sees_the_synced_weights():
     job = Job("safe", local_steps=3).train(range(2))
     with torch.no_grad():

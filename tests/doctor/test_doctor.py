@@ -65,7 +65,10 @@ def test_a_healthy_job_on_a_long_and_narrow_link(tmp_path):
     assert len({rank["host"] for rank in visit.document["ranks"]}) == 2
     assert re.search(r"transport +0-1 +MPI \(ob1\) over TCP on eth0", visit.text)
     assert "not run" not in visit.text
-    assert "staleness=1" in visit.found("link", "The link is long and narrow")["remedy"]
+    assert (
+        "local_steps=4 or staleness=1"
+        in visit.found("link", "The link is long and narrow")["remedy"]
+    )
     for facts in visit.facts:
         assert facts["path"]["native"]
         assert facts["world"]["thread_level"] == "multiple"

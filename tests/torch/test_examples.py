@@ -1,9 +1,12 @@
 """The scripts in examples/, run briefly on two real ranks."""
 
 import re
+import shutil
+import sys
 from pathlib import Path
 
 import launch
+import pytest
 import torch
 
 EXAMPLES = launch.TESTS.parent / "examples"
@@ -37,3 +40,26 @@ def test_the_language_model_learns_and_resumes_exactly(tmp_path):
     last.unlink()  # as if it had been killed between the two halves of that checkpoint
     assert run_example(script, *arguments).splitlines() == ["resuming after step 12", last_line]
     torch.testing.assert_close(torch.load(last)["model"], expected["model"], rtol=0, atol=0)
+
+
+@pytest.mark.extra
+def test_the_sharded_model_learns_and_resumes_on_two_hosts_of_two_ranks(tmp_path):
+    def train(hosts, ranks_per_host):
+        script = EXAMPLES / "sharded_language_model.py"
+        sizes = ["--steps=18", "--save-every=6", "--width=64", "--context=16", "--batch-size=4"]
+        torchrun = f"--nnodes {hosts} --nproc-per-node {ranks_per_host} --master-addr FIRSTHOST"
+        shell = (
+            f'exec "$0" -m torch.distributed.run {torchrun} --node-rank $OMPI_COMM_WORLD_RANK "$@"'
+        )
+        command = ["sh", "-c", shell, sys.executable, script, script, "--checkpoints", tmp_path]
+        job = launch.run([launch.ON_HOSTS, "--hosts", hosts, *command, *sizes], timeout=280)
+        assert job.returncode == 0, job.stdout
+        for folder in sorted(tmp_path.iterdir())[1:]:
+            shutil.rmtree(folder)
+        return dict(re.findall(r"step (\d+): loss (.*)", job.stdout))
+
+    launch.require_hosts()
+    losses = train(2, 2)
+    assert float(losses["18"]) < 4.5  # chance is 5.5
+    assert train(2, 2) == {step: losses[step] for step in ("12", "18")}
+    assert float(train(3, 1)["18"]) == pytest.approx(float(losses["18"]), abs=0.4)

@@ -8,6 +8,8 @@ import torch
 from inprocess import on_ranks
 from small_training import Rank, adamw, digest, local, replicas, sgd, slope
 
+from hvd_sparse import FeedbackError
+
 
 def resumed(transport, folder, **options):
     """As a script does it: rank 0's checkpoint, and then the feedback."""
@@ -21,10 +23,10 @@ def resumed(transport, folder, **options):
 
 
 def save(rank, transport, folder):
+    rank.optimizer.save_feedback(folder)
     if transport.rank == 0:
         state = {"model": rank.model.state_dict(), "optimizer": rank.optimizer.state_dict()}
         torch.save({**state, "steps": rank.steps}, folder / "state.pt")
-    rank.optimizer.save_feedback(folder)
     return rank
 
 
@@ -42,6 +44,18 @@ def test_a_resume_is_exact(tmp_path, saved_at, dtype):
         return resumed(transport, tmp_path, **options).train(18 - saved_at)
 
     assert digest(replicas(unbroken, hosts="aab")) == digest(replicas(broken, hosts="aab"))
+
+
+def test_a_damaged_own_state_is_refused(tmp_path):
+    on_ranks(lambda transport: save(local(transport).train(6), transport, tmp_path))
+    path = saves.rank_file(tmp_path, 1).with_suffix(".own")
+    path.write_bytes(path.read_bytes()[:-1] + b"?")
+
+    def work(transport):
+        with pytest.raises(FeedbackError, match=r"rank-00001\.own is missing, truncated"):
+            local(transport).optimizer.load_feedback(tmp_path)
+
+    on_ranks(work)
 
 
 def test_a_load_keeps_optimizer_state_that_belongs_to_no_parameter(tmp_path):

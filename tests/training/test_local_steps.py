@@ -3,6 +3,7 @@
 import copy
 import functools
 import warnings
+from unittest import mock
 
 import internals
 import pytest
@@ -275,12 +276,43 @@ def test_a_script_that_keeps_writing_is_told_what_that_costs():
         rank = local(transport, local_steps=2)
         for _ in range(6):
             with torch.no_grad():
-                rank.model["head"].clamp_(-1, 1)
+                rank.model["head"].neg_()
+            rank.train(2)
+        return rank
+
+    with pytest.warns(UserWarning, match=r"changes head by more .* uncompressed"):
+        replicas(work)
+
+
+def test_a_clamp_in_every_step_costs_no_compression():
+    def work(transport, clamps):
+        rank = local(transport)
+        rank.model["head"].data.clamp_(-1, 1)
+        for _ in range(12):
+            with torch.no_grad():
+                rank.model["head"].clamp_(-1, 1) if clamps else None
             rank.train(1)
         return rank
 
-    with pytest.warns(UserWarning, match=r"keeps writing to head .* through \.data"):
-        replicas(work)
+    clamped, plain = (replicas(functools.partial(work, clamps=c)) for c in (True, False))
+    assert clamped.optimizer.stats().bytes_sent == plain.optimizer.stats().bytes_sent
+
+
+@pytest.mark.parametrize("make_optimizer", [sgd, adam])
+def test_a_tensors_result_depends_on_no_other(make_optimizer):
+    def trained(others_agree):
+        def loss(model, step, rank):
+            head = pure_noise({"head": model["head"]}, step, 0 if others_agree else rank)
+            return pure_noise({"body": model["body"]}, step, rank) + head
+
+        return replicas(lambda t: local(t, make_optimizer, loss=loss).train(40), hosts="aaaa")
+
+    assert torch.equal(trained(True).model["body"], trained(False).model["body"])
+
+
+def test_a_nodes_ranks_need_no_shared_folder():
+    with mock.patch("tempfile.gettempdir", side_effect=AssertionError("no folder is shared")):
+        replicas(lambda transport: local(transport).train(4), hosts="aab")
 
 
 def test_ranks_that_start_apart_are_brought_together():

@@ -19,7 +19,7 @@ from programs.front_ends import FRONT_ENDS
 from programs.generator import LOSSLESS, PRESETS, programs
 from programs.job import Ranks
 from programs.model import CLIPPED_NORM
-from programs.operations import Flush, Program
+from programs.operations import Evaluate, Flush, Program, Step
 from programs.reference import LocalReference, Reference
 from programs.search import find_failure
 
@@ -174,6 +174,23 @@ def test_optimizers_that_take_turns_get_their_own_gradients_and_no_others(ranks,
     search(turns.turns(ranks.front_end, PRESETS, staleness), check, rounds=2)
 
 
+def may_skip(operation):
+    return isinstance(operation, Step) and (
+        operation.ending == "skip" or {operation.guard_trips_on, operation.overflow_on} != {None}
+    )
+
+
+def settled(program):
+    """Yields the indices of the operations after which no sync can be waiting for a node."""
+    is_settled = True
+    for index, operation in enumerate(program.operations):
+        if isinstance(operation, Step):  # a large gradient might be skipped, if the script sees it
+            is_settled = not may_skip(operation) and operation.ending == "step"
+        is_settled |= isinstance(operation, Flush | Evaluate)
+        if is_settled:
+            yield index
+
+
 def assert_equals_local_sgd(ranks, program, compared):
     expected = LocalReference(program, ranks.front_end).run()
     for own, reference in zip(ranks.run(program), expected, strict=True):
@@ -183,7 +200,10 @@ def assert_equals_local_sgd(ranks, program, compared):
 
 def test_local_steps_with_none_equal_local_sgd(ranks, search):
     def check(program):
-        assert_equals_local_sgd(ranks, program, range(len(program.operations)))
+        # A sync that follows a skipped step may come only once the next gradient is computed.
+        if any(map(may_skip, program.operations)):
+            program = replace(program, linear_loss=True)
+        assert_equals_local_sgd(ranks, program, settled(program))
 
     search(programs(ranks.front_end, LOSSLESS, 0, local_steps=3, momentum="keep"), check, rounds=1)
 
@@ -198,7 +218,7 @@ def test_local_steps_resume_exactly_and_a_flush_makes_the_replicas_identical(ran
     def check(program):
         first, second = resumed = ranks.run(program)
         for operation, one, other in zip(program.operations, first, second, strict=True):
-            if operation == Flush():
+            if isinstance(operation, Flush | Evaluate):
                 assert_same(one, other | {"loss scale": one["loss scale"]}, "The replicas differ")
         for own, unbroken in zip(resumed, ranks.run(rewrites.unbroken(program)), strict=True):
             assert_same(own[-1], unbroken[-1], "With no Resume and no RollBack it ends elsewhere")

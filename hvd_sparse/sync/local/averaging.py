@@ -60,7 +60,8 @@ class Averaging:
         """Looks at what the script has done to the weights. `trained` ones are about to move."""
         self.catch_up()
         weights, outer = self._weights, self.outer
-        weights.refresh()
+        if not trained:  # or else the caller has, to find those
+            weights.refresh()
         for name, weight in weights.among({*outer.weights, *trained}).items():
             own, held = local_part(weight), outer.weights.get(name)
             if held is not None and held.shape == own.shape:
@@ -83,6 +84,13 @@ class Averaging:
         self.is_outdated, self._sync = False, None
         self._weights.refresh()
         self._weights.start_anew(outer.weights)
+
+    def pay_out(self) -> None:
+        """For the only node: adds to the weights what a larger job left unsent."""
+        values = self._weights.values(self._weights.all)
+        self._reducer.begin(Tensors(values, values))
+        self._reducer.finish()
+        self._reducer.rollback(restores=False)  # which frees the residuals
 
     def forget_sync(self) -> None:
         self._sync = None

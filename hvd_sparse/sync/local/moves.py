@@ -66,6 +66,21 @@ class Moves:
         self._writes.clear()
         self.look(weights, by_script=False)
 
+    def are_displaced(self, weights: Mapping[str, Tensor]) -> bool:
+        """Tells whether most of these lie elsewhere than at the last look, beyond rounding."""
+        pairs = [
+            (weights[n], row)
+            for n, row in zip(self._names, self.samples, strict=True)
+            if n in weights
+        ]
+        displaced = sum(
+            not torch.allclose(
+                _view_of(local_part(weight)).to(row), row, 8 * torch.finfo(weight.dtype).eps
+            )
+            for weight, row in pairs
+        )
+        return 2 * displaced > len(pairs)
+
     def have_moved(self) -> set[str]:
         totals = zip(self._names, self._rows[:, _TOTAL].tolist(), strict=True)
         return {name for name, total in totals if total != 0} | self._writes.keys()

@@ -132,16 +132,23 @@ class LocalSteps(EveryStep):
             self._averaging.catch_up()
             self._has_unused_pass = may_skip_step
             is_last = self._interval.steps + 1 >= self.options.local_steps
-            if not (may_skip_step and (is_last or not self._interval.knows_habit)):
+            if not (may_skip_step and is_last):
                 return
             self._norm = self._gradient_norm()
             is_suspect = not self._norm <= SPIKE * self._usual_norm or self._norm == math.inf
             # Horovod names a script's ops by counting calls, so all its ranks must announce here.
-            if is_last and (is_suspect or not self._is_ordered):
+            if (is_suspect or not self._is_ordered) and not self._averaging.is_announced:
                 self._averaging.follow(self._trained())
                 self._averaging.announce(BY_INTERVAL, self._interval.step + 1, may_leave=is_suspect)
                 if is_suspect:
                     self._readers.listen()
+
+    def optimizer_state_was_loaded(self) -> None:
+        """The weights go back with that state, which is no perturbation."""
+        super().optimizer_state_was_loaded()
+        if self._has_unused_pass:
+            self._has_unused_pass = False
+            self._interval.note_skipped_step()
 
     def discard(self, names: Collection[str] | None, *, restores: bool, skips_step: bool) -> None:
         super().discard(names, restores=restores, skips_step=skips_step)
@@ -169,6 +176,8 @@ class LocalSteps(EveryStep):
                     # The status allreduce travels during the update.
                     self._averaging.announce(BY_INTERVAL, self._interval.step + 1)
             self._follow_recipe()
+        elif self.compressing.is_alone and self.compressing.has_feedback:
+            self._averaging.pay_out()
         self.announcer.has_feedback = self.compressing.position.step > 0
         self._follow_plan(is_due=is_apart)
         self._confine_model()
@@ -340,7 +349,6 @@ class LocalSteps(EveryStep):
             return {
                 **self._averaging.state_dict(),
                 **node_state.state_dict(self.parameters, weights, self._model.buffers()),
-                "habit": {"dropped": interval.dropped, "dropped_before": interval.dropped_before},
             }
 
         step = max(interval.step, self.reducer.config.warmup_steps)
@@ -387,7 +395,7 @@ class LocalSteps(EveryStep):
             )
             self._averaging.load_state_dict(own)
         steps, stepped = settings["steps"], set(settings["stepped"])
-        self._interval = Interval(step - steps, steps, stepped, **own.get("habit", {}))
+        self._interval = Interval(step - steps, steps, stepped)
         self._model.parameters_were_replaced()
         self.was_saved()
 
@@ -467,6 +475,7 @@ class LocalSteps(EveryStep):
 
     def _trained(self) -> list[str]:
         """A frozen parameter that keeps a gradient of zeros goes on moving by its momentum."""
+        self._weights.refresh()
         followed, active = self._averaging.outer.weights, self.parameters.active()
         return [
             name
@@ -487,10 +496,16 @@ class LocalSteps(EveryStep):
         return self._model.largest_in_node(math.inf if math.isnan(norm) else norm)
 
     def _count_unused_pass(self) -> None:
-        """Call it once no step will use the latest pass. It may have been another optimizer's."""
-        if self._has_unused_pass and step_counter().steps == self._steps_at_backward:
-            self._interval.note_dropped_pass(is_finite=math.isfinite(self._norm))
-        self._has_unused_pass = False
+        """Call it once no step will use the latest pass, which then counts as a skipped step.
+
+        It was none if another optimizer has stepped, or if the script has perturbed the weights
+        for a second pass, as SAM does.
+        """
+        has_unused_pass, self._has_unused_pass = self._has_unused_pass, False
+        if has_unused_pass and step_counter().steps == self._steps_at_backward:
+            with shielded():
+                if not self._weights.moves.are_displaced(self.parameters.active()):
+                    self._interval.note_skipped_step()
 
     def _note_decay(self, optimizer: Optimizer) -> None:
         if getattr(optimizer, "found_inf", False):  # a fused optimizer skips within its step()

@@ -8,12 +8,15 @@ from programs.model import FREEZABLE, OPTIMIZERS
 from programs.operations import (
     RANKS,
     AddParameter,
+    CopyModel,
+    Evaluate,
     Flush,
     Freeze,
     Join,
     Program,
     Resume,
     RollBack,
+    Save,
     SetCompression,
     Step,
 )
@@ -52,6 +55,7 @@ def steps(draw, front_end, settings):
     unused_on = [(0,), (1,)] + [(0, 1)] * front_end.leaves_out_parameters
     if settings.local_steps > 1:  # whether zeros stand in for it depends on who else is in the node
         unused_on = [()]
+    may_skip_alone = settings.local_steps > 1 and not settings.warmup_steps
     return Step(
         zeroed_by=draw(st.sampled_from(zeroers)),
         set_to_none=not draw(st.booleans()),
@@ -60,6 +64,7 @@ def steps(draw, front_end, settings):
         reduces_every_pass=passes > 1 and front_end.reduces_every_pass and draw(st.booleans()),
         unused_on=draw(seldom((), *unused_on)),
         overflow_on=draw(seldom(None, *range(RANKS))) if settings.scales_loss else None,
+        guard_trips_on=draw(seldom(None, None, *range(RANKS))) if may_skip_alone else None,
         ending=draw(st.sampled_from(["step", *endings])),
     )
 
@@ -78,6 +83,7 @@ def blocks(draw, front_end, settings, methods):
     """A few operations that belong together."""
     step = steps(front_end, settings)
     kinds = [Step] * 4 + [Flush, SetCompression, Resume]
+    kinds += [Save, Evaluate, CopyModel] * (settings.local_steps > 1)
     kinds += [Join] * front_end.joins + [RollBack] * front_end.rolls_back
     kinds += [Freeze, AddParameter] * front_end.leaves_out_parameters
     kind = draw(st.sampled_from(kinds))

@@ -5,6 +5,7 @@ import math
 
 import torch
 from torch import nn
+from unusual_optimizers import Masters
 
 # Matrices are large enough to be compressed, and end in a short chunk.
 SHAPES = {"wide": (64, 80), "tall": (130, 40), "bias": (40,), "spare": (70, 64)}
@@ -18,6 +19,7 @@ OPTIMIZERS = {
     "momentum": functools.partial(torch.optim.SGD, lr=0.05, momentum=0.9, weight_decay=0.01),
     # With a smaller eps, Adam would magnify the rounding of a gradient that is near zero.
     "adamw": functools.partial(torch.optim.AdamW, lr=0.05, eps=1e-2),
+    "masters": functools.partial(Masters, lr=0.1),
 }
 
 
@@ -61,5 +63,5 @@ class Model(nn.Module):
 
     def snapshot(self, loss_scale):
         """As arrays, which pickle by value."""
-        weights = {name: weight.numpy().copy() for name, weight in self.state_dict().items()}
+        weights = {name: weight.detach().numpy().copy() for name, weight in self.named_parameters()}
         return {**weights, "loss scale": torch.tensor(loss_scale).numpy()}

@@ -1,6 +1,6 @@
 """A training program as data, which prints as the Python that builds it."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 
 RANKS = 2
 
@@ -39,9 +39,16 @@ class Step(Printable):
     unused_on: tuple[int, ...] = ()  # the ranks whose loss leaves one parameter out
     overflow_on: int | None = None  # the rank with an inf in its gradient
     spike_on: int | None = None  # the rank whose loss is far too large
+    guard_trips_on: int | None = None  # the rank that alone skips step(), with local steps
     # Or "synchronize", "clip", "closure" or "skip". Or an edit of the reduced gradient before the
     # step: "shrink" divides it by the size of a spike, "zero" drops it, and "mend" replaces inf.
     ending: str = "step"
+
+
+def on_rank(step, rank):
+    if step.guard_trips_on is None:
+        return step
+    return replace(step, ending="skip" if step.guard_trips_on == rank else "synchronize")
 
 
 @record
@@ -71,6 +78,21 @@ class Freeze(Printable):
     """Freezes these parameters, and thaws all others."""
 
     names: tuple[str, ...]
+
+
+@record
+class Save(Printable):
+    """Saves the feedback, and goes on."""
+
+
+@record
+class Evaluate(Printable):
+    """Flushes, and then runs the model with no gradient."""
+
+
+@record
+class CopyModel(Printable):
+    """Copies the model, and runs a backward pass through the copy."""
 
 
 @record

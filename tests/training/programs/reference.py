@@ -3,7 +3,17 @@
 import torch
 
 from programs.model import CLIPPED_NORM, FIRST_LOSS_SCALE, OPTIMIZERS, Model
-from programs.operations import RANKS, AddParameter, Drain, Flush, Freeze, Join, Step
+from programs.operations import (
+    RANKS,
+    AddParameter,
+    Drain,
+    Evaluate,
+    Flush,
+    Freeze,
+    Join,
+    Step,
+    on_rank,
+)
 
 
 class Reference:
@@ -124,11 +134,11 @@ class LocalReference:
             case Step() if self.nodes[0].steps_taken >= self.program.warmup_steps:
                 for rank, node in enumerate(self.nodes):
                     node.divisor = 1
-                    node.step(operation, [rank])
-                self.local_steps += operation.ending != "skip"
+                    node.step(on_rank(operation, rank), [rank])
+                self.local_steps += 1  # even if it was skipped
                 if self.local_steps == self.program.local_steps:
                     self.average()
-            case Flush():
+            case Flush() | Evaluate():
                 self.average()
             case Drain():
                 for part in (Flush(), Step(), Flush()):
@@ -143,3 +153,5 @@ class LocalReference:
         mean = {name: sum(state[name] for state in states) / RANKS for name in states[0]}
         for node in self.nodes:
             node.model.load_state_dict(mean)
+            for state in node.optimizer.state.values():
+                state.pop("master", None)

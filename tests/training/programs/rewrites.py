@@ -2,12 +2,17 @@
 
 from dataclasses import replace
 
-from programs.operations import Drain, Freeze, Join, Resume, RollBack, Step
+from programs.operations import Drain, Freeze, Join, Resume, RollBack, Save, Step
 
 
 def unbroken(program):
     """The same program with no resume and no roll-back."""
-    kept = (part for part in program.operations if not isinstance(part, (Resume, RollBack)))
+    # With local steps, a save ends an interval whose last step was skipped.
+    saved = (
+        Save() if isinstance(part, Resume) and program.local_steps > 1 else part
+        for part in program.operations
+    )
+    kept = (part for part in saved if not isinstance(part, (Resume, RollBack)))
     return replace(program, operations=tuple(kept))
 
 

@@ -8,7 +8,9 @@ import torch
 from programs.model import CLIPPED_NORM, FIRST_LOSS_SCALE, FREEZABLE, OPTIMIZERS, SPIKE, Model
 from programs.operations import (
     AddParameter,
+    CopyModel,
     Drain,
+    Evaluate,
     Flush,
     Freeze,
     GoBack,
@@ -16,8 +18,10 @@ from programs.operations import (
     NewScaler,
     Resume,
     RollBack,
+    Save,
     SetCompression,
     Step,
+    on_rank,
 )
 
 TIMEOUT_S = 20
@@ -84,6 +88,16 @@ class CommonScript:
                 self.add_parameter()
             case Freeze(names):
                 self.freeze(names)
+            case Save():
+                self.save()
+            case Evaluate():
+                self.flush()
+                with torch.no_grad():
+                    self.model.eval()(Step(), 0, 0, 0)
+                self.model.train()
+            case CopyModel():
+                twin = copy.deepcopy(self.model)
+                twin(Step(), 0, self.rank, 0).backward()
             case Resume():
                 self.resume(operation)
             case RollBack(operations):
@@ -103,6 +117,7 @@ class CommonScript:
             self.compute_gradients(step)
 
         self.batch += 1
+        step = on_rank(step, self.rank)
         self.has_skipped = step.ending == "skip"
         if step.ending == "closure":
             self.optimizer.step(closure)
@@ -172,10 +187,13 @@ class CommonScript:
     def freeze(self, names):
         self.model.freeze(names)
 
-    def resume(self, resume):
+    def save(self):
         if self.has_skipped:  # or the save would take it for a step that is still to come
             self.optimizer.zero_grad(set_to_none=False)
         self.exchange.save_feedback(self.folder)
+
+    def resume(self, resume):
+        self.save()
         weights, optimizer_state, scaler_state = copy.deepcopy(
             [part.state_dict() for part in (self.model, self.optimizer, self.scaler)]
         )
