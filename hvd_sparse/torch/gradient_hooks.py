@@ -157,6 +157,9 @@ class GradientHooks:
             reducer.meter.charge(*(("backward", name) if in_backward else ("forward",)))
             if not reducer.is_pending:
                 self._is_in_backward = True
+                if self._is_lone_node and reducer.has_result:
+                    self.forget_result()
+                    self.session.discard()
                 if not self._has_peers() or name not in self._parameters.all():
                     return
                 self._begin(first=name)
@@ -167,6 +170,11 @@ class GradientHooks:
                 self._count_pass(name, gradient)
             reducer.poll()
             reducer.meter.charge("overhead")
+
+    @property
+    def _is_lone_node(self) -> bool:
+        """It reduces no gradient, but its local steps must still count the passes that it drops."""
+        return self.session.sync.lets_replicas_differ and self._reducer.is_alone
 
     def _has_peers(self) -> bool:
         try:
@@ -311,6 +319,10 @@ class GradientHooks:
         ):  # after an overflow, a probe is too little
             return True
         if snapshots.were_zeroed(result.values(), now.values()):
+            return False
+        # With no peer to ask, only a new tensor or a second synchronize() shows a new pass.
+        is_new = any(n not in result or result[n].gradient is not now[n] for n in now)
+        if self._is_lone_node and (is_new or is_explicit):
             return False
         if self._reducer.is_alone or self._is_alike_on_all_ranks(if_only_rank=not is_explicit):
             self._remember_result()

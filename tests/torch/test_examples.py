@@ -47,12 +47,9 @@ def test_the_sharded_model_learns_and_resumes_on_two_hosts_of_two_ranks(tmp_path
     def train(hosts, ranks_per_host):
         script = EXAMPLES / "sharded_language_model.py"
         sizes = ["--steps=18", "--save-every=6", "--width=64", "--context=16", "--batch-size=4"]
-        torchrun = f"--nnodes {hosts} --nproc-per-node {ranks_per_host} --master-addr FIRSTHOST"
-        shell = (
-            f'exec "$0" -m torch.distributed.run {torchrun} --node-rank $OMPI_COMM_WORLD_RANK "$@"'
-        )
-        command = ["sh", "-c", shell, sys.executable, script, script, "--checkpoints", tmp_path]
-        job = launch.run([launch.ON_HOSTS, "--hosts", hosts, *command, *sizes], timeout=280)
+        layout = ["--launcher=torchrun", "--hosts", hosts, "--ranks-per-host", ranks_per_host]
+        command = [sys.executable, script, script, "--checkpoints", tmp_path, *sizes]
+        job = launch.run([launch.ON_HOSTS, *layout, *command], timeout=280)
         assert job.returncode == 0, job.stdout
         for folder in sorted(tmp_path.iterdir())[1:]:
             shutil.rmtree(folder)

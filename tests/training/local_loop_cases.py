@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from front_ends import WIDTH, Job, adam, assert_same, loss_of, mlp, sgd, wrap
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 from unusual_optimizers import OPTIMIZERS, HiddenMasters
 
 from hvd_sparse import DisagreementError, FeedbackError, StallError
@@ -63,7 +64,7 @@ def guarded_step(job, step, factor, *, zeroes_first=True):
 @ranks.variants(globals(), factor=(torch.nan, 1e8), zeroes_first=(True, False))
 def a_node_may_skip_a_bad_batch_anywhere_in_the_interval(factor, zeroes_first):
     for bad_step in (0, 5, 7):
-        job = local(timeout=20)
+        job = local(make_model=lambda: nn.Sequential(mlp(2), nn.BatchNorm1d(WIDTH)), timeout=20)
         for step in range(3 * INTERVAL):
             is_bad = (step, ranks.rank()) == (bad_step, 1)
             guarded_step(job, step, factor if is_bad else 1, zeroes_first=zeroes_first)
@@ -200,11 +201,11 @@ def case_an_average_outside_the_model_is_made_identical_by_a_flush():
 def case_what_differs_and_has_no_average_is_named():
     def with_codes():
         model = mlp(1)
-        model.codes = nn.Parameter(torch.zeros(8, dtype=torch.int8), requires_grad=False)
+        model[0][1].codes = nn.Parameter(torch.zeros(8, dtype=torch.int8), requires_grad=False)
         return model
 
     job = local(make_model=with_codes).train(range(2))
-    job.module.codes += ranks.rank()
+    job.module[0][1].codes += ranks.rank()
     with pytest.raises(DisagreementError, match=r"codes differs .*torch\.int8 cannot be averaged"):
         job.train(range(2))
 
@@ -292,11 +293,14 @@ def case_a_weight_may_be_resized_or_replaced():
     job = local(make_optimizer=functools.partial(sgd, momentum=0)).train(range(INTERVAL + 1))
     first, last = job.module[0][0], job.module[1][0]
     job.optimizer.zero_grad()
-    if job.front_end == "ddp":
-        job.model.require_backward_grad_sync = False  # DDP's own buckets cannot follow
     first.weight.data, first.bias.data = first.weight.data[:100], first.bias.data[:100]
     last.weight = nn.Parameter(last.weight.detach()[:, :100].clone())
     job.optimizer.add_param_group({"params": [last.weight]})
+    if job.front_end == "ddp":  # whose buckets cannot follow, so a script wraps the model again
+        first.weight, first.bias = (nn.Parameter(p.detach().clone()) for p in first.parameters())
+        job.optimizer = sgd(job.module.parameters())
+        job.model = DistributedDataParallel(job.module)
+        job.exchange = wrap(job, "balanced", local_steps=INTERVAL)
     for _ in range(2):
         job.train(range(INTERVAL - 1)).exchange.flush()
         assert are_identical(job.module.parameters())

@@ -13,6 +13,7 @@ before they next use the weights.
 import contextlib
 import dataclasses
 import enum
+import itertools
 import math
 import warnings
 from collections import ChainMap
@@ -35,6 +36,7 @@ from hvd_sparse.sync import resuming, snapshots
 from hvd_sparse.sync.every_step import EveryStep, Flushed
 from hvd_sparse.sync.local import node_state, readers
 from hvd_sparse.sync.local.averaging import BY_FLUSH, BY_INTERVAL, Averaging, not_finite
+from hvd_sparse.sync.local.identical import find_differences
 from hvd_sparse.sync.local.interval import Interval
 from hvd_sparse.sync.local.node_weights import NodeWeights
 from hvd_sparse.sync.local.outer_optimizer import (
@@ -128,8 +130,11 @@ class LocalSteps(EveryStep):
     def gradients_are_reduced(self, *, may_skip_step: bool) -> None:
         if self._scope is not _Scope.NODE:
             return
+        self._confine_model()  # now, since this node may skip the step
         with shielded():
             self._averaging.catch_up()
+            if not self._averaging.outer.weights:  # the script may perturb them before any step
+                self._averaging.follow(self._trained())
             self._has_unused_pass = may_skip_step
             is_last = self._interval.steps + 1 >= self.options.local_steps
             if not (may_skip_step and is_last):
@@ -421,18 +426,30 @@ class LocalSteps(EveryStep):
             return
         with shielded():
             averaging.follow()
-            active = self._weights.values(self._trained())
+            # The first agreement compares the settings. Nodes may train different parameters.
+            first = dict(itertools.islice(self._weights.values(self._trained()).items(), 1))
+            # A reducer would drop the residuals of the tensors that an agreement leaves out.
+            blank = Reducer(
+                self.compressing.transport, self.compressing.config, meter=self.reducer.meter
+            )
+            blank.agree(Tensors({METADATA: with_metadata(first)[METADATA][:1]}, {}))
             progress = [self._interval.step, snapshots.checksum(averaging.outer.weights)]
-            own = [self.reducer.counted_steps(), progress, snapshots.checksum(active)]
-            templates = {name: value.to(wide_type(value)) for name, value in active.items()}
-            self._nodes = self.compressing.agree(Tensors(with_metadata(templates), {})).nodes
+            own = [
+                self.reducer.counted_steps(),
+                progress,
+                [*self._trained(), *averaging.outer.weights],
+            ]
             terms = {"warmup_steps": str(warmup_steps)}
             everyones = handshake.agree(self.compressing.waiter(), "the optimizer", terms, own)
-            steps, progresses, checksums = zip(*everyones, strict=True)
+            steps, progresses, trained = zip(*everyones, strict=True)
+            active = self._weights.values(set().union(*trained))
+            templates = {name: value.to(wide_type(value)) for name, value in active.items()}
+            self._nodes = self.compressing.agree(Tensors(with_metadata(templates), {})).nodes
             if not averaging.outer.weights or any(theirs != progress for theirs in progresses):
                 averaging.start_anew(OuterOptimizer())
                 self._interval = Interval(steps[0])
-            if not self._interval.steps and len(set(checksums)) > 1:  # the next step averages them
+            if not self._interval.steps and find_differences(self.compressing, active):
+                # The next step averages them.
                 last = self.options.local_steps - 1
                 self._interval = Interval(self._interval.step - last, last)
                 averaging.follow(active)

@@ -138,4 +138,19 @@ def programs(draw, front_end, compressions, staleness, *, interrupted=False, **f
     for operation in (operation for block in drawn for operation in block):
         if operation != AddParameter() or operation not in operations:
             operations.append(operation)
+    if settings.local_steps > 1 and any(map(_skips, operations)):
+        operations = list(map(_without_copies, operations))
     return replace(settings, operations=tuple(operations))
+
+
+def _skips(operation):
+    return isinstance(operation, Step) and (
+        operation.ending == "skip" or operation.guard_trips_on is not None
+    )
+
+
+def _without_copies(operation):
+    """A lone rank cannot tell a gradient that is copied over a skipped one from a clipped one."""
+    if isinstance(operation, Step) and operation.gradients == "copied":
+        return replace(operation, gradients="backward", zeroed_by="optimizer")
+    return operation
