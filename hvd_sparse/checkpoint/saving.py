@@ -23,6 +23,7 @@ from hvd_sparse.checkpoint.group_folders import Group, find_replaced, find_save
 from hvd_sparse.checkpoint.own_state import OwnState
 from hvd_sparse.checkpoint.team import Team
 from hvd_sparse.errors import FeedbackError
+from hvd_sparse.reducer.metrics import Meter
 from hvd_sparse.reducer.planner import RATES, CountedBy, Position
 from hvd_sparse.reducer.reducer import Reducer, ReducerState
 from hvd_sparse.transport.work import Waiter
@@ -35,7 +36,7 @@ _WRAPPERS = re.compile(r"(?:^|(?<=\.))(?:_orig_mod|module)\.")  # torch.compile'
 class _Writer(NamedTuple):
     """Who made a save in this process, and when."""
 
-    reducer: weakref.ref[Reducer]
+    meter: weakref.ref[Meter]  # which stands for a session, since its reducers share it
     saved_at_ns: int
 
 
@@ -132,7 +133,7 @@ def save(
     def commit() -> bool:
         files.write_index(root, index)
         _writers.pop(folder.previous, None)
-        _writers[index.save] = _Writer(weakref.ref(reducer), time.monotonic_ns())
+        _writers[index.save] = _Writer(weakref.ref(reducer.meter), time.monotonic_ns())
         try:
             for holder in {root, given}:
                 files.sync(holder)
@@ -370,7 +371,7 @@ def _make_room(reducer: Reducer, given: Path, group: Group, shapes: Shapes) -> _
     if (
         writer
         and writer.saved_at_ns > reducer.made_at_ns
-        and writer.reducer() not in (None, reducer)
+        and writer.meter() not in (None, reducer.meter)
     ):
         raise FeedbackError(
             f"{given} holds the feedback of another optimizer of this script. Give each its own"

@@ -112,7 +112,11 @@ class EveryStep:
             self.parameters.all()[name].grad = None
         return Flushed.GRADIENT
 
+    def come_to_rest(self) -> None:
+        """Finishes a sync that a skipped step has left open. Every rank must call it."""
+
     def set_compression(self, rules: Rules) -> None:
+        self.come_to_rest()
         self.options = self.options.with_rules(rules)
         self.compressing.set_compression(rules)
 

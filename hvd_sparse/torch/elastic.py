@@ -1,6 +1,7 @@
 """`horovod.torch.elastic`, with a `TorchState` that knows of compression."""
 
 import copy
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -73,6 +74,7 @@ class TorchState(_horovod.TorchState):  # type: ignore[misc]
     """
 
     def __init__(self, model: Any = None, optimizer: Any = None, **kwargs: Any) -> None:
+        _come_to_rest([optimizer, *kwargs.values()])
         with unwatched():
             super().__init__(model, optimizer, **kwargs)
         # Handlers that the script has registered with Horovod stay as they are.
@@ -82,6 +84,17 @@ class TorchState(_horovod.TorchState):  # type: ignore[misc]
             elif type(handler) is _state.OptimizerStateHandler:
                 handler.__class__ = _OptimizerHandler
                 handler.keep_feedback()
+
+    def save(self) -> None:
+        _come_to_rest(handler.value for handler in self._handlers.values())
+        super().save()
+
+
+def _come_to_rest(values: Iterable[Any]) -> None:
+    """A sync that ends later would change the weights after the model's handler has copied them."""
+    for value in values:
+        for hooks in hooks_within(value) if isinstance(value, torch.optim.Optimizer) else ():
+            hooks.session.sync.come_to_rest()
 
 
 def __getattr__(name: str) -> Any:

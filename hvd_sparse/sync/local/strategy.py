@@ -277,6 +277,13 @@ class LocalSteps(EveryStep):
             differed = self._averaging.compare_everything({**self._derived_buffers(), **derived})
         return Flushed.PARAMETERS if had_steps or differed else Flushed.NOTHING
 
+    def come_to_rest(self) -> None:
+        if self._scope is _Scope.NODE:
+            self._count_unused_pass()
+            self._sync_if_due()
+            with shielded():
+                self._averaging.withdraw()
+
     def set_transport(self, transport: Transport | None) -> None:
         """The ranks meet again, and keep the interval if all have the same one."""
         self.compressing.set_transport(transport)
@@ -303,10 +310,7 @@ class LocalSteps(EveryStep):
 
     def state_dict(self) -> dict[str, Any]:
         if self._scope is _Scope.NODE:
-            self._count_unused_pass()
             with shielded():
-                if not self._averaging.is_uncertain:
-                    self._averaging.withdraw()
                 self._averaging.follow()
         return super().state_dict() | {
             "pseudo_gradients": self.compressing.state_dict(),
@@ -328,9 +332,7 @@ class LocalSteps(EveryStep):
     def to_save(self) -> tuple[Reducer, Extras]:
         if not self._is_apart():
             return super().to_save()
-        self._count_unused_pass()
-        self._sync_if_due()
-        self._averaging.withdraw()
+        self.come_to_rest()
         if self._model.is_sharded and self._is_between_syncs:  # as its state_dict() would
             self.flush(self.parameters.gradients(), {})
         interval = self._interval

@@ -139,7 +139,7 @@ def programs(draw, front_end, compressions, staleness, *, interrupted=False, **f
         if operation != AddParameter() or operation not in operations:
             operations.append(operation)
     if settings.local_steps > 1 and any(map(_skips, operations)):
-        operations = list(map(_without_copies, operations))
+        operations = list(map(_fit_for_skips, operations))
     return replace(settings, operations=tuple(operations))
 
 
@@ -149,8 +149,10 @@ def _skips(operation):
     )
 
 
-def _without_copies(operation):
-    """A lone rank cannot tell a gradient that is copied over a skipped one from a clipped one."""
+def _fit_for_skips(operation):
+    if isinstance(operation, Resume):  # a node that has only skipped has no state to broadcast
+        return replace(operation, broadcasts=False)
+    # A lone rank cannot tell a gradient that is copied over a skipped one from a clipped one.
     if isinstance(operation, Step) and operation.gradients == "copied":
         return replace(operation, gradients="backward", zeroed_by="optimizer")
     return operation

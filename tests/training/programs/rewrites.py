@@ -7,12 +7,13 @@ from programs.operations import Drain, Freeze, Join, Resume, RollBack, Save, Ste
 
 def unbroken(program):
     """The same program with no resume and no roll-back."""
-    # With local steps, a save ends an interval whose last step was skipped.
-    saved = (
-        Save() if isinstance(part, Resume) and program.local_steps > 1 else part
+    # With local steps, a save or a commit ends an interval whose last step was skipped.
+    stand_in = [Save()] * (program.local_steps > 1)
+    kept = [
+        kept_part
         for part in program.operations
-    )
-    kept = (part for part in saved if not isinstance(part, (Resume, RollBack)))
+        for kept_part in (stand_in if isinstance(part, (Resume, RollBack)) else [part])
+    ]
     return replace(program, operations=tuple(kept))
 
 
