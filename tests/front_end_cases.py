@@ -11,7 +11,7 @@ import balanced_training
 import ranks
 import torch
 from files_of_a_step import assert_few_files_run
-from front_ends import STEPS, Job, adam, assert_same, wrap
+from front_ends import STEPS, Job, adam, assert_same, noise, slopes, wrap
 
 from hvd_sparse import cli
 
@@ -61,6 +61,43 @@ def a_resume_is_exact(strategy, spec):
     for job in (resumed, unbroken):
         job.train(range(STEPS, 2 * STEPS)).exchange.flush()
     assert_same(resumed, unbroken)
+
+
+def reduce_and_drop(job, loss):
+    loss.backward()
+    getattr(job.optimizer, "synchronize", lambda: None)()
+    job.optimizer.zero_grad()
+
+
+def case_with_staleness_a_script_that_drops_a_pass_before_each_step_still_learns():
+    job = slopes("none", staleness=1)
+    for step in range(10):
+        job.optimizer.zero_grad()
+        reduce_and_drop(job, 1e4 * job.model(50 + step))
+        job.train([step], lambda model, step: model(step))
+    job.exchange.flush()
+    # The habit shows only after two steps, whose late gradients are lost.
+    expected = sum(noise((64, 80), step, rank) for step in range(2, 10) for rank in range(2)) / 2
+    torch.testing.assert_close(-job.module.first.detach(), expected, rtol=0, atol=2e-4)
+
+
+def case_with_staleness_a_refused_spike_goes_even_while_another_optimizer_steps():
+    job, other = slopes("none", staleness=1), torch.optim.SGD([torch.zeros(1)], lr=1)
+    refusals = 0
+    reduce_and_drop(job, job.model(0))  # from here on, a dropped result is restored
+    other.step()
+    for step in range(30):
+        job.optimizer.zero_grad()
+        (job.model(step) * (1e6 if step == 2 else 1)).backward()
+        getattr(job.optimizer, "synchronize", lambda: None)()
+        other.step()
+        if job.module.first.grad.abs().max() > 1e3:
+            refusals += 1
+            continue
+        with getattr(job.optimizer, "skip_synchronize", contextlib.nullcontext)():
+            job.optimizer.step()
+    assert refusals == 17
+    assert job.module.first.abs().max() < 1e3
 
 
 def case_the_report_reads_its_trace():

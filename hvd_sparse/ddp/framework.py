@@ -6,13 +6,15 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from hvd_sparse.checkpoint.saving import Folder, MidStepError
 from hvd_sparse.ddp.exchange import GradientExchange, compress, replica_of
 from hvd_sparse.reducer.metrics import Stats
 from hvd_sparse.sync.local.identical import tensors_in
+
+MOST_ENTRIES = 100  # for each trained weight, in a container that could be a copy of the model
 
 
 class FrameworkCompression:
@@ -53,15 +55,12 @@ class FrameworkCompression:
             return
         session = replica_of(self.exchange).front_end.session
         if session.sync.lets_replicas_differ and not session.is_detached:
-            shapes = {weight.shape for weight in session.parameters.active().values()}
+            weights = list(session.parameters.active().values())
+            others = (callback for callback in callbacks if callback is not self)
             held = {
-                f"{type(callback).__name__}.{key}": value
-                for callback in callbacks
-                if callback is not self
-                for key, value in getattr(callback, "__dict__", {}).items()
-                if shapes <= {tensor.shape for tensor in tensors_in(value).values()}
+                n: t for c in others for n, t in _copies_in(c, type(c).__name__, weights, depth=2)
             }
-            self.exchange.flush(derived=dict(sorted(held.items())))
+            self.exchange.flush(derived=held)
 
     def _stop(self) -> None:
         """Takes the hooks off the parameters, which the next wrapper may get too."""
@@ -95,6 +94,21 @@ class FrameworkCompression:
             yield
         finally:
             _set_rates(scheduled)
+
+
+def _copies_in(
+    holder: object, name: str, weights: Sequence[Tensor], depth: int
+) -> Iterator[tuple[str, Tensor]]:
+    """Yields the tensors of each attribute that mirrors the weights, also in a helper object."""
+    shapes, own = {weight.shape for weight in weights}, set(map(id, weights))
+    for key, value in getattr(holder, "__dict__", {}).items():
+        if isinstance(value, (nn.Module, list, tuple, dict)):
+            is_data = not isinstance(value, nn.Module) and len(value) > MOST_ENTRIES * len(weights)
+            found = {} if is_data else tensors_in(value)
+            if shapes <= {tensor.shape for tensor in found.values() if id(tensor) not in own}:
+                yield from ((f"{name}.{key}{place}", tensor) for place, tensor in found.items())
+        elif depth > 1 and not isinstance(value, Optimizer):
+            yield from _copies_in(value, f"{name}.{key}", weights, depth - 1)
 
 
 def surround(

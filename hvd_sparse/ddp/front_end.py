@@ -50,7 +50,7 @@ class FrontEnd:
         self._undecided: set[int] = set()
         # Those that kept the result before it in `.grad`, so that the latest pass added to that.
         self._accumulating: set[int] = set()
-        self._late_results: dict[str, Snapshot] = {}
+        self._snapshots: dict[str, Snapshot] = {}
         self._is_reviewed = True  # `_review_last_result` has run since the last step
         self._is_uncounted = False  # there has been a reduction, and no `Reducer.end_step` since
         self._updating: set[int] = set()  # the optimizers that are inside their step()
@@ -94,7 +94,7 @@ class FrontEnd:
             self._review_last_result(drops_kept=True)  # the flush overwrites what was kept
         if (flushed := self.session.flush(gradients, derived)) is Flushed.GRADIENT:
             self._await_decisions()
-            self._note_late_results()
+            self._take_snapshots()
         return flushed
 
     def load_feedback(self, directory: Folder, scaler: object = None) -> None:
@@ -140,7 +140,7 @@ class FrontEnd:
 
     def _results_written(self) -> None:
         self.session.results_written()
-        self._note_late_results()
+        self._take_snapshots()
 
     def _skip_step(self) -> None:
         """For a rank that only served the others' step, which is theirs to use or not."""
@@ -157,16 +157,17 @@ class FrontEnd:
 
     def _await_decisions(self) -> None:
         self._undecided = set(range(len(self.session.parameters.optimizers)))
-        self._late_results = {}
+        self._snapshots = {}
 
-    def _note_late_results(self) -> None:
-        """A late result can be all zeros, though the pass that it came with must not be lost."""
+    def _take_snapshots(self) -> None:
+        """Zeros may be a result that is kept. That matters if it is late, or steps are counted."""
         parameters, result = self.session.parameters, self.session.reducer.result
         weights = parameters.all()
-        for wrapper in parameters.wrappers if result.is_late or result.empty else ():
+        matters = result.is_late or result.empty or self.session.sync.lets_replicas_differ
+        for wrapper in parameters.wrappers if matters else ():
             gradients = {name: weights[name].grad for name in parameters.names_in(wrapper)}
             held = {name: gradient for name, gradient in gradients.items() if gradient is not None}
-            self._late_results |= take_snapshots(held, probes=True)
+            self._snapshots |= take_snapshots(held, probes=True)
 
     def _are_kept(self, names: Collection[str]) -> bool:
         gradients, weights = self.session.parameters.gradients(), self.session.parameters.all()
@@ -174,9 +175,9 @@ class FrontEnd:
         present = {name: gradient for name, gradient in held if gradient is not None}
         if any(map(has_values, present.values())):
             return True
-        late = {name: self._late_results[name] for name in present if name in self._late_results}
-        is_untouched = any(not then.was_written_to(weights[n].grad) for n, then in late.items())
-        return is_untouched and not had_values(late.values())
+        taken = {name: self._snapshots[name] for name in present if name in self._snapshots}
+        is_untouched = any(not then.was_written_to(weights[n].grad) for n, then in taken.items())
+        return is_untouched and not had_values(taken.values())
 
     def _discard(self) -> None:
         have_moved = self.session.discard()

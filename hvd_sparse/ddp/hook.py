@@ -154,9 +154,10 @@ class DdpFrontEnd(FrontEnd):
             if self._computed:  # or else the script has turned DDP's hook on again
                 self._computed = {}
                 self.session.reducer.meter.charge("backward")
-                self.session.backward_begins(self.session.parameters.gradients())
-                self._reduce()
-                self._results_written()
+                if self._wrapped.has_run_forward():  # and not the module alone, as for a diagnosis
+                    self.session.backward_begins(self.session.parameters.gradients())
+                    self._reduce()
+                    self._results_written()
 
     def _use_result(self, index: int) -> None:
         self._is_end_queued = False  # as a pass that raised has left it

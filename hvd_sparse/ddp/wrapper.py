@@ -60,6 +60,14 @@ class WrappedModel(Model):
         self._turn(wrapper, on=False)
         self.skips_hook = "require_backward_grad_sync" in self._turned_off
 
+    def has_run_forward(self) -> bool:
+        """Tells whether the wrapper has run since the last call. It clears this flag if it has."""
+        wrapper = self._wrapper()
+        if wrapper is None or wrapper.require_forward_param_sync:
+            return False
+        wrapper.require_forward_param_sync = True
+        return True
+
     def share_buffers(self) -> None:
         """DDP's own broadcast would change their versions, which a backward pass may check."""
         if (wrapper := self._wrapper()) is None or "broadcast_buffers" not in self._turned_off:

@@ -26,7 +26,7 @@ from hvd_sparse.reducer.rules import Rules, read_rules
 from hvd_sparse.reducer.tensors import Tensors
 from hvd_sparse.sync import resuming
 from hvd_sparse.sync.every_step import EveryStep, Flushed
-from hvd_sparse.sync.local.identical import tensors_in
+from hvd_sparse.sync.local.identical import derived_tensors
 from hvd_sparse.sync.local.strategy import LocalSteps
 from hvd_sparse.sync.model import Model
 from hvd_sparse.sync.one_step_stale import OneStepStale
@@ -241,8 +241,7 @@ class Session:
             self._notice_going_back(before_flush=True)
             self._rescale(self.loss_scale.catch_up())
         self._check_loaded_feedback()
-        others = {f"derived{name}": held for name, held in tensors_in(derived).items()}
-        if (flushed := self.sync.flush(gradients, others)) is Flushed.GRADIENT:
+        if (flushed := self.sync.flush(gradients, derived_tensors(derived))) is Flushed.GRADIENT:
             self.results_written()
         return flushed
 
@@ -287,6 +286,8 @@ class Session:
     def take_over(self, earlier: "Session") -> None:
         """Replaces the session that these parameters had, and goes on with its error feedback."""
         is_at_rest = not (earlier.is_detached or earlier.reducer.is_announced)
+        if is_at_rest and self.sync.lets_replicas_differ and earlier.sync.lets_replicas_differ:
+            self.sync.compressing.take_over(earlier.sync.compressing, keeps_step=True)
         if is_at_rest and not (self.sync.lets_replicas_differ or earlier.sync.lets_replicas_differ):
             keeps_step = earlier.parameters.shares_an_optimizer_with(self.parameters)
             self.reducer.take_over(earlier.reducer, keeps_step=keeps_step)

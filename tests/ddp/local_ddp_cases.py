@@ -128,6 +128,19 @@ def case_local_steps_resume_with_a_static_graph():
     assert_same(unbroken.train(range(4, 7)), broken.train(range(4, 7)))
 
 
+def case_neither_an_empty_micro_batch_nor_a_diagnosis_counts_as_a_step():
+    job = local()
+    for step in range(6):
+        if (step, dist.get_rank()) == (4, 0):
+            loss_of(job.module, step).backward()
+        job.optimizer.zero_grad()
+        with job.model.no_sync():
+            (loss_of(job.model, step) * ((step, dist.get_rank()) != (1, 1))).backward()
+        loss_of(job.model, step).backward()
+        job.optimizer.step()
+    assert not job.exchange.flush()
+
+
 def case_a_copy_of_the_wrapper_is_plain_ddp():
     def reloaded(model):
         torch.save(model, file := io.BytesIO())

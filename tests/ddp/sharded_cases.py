@@ -191,6 +191,14 @@ def case_local_steps_are_local_sgd():
         ranks.assert_identical(job.shards(), across())
 
 
+def case_a_divide_factor_is_for_all_ranks_under_local_steps_too():
+    job, plain = (Job("none", local_steps=2, momentum="keep") for _ in range(2))
+    for part in (*job.model.blocks, job.model):
+        part.set_force_sum_reduction_for_comms(True)
+        part.set_gradient_divide_factor(4.0)
+    assert_close(job.train(), plain.train())
+
+
 def case_local_steps_resume_exactly_between_two_syncs():
     folder = ranks.folder("local")
     first, resumed = (Job("balanced", adam, local_steps=3) for _ in range(2))
@@ -203,6 +211,13 @@ def case_a_state_dict_between_two_syncs_holds_one_model():
     job = Job("balanced", adam, local_steps=3).train(range(4))
     ranks.assert_identical([held.to_local() for held in job.model.state_dict().values()], across())
     assert job.exchange.stats().steps == 2
+
+
+def case_a_distributed_checkpoint_cannot_mix_the_nodes_optimizer_state():
+    job = Job("balanced", adam, local_steps=3).train(range(3))
+    states = job.optimizer.state_dict()["state"].values()
+    moments = [state[key].to_local() for state in states for key in ("exp_avg", "exp_avg_sq")]
+    ranks.assert_identical(moments, across())
 
 
 def case_a_node_may_skip_a_step_for_an_inf_in_one_shard():

@@ -5,6 +5,7 @@ import copy
 import functools
 import time
 import warnings
+from types import SimpleNamespace
 
 import pytest
 import ranks
@@ -63,7 +64,7 @@ def guarded_step(job, step, factor, *, zeroes_first=True):
 
 @ranks.variants(globals(), factor=(torch.nan, 1e8), zeroes_first=(True, False))
 def a_node_may_skip_a_bad_batch_anywhere_in_the_interval(factor, zeroes_first):
-    for bad_step in (0, 5, 7):
+    for bad_step in (0, 3, 5):
         job = local(make_model=lambda: nn.Sequential(mlp(2), nn.BatchNorm1d(WIDTH)), timeout=20)
         for step in range(3 * INTERVAL):
             is_bad = (step, ranks.rank()) == (bad_step, 1)
@@ -71,6 +72,19 @@ def a_node_may_skip_a_bad_batch_anywhere_in_the_interval(factor, zeroes_first):
         assert job.exchange.stats().steps == 3
         assert are_identical(job.module.parameters())
         assert all(weight.isfinite().all() for weight in job.module.parameters())
+
+
+@ranks.variants(globals(), habit=("decay by hand", "another optimizer"))
+def a_skipped_batch_counts_whatever_else_the_loop_does(habit):
+    job, other = local(timeout=20), torch.optim.SGD([torch.zeros(1)], lr=1)
+    bad = 1e8 if habit == "decay by hand" else torch.nan
+    for step in range(2 * INTERVAL):
+        guarded_step(job, step, bad if (step, ranks.rank()) == (1, 1) else 1)
+        if habit == "another optimizer":
+            other.step()
+        elif (step, ranks.rank()) != (1, 1):
+            torch._foreach_mul_([weight.data for weight in job.module.parameters()], 0.999)
+    assert job.exchange.stats().steps == 2
 
 
 def case_a_sync_that_waits_for_a_skipping_node_ends_before_the_weights_are_used():
@@ -192,7 +206,9 @@ def case_an_average_outside_the_model_is_made_identical_by_a_flush():
     job.module.load_state_dict(twin.state_dict())
     assert job.exchange.flush()
     torch.testing.assert_close(list(job.module.parameters()), expected)
-    assert job.exchange.flush(derived=[average, twin])
+    with pytest.raises(TypeError, match=r"no tensor in derived\[1\], which is a str"):
+        job.exchange.flush(derived=[twin, "average"])
+    assert job.exchange.flush(derived=[SimpleNamespace(shadow=average), twin.parameters()])
     torch.testing.assert_close([average, list(twin.parameters())], [expected] * 2)
     assert are_identical([*average, *twin.parameters(), *job.module.parameters()])
     assert not job.exchange.flush()
@@ -227,9 +243,10 @@ def an_optimizers_copy_of_the_weights_follows_the_syncs(kind):
     assert (train(make_optimizer, dtype) - expected).norm() < 0.1 * (expected - start).norm()
 
 
-def case_master_weights_resume_exactly():
-    make_optimizer, dtype = OPTIMIZERS["masters in the state"]
-    folder = ranks.folder("masters")
+@ranks.variants(globals(), kind=("masters in the state", "masters in a list"))
+def master_weights_resume_exactly(kind):
+    make_optimizer, dtype = OPTIMIZERS[kind]
+    folder = ranks.folder(kind)
     unbroken, resumed = (local("safe", lambda: mlp(2).to(dtype), make_optimizer) for _ in range(2))
     unbroken.train(range(6)).exchange.save_feedback(folder)
     resumed.exchange.load_feedback(folder)
@@ -315,6 +332,12 @@ def case_a_new_optimizer_is_followed():
     job.train(range(2 * INTERVAL + 1)).exchange.flush()
     assert job.exchange.stats().steps >= 2
     assert are_identical(job.module.parameters())
+
+
+def case_wrapping_again_keeps_what_is_unsent():
+    job = local("topk:0.01").train(range(INTERVAL))
+    unsent = job.exchange.stats().residual_norm
+    assert wrap(job, "topk:0.01", local_steps=2).stats().residual_norm == pytest.approx(unsent) != 0
 
 
 def case_one_nodes_nan_reaches_neither_the_others_nor_a_save():

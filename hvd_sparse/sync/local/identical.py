@@ -1,6 +1,6 @@
 """Finds the tensors that differ between the ranks, and makes them identical."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -41,6 +41,28 @@ def tensors_in(holder: Any) -> dict[str, Tensor]:
         elif isinstance(leaf, Tensor):
             found[place] = leaf
     return {name: held for name, held in found.items() if held.is_floating_point()}
+
+
+def derived_tensors(derived: Any) -> dict[str, Tensor]:
+    """Returns those that a script has passed to `flush`. An object may hold them as attributes."""
+    found = {}
+    for path, leaf in tree_leaves_with_path(derived):
+        is_plain = isinstance(leaf, (Tensor, nn.Module))
+        holder = (
+            leaf
+            if is_plain
+            else list(leaf)
+            if isinstance(leaf, Iterator)
+            else getattr(leaf, "__dict__", {})
+        )
+        place, held = "".join(map(str, path)), tensors_in(holder)
+        if not (held or is_plain):
+            raise TypeError(
+                f"flush() found no tensor in derived{place}, which is a {type(leaf).__name__}. Pass"
+                " the modules or tensors that hold your averages."
+            )
+        found.update({f"derived{place}{name}": tensor for name, tensor in held.items()})
+    return found
 
 
 def find_differences(reducer: Reducer, tensors: Mapping[str, Tensor]) -> list[str]:
@@ -93,10 +115,12 @@ def _average(reducer: Reducer, tensors: Mapping[str, Tensor]) -> None:
     total = waiter.wait(waiter.transport.allreduce("hvd_sparse.average", values), names, "average")
     reducer.meter.add_traffic(ring_bytes(values.nbytes, waiter.transport.size), 1)
     means = total.div_(waiter.transport.size).split([tensors[name].numel() for name in names])
-    if spoiled := [name for name, mean in zip(names, means, strict=True) if mean.isnan().any()]:
+    if spoiled := [
+        name for name, mean in zip(names, means, strict=True) if not mean.isfinite().all()
+    ]:
         raise DisagreementError(
-            f"{list_names(spoiled)} differs between the nodes, and holds NaN on some. No other node"
-            " has received that. Load an earlier checkpoint."
+            f"{list_names(spoiled)} differs between the nodes, and holds inf or NaN on some. No"
+            " other node has received that. Load an earlier checkpoint."
         )
     for tensor, mean in zip(tensors.values(), means, strict=True):
         tensor.copy_(mean.view(tensor.shape))

@@ -28,6 +28,7 @@ class Moves:
         self._views: list[Tensor] = []
         # For each weight: its samples, the script's largest move, and the sum of all moves.
         self._rows = torch.zeros(0, SAMPLES + 2, dtype=torch.float32, device="cpu")
+        self._marked = self.samples
         self._versions: dict[str, int] = {}
         self._writes: Counter[str] = Counter()  # between how many pairs of steps
 
@@ -49,7 +50,7 @@ class Moves:
             self._places, self._views = places, list(map(_view_of, parts))
         if not parts:
             return
-        now = torch.stack([view.to(parts[0].device) for view in self._views]).float()
+        now = self._take_samples()
         if list(weights) != self._names or now.device != self._rows.device:
             earlier = dict(zip(self._names, self._rows.to(now.device), strict=True))
             fresh = zip(weights, torch.nn.functional.pad(now, (0, 2)), strict=True)
@@ -66,20 +67,22 @@ class Moves:
         self._writes.clear()
         self.look(weights, by_script=False)
 
-    def are_displaced(self, weights: Mapping[str, Tensor]) -> bool:
-        """Tells whether most of these lie elsewhere than at the last look, beyond rounding."""
-        pairs = [
-            (weights[n], row)
-            for n, row in zip(self._names, self.samples, strict=True)
-            if n in weights
-        ]
-        displaced = sum(
-            not torch.allclose(
-                _view_of(local_part(weight)).to(row), row, 8 * torch.finfo(weight.dtype).eps
-            )
-            for weight, row in pairs
-        )
-        return 2 * displaced > len(pairs)
+    def mark(self) -> None:
+        """Notes where the weights are, for `are_displaced`."""
+        self._marked = self._take_samples()
+
+    def are_displaced(self, trained: Mapping[str, Tensor]) -> bool:
+        """Tells whether most of these have left both their marks and their last look's places."""
+        now, displaced = self._take_samples(), []
+        marked = self._marked if self._marked.shape == now.shape else self.samples
+        for name, own, *earlier in zip(self._names, now, marked, self.samples, strict=False):
+            if name in trained:
+                rounding = 8 * torch.finfo(trained[name].dtype).eps
+                displaced.append(not any(own.allclose(then.to(own), rounding) for then in earlier))
+        return 2 * sum(displaced) > len(displaced)
+
+    def are_finite(self) -> bool:
+        return bool(self._take_samples().isfinite().all())
 
     def have_moved(self) -> set[str]:
         totals = zip(self._names, self._rows[:, _TOTAL].tolist(), strict=True)
@@ -102,6 +105,11 @@ class Moves:
             ):
                 found.add(name)
         return found
+
+    def _take_samples(self) -> Tensor:
+        if not self._views:
+            return self.samples[:0]
+        return torch.stack([view.to(self._views[0].device) for view in self._views]).float()
 
     def state_dict(self) -> dict[str, Any]:
         rows = zip(self._names, self._rows.tolist(), strict=True)

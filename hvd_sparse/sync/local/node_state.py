@@ -34,6 +34,17 @@ def state_dict(
     }
 
 
+def moments(parameters: Parameters) -> dict[str, Tensor]:
+    """Returns the optimizers' floating-point state, but for counts."""
+    return {
+        f"{key} of {name}": held
+        for optimizer in parameters.optimizers
+        for name, weight in parameters.all().items()
+        for key, held in optimizer.state.get(weight, {}).items()
+        if isinstance(held, Tensor) and held.is_floating_point() and held.dim()
+    }
+
+
 def check(parameters: Parameters, state: Mapping[str, Any]) -> None:
     """Raises unless the optimizers could go on from this state."""
     states, kinds = state["optimizer"], state.get("optimizer_kinds", {})

@@ -24,7 +24,7 @@ class OptimizerCopies:
         self._optimizers = optimizers
         self.keys: set[str] = set()  # of the states that are copies, even if they drift away later
         self._equal_keys: set[str] = set()  # those that only repeat the weights
-        self._attributes: dict[str, list[Tensor]] = {}
+        self.attributes: dict[str, list[Tensor]] = {}
 
     def look(self, parameters: Mapping[str, Tensor]) -> None:
         """It is best called just before an update, when every copy is up to date."""
@@ -39,10 +39,15 @@ class OptimizerCopies:
                 self.keys.add(key)
                 if all(_rounds_to(held, weight) for weight, held in largest):
                     self._equal_keys.add(key)
-        self._attributes = self._find_attributes(parameters)
+        self.attributes = self._find_attributes(parameters)
+
+    def load_attributes(self, saved: Mapping[str, Sequence[Tensor]]) -> None:
+        for name in saved.keys() & self.attributes.keys():
+            for own, values in zip(self.attributes[name], saved[name], strict=False):
+                own.copy_(values)
 
     def by_name(self, parameters: Mapping[str, Tensor]) -> dict[str, list[Tensor]]:
-        found = defaultdict(list, {name: list(held) for name, held in self._attributes.items()})
+        found = defaultdict(list, {name: list(held) for name, held in self.attributes.items()})
         for name, key, _, held in self._states(parameters) if self.keys else ():
             if key in self.keys:
                 found[name].append(held)

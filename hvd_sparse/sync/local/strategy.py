@@ -16,8 +16,9 @@ import enum
 import itertools
 import math
 import warnings
+import weakref
 from collections import ChainMap
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Set
 from typing import Any
 
 import torch
@@ -32,10 +33,11 @@ from hvd_sparse.errors import FeedbackError, StallError
 from hvd_sparse.reducer.planner import Position
 from hvd_sparse.reducer.reducer import Reducer, StepResult
 from hvd_sparse.reducer.tensors import Tensors
-from hvd_sparse.sync import resuming, snapshots
+from hvd_sparse.sync import snapshots
 from hvd_sparse.sync.every_step import EveryStep, Flushed
 from hvd_sparse.sync.local import node_state, readers
 from hvd_sparse.sync.local.averaging import BY_FLUSH, BY_INTERVAL, Averaging, not_finite
+from hvd_sparse.sync.local.dropped_passes import LatestPass
 from hvd_sparse.sync.local.identical import find_differences
 from hvd_sparse.sync.local.interval import Interval
 from hvd_sparse.sync.local.node_weights import NodeWeights
@@ -50,15 +52,13 @@ from hvd_sparse.sync.model import Model
 from hvd_sparse.sync.momentum import family_of
 from hvd_sparse.sync.options import Options
 from hvd_sparse.sync.parameters import Gradients, Parameters, parameters_of
-from hvd_sparse.sync.script_changes import step_counter
-from hvd_sparse.torch_private import foreach_norm, is_in_backward
+from hvd_sparse.torch_private import is_in_backward
 from hvd_sparse.transport import handshake
 from hvd_sparse.transport.base import Transport
 from hvd_sparse.transport.diagnose import list_names
 from hvd_sparse.transport.node import connect_node
 from hvd_sparse.transport.work import shielded
 
-SPIKE = 4.0  # times the gradient's norm at the last sync, from which a script might skip the step
 # How long a rank waits for one that may have skipped the step: in step(), and to read the weights.
 STEP_PATIENCE_S, READING_PATIENCE_S = 1.0, 10.0
 JOIN_REFUSAL = (
@@ -105,14 +105,17 @@ class LocalSteps(EveryStep):
         self._nodes: Nodes = []
         self._interval = Interval()
         self._warmup_left = 0
-        self._has_unused_pass = False  # a backward pass has ended, and no step has followed yet
-        self._steps_at_backward = 0  # of all optimizers in the process
-        self._norm = 0.0  # of the latest gradient that was measured
-        self._usual_norm = math.inf
+        self._pass = LatestPass(parameters, self._weights, model)
         self._is_dummy_step = False
         self._readers = readers.ReaderWatch(self)
         self._has_warned_reader = False
         self._saved_at = -1
+        self._states_shared_at = -1
+        share = weakref.WeakMethod(self._share_optimizer_state)
+        self._handles = [
+            optimizer.register_state_dict_pre_hook(lambda _: (method := share()) and method())
+            for optimizer in (parameters.optimizers if model.is_sharded else ())
+        ]
 
     # The backward pass.
 
@@ -121,7 +124,7 @@ class LocalSteps(EveryStep):
 
     def backward_begins(self) -> None:
         self.is_retry = False
-        self._steps_at_backward = step_counter().steps
+        self._pass.note_beginning()
         self._sync_if_due()
 
     def after_reduction(self, result: StepResult) -> None:
@@ -135,12 +138,11 @@ class LocalSteps(EveryStep):
             self._averaging.catch_up()
             if not self._averaging.outer.weights:  # the script may perturb them before any step
                 self._averaging.follow(self._trained())
-            self._has_unused_pass = may_skip_step
+            self._pass.note_end(may_be_skipped=may_skip_step)
             is_last = self._interval.steps + 1 >= self.options.local_steps
             if not (may_skip_step and is_last):
                 return
-            self._norm = self._gradient_norm()
-            is_suspect = not self._norm <= SPIKE * self._usual_norm or self._norm == math.inf
+            is_suspect = self._pass.is_suspect()
             # Horovod names a script's ops by counting calls, so all its ranks must announce here.
             if (is_suspect or not self._is_ordered) and not self._averaging.is_announced:
                 self._averaging.follow(self._trained())
@@ -148,17 +150,21 @@ class LocalSteps(EveryStep):
                 if is_suspect:
                     self._readers.listen()
 
+    def withhold(self, unused: Set[str], results: Mapping[str, Tensor], idle: Set[str]) -> set[str]:
+        """Gradients are not compressed, so those results are zeros."""
+        return set()
+
     def optimizer_state_was_loaded(self) -> None:
         """The weights go back with that state, which is no perturbation."""
         super().optimizer_state_was_loaded()
-        if self._has_unused_pass:
-            self._has_unused_pass = False
+        if self._pass.is_unused:
+            self._pass.is_unused = False
             self._interval.note_skipped_step()
 
     def discard(self, names: Collection[str] | None, *, restores: bool, skips_step: bool) -> None:
         super().discard(names, restores=restores, skips_step=skips_step)
         if names is None:
-            self._has_unused_pass &= skips_step
+            self._pass.is_unused &= skips_step
             self._count_unused_pass()
             self._sync_if_due()
 
@@ -172,7 +178,7 @@ class LocalSteps(EveryStep):
             self.is_recipe_due = False
             return
         if is_apart := self._is_apart():
-            self._has_unused_pass = False
+            self._pass.is_unused = False
             self._sync_if_due()
             with shielded():
                 self._averaging.follow(self._trained())
@@ -233,7 +239,7 @@ class LocalSteps(EveryStep):
         if not torch.is_grad_enabled():
             self._before_reading("The model is evaluated")
             return
-        if self._has_unused_pass and not self._has_gradients():
+        if self._pass.is_unused and self._pass.is_zeroed:
             self._count_unused_pass()
         self._sync_if_due()
         if self._averaging.is_uncertain:
@@ -245,12 +251,20 @@ class LocalSteps(EveryStep):
         else:
             self._before_reading("state_dict() is called")
 
+    def _share_optimizer_state(self) -> None:
+        """A distributed checkpoint could pair one node's first moment with another's second."""
+        interval = self._interval
+        is_due = self._is_between_syncs or self._states_shared_at != interval.step
+        if self._scope is _Scope.NODE and is_due:
+            self.flush(self.parameters.gradients(), node_state.moments(self.parameters))
+            self._states_shared_at = interval.step
+
     def _before_reading(self, event: str) -> None:
         """One rank alone may be reading, while the others wait for it elsewhere."""
         with shielded():
             self._averaging.catch_up()
         if self._averaging.is_uncertain:
-            if not (math.isfinite(self._norm) and self._has_gradients()):
+            if self._pass.is_zeroed or not self._pass.is_finite:
                 self._count_unused_pass()
             self._sync_if_due(READING_PATIENCE_S if self._is_ordered else 0.0)
         if self._is_between_syncs and not self._has_warned_reader and not self._is_saved:
@@ -290,7 +304,7 @@ class LocalSteps(EveryStep):
         self.reducer.set_transport(transport)
         self._averaging.forget_sync()
         self._scope = _Scope.UNKNOWN
-        self._has_unused_pass = self.is_retry = False
+        self._pass.is_unused = self.is_retry = False
 
     def check_successor(self, parameters: Parameters, options: Options) -> None:
         keeps_optimizer = self.parameters.shares_an_optimizer_with(parameters)
@@ -304,6 +318,8 @@ class LocalSteps(EveryStep):
     def detach(self) -> None:
         super().detach()
         self._readers.close()
+        while self._handles:
+            self._handles.pop().remove()
         self._model.confine_to(None)
 
     # Saved state.
@@ -333,8 +349,8 @@ class LocalSteps(EveryStep):
         if not self._is_apart():
             return super().to_save()
         self.come_to_rest()
-        if self._model.is_sharded and self._is_between_syncs:  # as its state_dict() would
-            self.flush(self.parameters.gradients(), {})
+        if self._model.is_sharded:  # as the script's checkpoint will
+            self._share_optimizer_state()
         interval = self._interval
         settings = {
             "nodes": self._nodes,
@@ -345,6 +361,7 @@ class LocalSteps(EveryStep):
 
         def own() -> dict[str, Any]:
             self._averaging.follow()
+            self._weights.copies.look(self._weights.among(self._averaging.outer.weights))
             weights = self._weights.among(
                 {*self._averaging.outer.weights, *self._averaging.derived}
             )
@@ -355,6 +372,7 @@ class LocalSteps(EveryStep):
                 )
             return {
                 **self._averaging.state_dict(),
+                "attributes": dict(self._weights.copies.attributes),
                 **node_state.state_dict(self.parameters, weights, self._model.buffers()),
             }
 
@@ -397,6 +415,8 @@ class LocalSteps(EveryStep):
             own = ChainMap({"agreements": agreements}, own)  # type: ignore[arg-type]
         with shielded():
             self._averaging.start_anew(OuterOptimizer())
+            self._weights.copies.look(self._weights.all)  # while they still equal the weights
+            self._weights.copies.load_attributes(own.get("attributes", {}))
             node_state.load_state_dict(
                 self.parameters, self._weights.all, self._model.buffers(), own
             )
@@ -404,6 +424,7 @@ class LocalSteps(EveryStep):
         steps, stepped = settings["steps"], set(settings["stepped"])
         self._interval = Interval(step - steps, steps, stepped)
         self._model.parameters_were_replaced()
+        self._states_shared_at = step
         self.was_saved()
 
     # Finding the nodes.
@@ -435,7 +456,7 @@ class LocalSteps(EveryStep):
                 self.compressing.transport, self.compressing.config, meter=self.reducer.meter
             )
             blank.agree(Tensors({METADATA: with_metadata(first)[METADATA][:1]}, {}))
-            progress = [self._interval.step, snapshots.checksum(averaging.outer.weights)]
+            progress = [self._interval.step, bool(averaging.outer.weights)]
             own = [
                 self.reducer.counted_steps(),
                 progress,
@@ -447,7 +468,8 @@ class LocalSteps(EveryStep):
             active = self._weights.values(set().union(*trained))
             templates = {name: value.to(wide_type(value)) for name, value in active.items()}
             self._nodes = self.compressing.agree(Tensors(with_metadata(templates), {})).nodes
-            if not averaging.outer.weights or any(theirs != progress for theirs in progresses):
+            have_one_run = progress[1] and all(theirs == progress for theirs in progresses)
+            if not have_one_run or find_differences(self.compressing, averaging.outer.weights):
                 averaging.start_anew(OuterOptimizer())
                 self._interval = Interval(steps[0])
             if not self._interval.steps and find_differences(self.compressing, active):
@@ -471,6 +493,7 @@ class LocalSteps(EveryStep):
         has_nccl = waiter.transport.has_nccl and plan.device.is_async
         self.reducer.set_transport(connect_node(waiter, self._nodes, has_nccl=has_nccl))
         self._scope = _Scope.NODE
+        self._states_shared_at = self._interval.step
 
     def _confine_model(self) -> None:
         self._model.confine_to(self._nodes if self._scope is _Scope.NODE else None)
@@ -479,7 +502,7 @@ class LocalSteps(EveryStep):
 
     @property
     def _is_between_syncs(self) -> bool:
-        has_begun = self._interval.steps or self._interval.stepped or self._has_unused_pass
+        has_begun = self._interval.steps or self._interval.stepped or self._pass.is_unused
         return self._scope is _Scope.NODE and bool(has_begun)
 
     @property
@@ -504,27 +527,10 @@ class LocalSteps(EveryStep):
             or (name in followed and weight.grad is not None)
         ]
 
-    def _has_gradients(self) -> bool:
-        return any(map(snapshots.has_values, resuming.held_gradients(self.parameters)))
-
-    def _gradient_norm(self) -> float:
-        """It waits for the device. A sharded model's ranks get the largest of their norms."""
-        held = [g for g in resuming.held_gradients(self.parameters) if g.numel()]
-        norms = [norm.to(held[0].device, torch.float32) for norm in (held and foreach_norm(held))]
-        norm = float(torch.stack(norms).norm()) if norms else 0.0
-        return self._model.largest_in_node(math.inf if math.isnan(norm) else norm)
-
     def _count_unused_pass(self) -> None:
-        """Call it once no step will use the latest pass, which then counts as a skipped step.
-
-        It was none if another optimizer has stepped, or if the script has perturbed the weights
-        for a second pass, as SAM does.
-        """
-        has_unused_pass, self._has_unused_pass = self._has_unused_pass, False
-        if has_unused_pass and step_counter().steps == self._steps_at_backward:
-            with shielded():
-                if not self._weights.moves.are_displaced(self.parameters.active()):
-                    self._interval.note_skipped_step()
+        with shielded():
+            if self._pass.drop():
+                self._interval.note_skipped_step()
 
     def _note_decay(self, optimizer: Optimizer) -> None:
         if getattr(optimizer, "found_inf", False):  # a fused optimizer skips within its step()
@@ -605,8 +611,6 @@ class LocalSteps(EveryStep):
             finally:
                 if averaging.is_outdated or not averaging.is_announced:
                     interval.end()
-            if math.isfinite(self._norm) and self._norm:
-                self._usual_norm = self._norm
             if not is_in_backward():  # which still needs the weights of its forward pass
                 averaging.catch_up()
             meter.charge("decode")

@@ -98,7 +98,9 @@ def blocks(draw, front_end, settings, methods):
             Join(draw(ranks), tuple(draw(st.lists(lone_steps(front_end, settings), max_size=2))))
         ]
     if kind is RollBack:
-        return [RollBack(tuple(draw(st.lists(step | st.just(Flush()), max_size=3))))]
+        return [
+            RollBack(tuple(draw(st.lists(step.map(_unguarded) | st.just(Flush()), max_size=3))))
+        ]
     if kind is Freeze:  # it is the next step that drops a frozen parameter's feedback
         return [Freeze(tuple(sorted(draw(st.sets(st.sampled_from(FREEZABLE)))))), draw(step)]
     return [kind()]
@@ -141,6 +143,11 @@ def programs(draw, front_end, compressions, staleness, *, interrupted=False, **f
     if settings.local_steps > 1 and any(map(_skips, operations)):
         operations = list(map(_fit_for_skips, operations))
     return replace(settings, operations=tuple(operations))
+
+
+def _unguarded(step):
+    """A restore is no place to come to a sync, at which the other node may be waiting."""
+    return replace(step, guard_trips_on=None)
 
 
 def _skips(operation):
