@@ -95,6 +95,7 @@ class DdpFrontEnd(FrontEnd):
         self._views = _BucketViews({}, {})  # its templates are all that DDP has ever handed over
         self._computed: dict[str, object] = {}  # since the last reduction
         self._promised: list[tuple[torch.futures.Future[Tensor], Tensor | str]] = []
+        self._layouts: dict[int, tuple[Tensor, list[str], list[Tensor]]] = {}  # by bucket
         self._is_present = True
         self._is_end_queued = False
         # Gradients may be launched ahead of DDP's bucket, but not where ranks use different
@@ -112,10 +113,7 @@ class DdpFrontEnd(FrontEnd):
             if bucket.index() == 0:
                 self._begin_backward()
             buffer, views = bucket.buffer(), self._views
-            weights = bucket.parameters()
-            names = [self._names[id(weight)] for weight in weights]
-            places = [buffer] if buffer.is_sparse else _places_in(buffer, weights)
-            views.templates.update(zip(names, weights, strict=True))
+            names, places = self._layout_of(bucket, buffer)
             views.values.update(zip(names, places, strict=True))
             devices: list[Any] | None = [buffer.device] if buffer.is_cuda else None
             future: torch.futures.Future[Tensor] = torch.futures.Future(devices=devices)
@@ -127,6 +125,20 @@ class DdpFrontEnd(FrontEnd):
                     self.session.grad_ready(name)
             self.session.reducer.meter.charge("overhead")
             return future
+
+    def _layout_of(self, bucket: GradBucket, buffer: Tensor) -> tuple[list[str], list[Tensor]]:
+        """Returns the bucket's names and their places, which last until DDP rebuilds it."""
+        known = self._layouts.get(bucket.index())
+        if known is None or buffer.is_sparse or not buffer.is_set_to(known[0]):
+            weights = bucket.parameters()
+            names = [self._names[id(weight)] for weight in weights]
+            self._views.templates.update(zip(names, weights, strict=True))
+            if buffer.is_sparse:
+                return names, [buffer]
+            if known is not None:
+                self._layouts.clear()  # which frees the buffers of buckets that are no more
+            known = self._layouts[bucket.index()] = buffer, names, list(_places_in(buffer, weights))
+        return known[1], known[2]
 
     def _on_gradient(self, name: str) -> None:
         with self.session.lock:

@@ -66,7 +66,7 @@ def count_without_owners(buckets: Sequence[Entries], nodes: int, link: Link | No
 def sum_in_place(
     buckets: Sequence[Entries], templates: Mapping[str, Tensor], transport: Transport
 ) -> bool:
-    """Whether NCCL alone could serve them: see allreduce/in_place.py."""
+    """Whether NCCL alone could serve them: see allreduce/dense.py."""
     return all(
         spec.lossless
         and values > 0

@@ -36,6 +36,8 @@ from hvd_sparse.reducer.tensors import Tensors
 from hvd_sparse.transport.base import Transport
 from hvd_sparse.transport.work import Waiter, advance_all, advance_next, shielded
 
+POLL_INTERVAL_S = 5e-4
+
 
 class StepResult(NamedTuple):
     """Describes what `finish` or `flush` has written into the tensors."""
@@ -90,6 +92,7 @@ class Reducer:
         self._step: Step | None = None  # once the other ranks have been told of it
         self._result = StepResult()
         self._report = Report(True, False, 0, False, False)  # as far as the caller decides it
+        self._next_poll_at = 0.0
         self._step_in_errors: int | None = None
         self._all_skip_overflow = False  # as the latest status said
 
@@ -153,8 +156,9 @@ class Reducer:
         plan = self._planner.plan
         if plan is not None and plan.device.is_async:
             advance_next()
-        else:
+        elif (now := time.monotonic()) > self._next_poll_at:  # small tensors' hooks come often too
             advance_all()
+            self._next_poll_at = now + POLL_INTERVAL_S
 
     def finish(
         self, *, is_present: bool = True, divides_by_present: bool = False, stands_for: int = 1

@@ -26,6 +26,7 @@ class Moves:
         self._names: list[str] = []
         self._places: list[tuple[int, int]] = []  # for which the views were made
         self._views: list[Tensor] = []
+        self._spans_devices = False
         # For each weight: its samples, the script's largest move, and the sum of all moves.
         self._rows = torch.zeros(0, SAMPLES + 2, dtype=torch.float32, device="cpu")
         self._marked = self.samples
@@ -48,6 +49,7 @@ class Moves:
         places = [(part.data_ptr(), part.numel()) for part in parts]
         if places != self._places:
             self._places, self._views = places, list(map(_view_of, parts))
+            self._spans_devices = len({part.device for part in parts}) > 1
         if not parts:
             return
         now = self._take_samples()
@@ -109,7 +111,10 @@ class Moves:
     def _take_samples(self) -> Tensor:
         if not self._views:
             return self.samples[:0]
-        return torch.stack([view.to(self._views[0].device) for view in self._views]).float()
+        views = self._views
+        if self._spans_devices:
+            views = [view.to(views[0].device) for view in views]
+        return torch.stack(views).float()
 
     def state_dict(self) -> dict[str, Any]:
         rows = zip(self._names, self._rows.tolist(), strict=True)

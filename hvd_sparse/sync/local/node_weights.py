@@ -9,6 +9,7 @@ from torch import Tensor
 from hvd_sparse.sync.local.moves import Moves
 from hvd_sparse.sync.local.optimizer_copies import OptimizerCopies
 from hvd_sparse.sync.model import Model
+from hvd_sparse.sync.momentum import family_of
 from hvd_sparse.sync.parameters import Parameters
 from hvd_sparse.torch_private import local_part, version_of
 
@@ -23,7 +24,7 @@ class NodeWeights:
         self._model = model
         self.all: dict[str, Tensor] = {}
         self.moves = Moves()
-        self.copies = OptimizerCopies(parameters.wrappers)
+        self.copies = OptimizerCopies([o for o in parameters.wrappers if not _keeps_no_copy(o)])
         self._versions: dict[str, int] = {}  # at the last sync
         # Samples: as the interval began, and what the last sync brought of the others' work.
         self._first_samples: Tensor | None = None
@@ -90,7 +91,7 @@ class NodeWeights:
 
     def _note_news(self, local_samples: Tensor) -> None:
         """Keeps the part of a sync's correction that this node's own moves do not explain."""
-        if all(_is_torchs(optimizer) for optimizer in self._parameters.wrappers):
+        if all(map(_keeps_no_copy, self._parameters.wrappers)):
             return
         first, self._first_samples = self._first_samples, self.moves.samples.clone()
         if first is not None and first.shape == local_samples.shape == self._first_samples.shape:
@@ -99,6 +100,7 @@ class NodeWeights:
             self._news = news if news.norm() > 0.3 * correction.norm() else None
 
 
-def _is_torchs(optimizer: torch.optim.Optimizer) -> bool:
-    """torch's own optimizers all start from the parameters."""
-    return str(inspect.unwrap(optimizer.__class__.step).__module__).startswith("torch.optim.")
+def _keeps_no_copy(optimizer: torch.optim.Optimizer) -> bool:
+    """That is known of torch's own SGD, Adams and Muon, which saves the search."""
+    module = str(inspect.unwrap(optimizer.__class__.step).__module__)
+    return module.startswith("torch.optim.") and family_of(optimizer) is not None

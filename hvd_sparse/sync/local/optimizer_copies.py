@@ -84,6 +84,8 @@ class OptimizerCopies:
                         yield name, str(key), local_part(weight), local_part(held).data
 
     def _find_attributes(self, weights: Mapping[str, Tensor]) -> dict[str, list[Tensor]]:
+        if not self._optimizers:
+            return {}
         known, found = set(map(id, weights.values())), defaultdict(list)
         by_shape = defaultdict(list)
         for name, weight in weights.items():

@@ -28,7 +28,7 @@ from torch.optim import Optimizer
 from hvd_sparse.allreduce.route import Nodes
 from hvd_sparse.checkpoint.feedback_files import LOCAL_STEPS
 from hvd_sparse.checkpoint.saving import Extras, Saved
-from hvd_sparse.codecs import Spec, Uncompressed
+from hvd_sparse.codecs import Spec
 from hvd_sparse.errors import FeedbackError, StallError
 from hvd_sparse.reducer.planner import Position
 from hvd_sparse.reducer.reducer import Reducer, StepResult
@@ -48,8 +48,8 @@ from hvd_sparse.sync.local.outer_optimizer import (
     wide_type,
     with_metadata,
 )
+from hvd_sparse.sync.local.recipe import LocalRecipe, note_decay
 from hvd_sparse.sync.model import Model
-from hvd_sparse.sync.momentum import family_of
 from hvd_sparse.sync.options import Options
 from hvd_sparse.sync.parameters import Gradients, Parameters, parameters_of
 from hvd_sparse.torch_private import is_in_backward
@@ -100,7 +100,7 @@ class LocalSteps(EveryStep):
         self._model = model
         self._weights = NodeWeights(parameters, model)
         self._averaging = Averaging(self.compressing, self._weights)
-        self._outer_momentum = options.recipe_for(Uncompressed()).outer_momentum
+        self._recipe = LocalRecipe(parameters, self.momenta, options)
         self._scope = _Scope.UNKNOWN
         self._nodes: Nodes = []
         self._interval = Interval()
@@ -186,7 +186,7 @@ class LocalSteps(EveryStep):
                 if is_last and len(self.parameters.optimizers) == 1:
                     # The status allreduce travels during the update.
                     self._averaging.announce(BY_INTERVAL, self._interval.step + 1)
-            self._follow_recipe()
+            self._recipe.apply(self.options, self._averaging.outer)
         elif self.compressing.is_alone and self.compressing.has_feedback:
             self._averaging.pay_out()
         self.announcer.has_feedback = self.compressing.position.step > 0
@@ -200,7 +200,9 @@ class LocalSteps(EveryStep):
         if self._scope is _Scope.NODE:
             if not self.is_retry:
                 if was_applied:
-                    self._note_decay(optimizers[optimizer_index])
+                    note_decay(
+                        optimizers[optimizer_index], self._weights.all, self._averaging.outer
+                    )
                 with shielded():
                     self._weights.note_update(self._averaging.outer.weights)
                 interval.note_turn(optimizer_index, len(optimizers))
@@ -480,7 +482,7 @@ class LocalSteps(EveryStep):
                 averaging.written.update(active)
         self._warmup_left = warmup_steps - steps[0]
         self._scope = _Scope.ALL_RANKS
-        self._follow_recipe()
+        self._recipe.apply(self.options, self._averaging.outer)
         if self._warmup_left <= 0:
             self._part()
         else:
@@ -532,20 +534,6 @@ class LocalSteps(EveryStep):
             if self._pass.drop():
                 self._interval.note_skipped_step()
 
-    def _note_decay(self, optimizer: Optimizer) -> None:
-        if getattr(optimizer, "found_inf", False):  # a fused optimizer skips within its step()
-            return
-        factors = {}
-        for group in optimizer.param_groups:
-            is_decoupled = group.get("decoupled_weight_decay", family_of(optimizer) == "muon")
-            if is_decoupled and group.get("weight_decay"):
-                factor = 1 - float(group["lr"]) * float(group["weight_decay"])
-                factors.update({id(p): factor for p in group["params"] if p.grad is not None})
-        outer = self._averaging.outer
-        for name, parameter in self._weights.among(outer.weights).items() if factors else ():
-            if id(parameter) in factors and parameter.dtype == outer.weights[name].dtype:
-                outer.decays[name] = outer.decays.get(name, 1.0) * factors[id(parameter)]
-
     def _derived_buffers(self) -> dict[str, Tensor]:
         """Returns those that may be computed from the weights, to judge by their shapes."""
         shapes = {weight.shape for weight in self._weights.all.values()}
@@ -556,40 +544,17 @@ class LocalSteps(EveryStep):
             if held.is_floating_point() and held.shape in shapes and ".running_" not in f".{name}"
         }
 
-    # The recipe.
-
     def _follow(self, lossy_specs: Mapping[str, Spec]) -> None:
         """Changes no momentum, since the recipe of local steps is the same for every method."""
         self.lossy_specs = lossy_specs
 
-    def _follow_recipe(self) -> None:
-        weights = self.parameters.all()
-        everything = [(weight, Uncompressed()) for weight in weights.values()]
-        for momentum in self.momenta:
-            self.options.apply_to(momentum, everything)
-        rates = self._outer_rates().items()
-        gains = {id(weights[name]): rate / (1 - self._outer_momentum) for name, rate in rates}
-        for momentum in self.momenta:
-            momentum.outer_gains = gains
-
-    def _outer_rates(self) -> dict[str, float]:
-        """An outer learning rate would ruin an optimizer whose momentum was not lowered."""
-        rates = {}
-        for optimizer, momentum in zip(self.parameters.optimizers, self.momenta, strict=True):
-            is_sgd = family_of(optimizer) == "sgd"
-            for name in self.parameters.names_in(optimizer) if momentum.follows_recipe else ():
-                rate = self._averaging.outer.learning_rate(name)
-                # SGD steps a group of its own for each rate, so there must be few.
-                rates[name] = round(2 * rate) / 2 if is_sgd else rate
-        return rates
+    # A sync.
 
     def _outer_step(self) -> OuterStep:
-        averaging = self._averaging
-        rates = {n: rate for n, rate in self._outer_rates().items() if n in averaging.trained}
-        lagging = set(filter(self.compressing.config.lags, averaging.outer.weights))
-        return OuterStep(rates, self._outer_momentum, lagging, len(self._nodes))
-
-    # A sync.
+        outer, trained = self._averaging.outer, self._averaging.trained
+        rates = {n: rate for n, rate in self._recipe.outer_rates(outer).items() if n in trained}
+        lagging = set(filter(self.compressing.config.lags, outer.weights))
+        return OuterStep(rates, self._recipe.outer_momentum, lagging, len(self._nodes))
 
     def _sync_if_due(self, patience_s: float = math.inf) -> None:
         if self._scope is _Scope.NODE and self._interval.steps >= self.options.local_steps:
