@@ -11,11 +11,13 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from hvd_sparse.errors import FeedbackError
+from hvd_sparse.sync.local.readers import unwatched
 from hvd_sparse.sync.momentum import family_of
 from hvd_sparse.sync.parameters import Parameters, parameters_of
 from hvd_sparse.torch_private import local_part
 
 
+@unwatched()
 def state_dict(
     parameters: Parameters, weights: Mapping[str, Tensor], buffers: Mapping[str, Tensor]
 ) -> dict[str, Any]:
@@ -45,6 +47,7 @@ def moments(parameters: Parameters) -> dict[str, Tensor]:
     }
 
 
+@unwatched()
 def check(parameters: Parameters, state: Mapping[str, Any]) -> None:
     """Raises unless the optimizers could go on from this state."""
     states, kinds = state["optimizer"], state.get("optimizer_kinds", {})
@@ -67,6 +70,7 @@ def check(parameters: Parameters, state: Mapping[str, Any]) -> None:
                 )
 
 
+@unwatched()
 def load_state_dict(
     parameters: Parameters,
     weights: Mapping[str, Tensor],

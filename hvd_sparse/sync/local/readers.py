@@ -84,16 +84,20 @@ class ReaderWatch:
 @contextlib.contextmanager
 def unwatched() -> Iterator[None]:
     """For a `state_dict()` that is no save, or is part of one that has been reported."""
-    before, _muted.is_on = getattr(_muted, "is_on", False), True
+    before, _muted.is_on = not is_watched(), True
     try:
         yield
     finally:
         _muted.is_on = before
 
 
+def is_watched() -> bool:
+    return not getattr(_muted, "is_on", False)
+
+
 def _all_watches() -> list[ReaderWatch]:
     with _lock:
-        return [] if getattr(_muted, "is_on", False) else list(_watches)
+        return list(_watches) if is_watched() else []
 
 
 def _remove(handles: list[RemovableHandle]) -> None:

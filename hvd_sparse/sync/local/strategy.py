@@ -257,7 +257,7 @@ class LocalSteps(EveryStep):
         """A distributed checkpoint could pair one node's first moment with another's second."""
         interval = self._interval
         is_due = self._is_between_syncs or self._states_shared_at != interval.step
-        if self._scope is _Scope.NODE and is_due:
+        if self._scope is _Scope.NODE and is_due and readers.is_watched():
             self.flush(self.parameters.gradients(), node_state.moments(self.parameters))
             self._states_shared_at = interval.step
 
