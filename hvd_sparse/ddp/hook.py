@@ -129,7 +129,7 @@ class DdpFrontEnd(FrontEnd):
     def _layout_of(self, bucket: GradBucket, buffer: Tensor) -> tuple[list[str], list[Tensor]]:
         """Returns the bucket's names and their places, which last until DDP rebuilds it."""
         known = self._layouts.get(bucket.index())
-        if known is None or buffer.is_sparse or not buffer.is_set_to(known[0]):
+        if known is None or buffer.is_sparse or not _is_same_memory(buffer, known[0]):
             weights = bucket.parameters()
             names = [self._names[id(weight)] for weight in weights]
             self._views.templates.update(zip(names, weights, strict=True))
@@ -255,3 +255,11 @@ def _places_in(buffer: Tensor, weights: Sequence[Tensor]) -> Iterator[Tensor]:
         by_stride = sorted(range(weight.dim()), key=weight.stride, reverse=True)
         is_dense = weight.is_contiguous() or weight.permute(by_stride).is_contiguous()
         yield flat.as_strided(weight.shape, weight.stride()) if is_dense else flat.view_as(weight)
+
+
+def _is_same_memory(first: Tensor, second: Tensor) -> bool:
+    is_alias = first.untyped_storage() is second.untyped_storage()
+    return is_alias and (first.storage_offset(), len(first)) == (
+        second.storage_offset(),
+        len(second),
+    )

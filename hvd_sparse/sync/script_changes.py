@@ -51,6 +51,7 @@ class _Watched:
     device: torch.device
     usual: Tensor | None  # the factors, once a step has shown them
     sizes: Tensor | None = None  # of the result, until the step has been compared with it
+    may_differ_from_one: bool = False  # in `usual`
 
 
 class GradientEdits:
@@ -75,10 +76,11 @@ class GradientEdits:
             self._names, self._watched = names, list(self._group(templates))
         for watched in self._watched:
             watched.sizes = _sizes(watched, gradient_of) if templates and gradient_of else None
-            if templates and gradient_of is None and watched.usual is None:
-                watched.usual = torch.ones(
-                    len(watched.names), dtype=torch.float32, device=watched.device
-                )
+            is_known = watched.usual is not None and not watched.may_differ_from_one
+            if templates and gradient_of is None and not is_known:  # the factors are all one
+                ones = torch.ones(len(watched.names), dtype=torch.float32, device=watched.device)
+                usual = ones if watched.usual is None else watched.usual
+                watched.usual = ones.clamp(usual / DRIFT, usual * DRIFT)
 
     def factors(
         self, gradient_of: Lookup, unscaled_by: Tensor | None
@@ -100,6 +102,7 @@ class GradientEdits:
                 watched.usual = edits.where((edits > 0) & edits.isfinite(), 1.0)
             ratios = edits.div_(watched.usual).nan_to_num_(1.0)
             watched.usual *= ratios.clamp(1 / DRIFT, DRIFT).masked_fill_(ratios == 0, 1.0)
+            watched.may_differ_from_one = True
             are_usual = ratios >= UNUSUAL
             if device_of(watched.device).is_async or not all(are_usual.tolist()):
                 found.append((ratios.masked_fill_(are_usual, 1.0), watched.names))
@@ -127,7 +130,8 @@ class GradientEdits:
                 usual = device_of(device).upload(
                     torch.tensor(known, dtype=torch.float32, device="cpu")
                 )
-            yield _Watched(tuple(names), device, usual)
+            differs = is_known and any(self._loaded[name] != 1 for name in names)
+            yield _Watched(tuple(names), device, usual, may_differ_from_one=differs)
 
 
 def _sizes(watched: _Watched, gradient_of: Lookup) -> Tensor:

@@ -195,7 +195,7 @@ def test_a_crafted_tensor(scene, key, values, cause):
 @pytest.mark.parametrize(
     ("metadata", "cause"),
     [
-        ({"version": "3"}, "version 3, from a newer release; this one reads up to 2. Upgrade"),
+        ({"version": "4"}, "version 4, from a newer release; this one reads up to 3. Upgrade"),
         ({"version": "0"}, "damaged"),
         ({"version": "one"}, "damaged"),
         ({"format": "pt"}, "is foreign"),
