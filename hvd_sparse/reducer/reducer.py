@@ -456,7 +456,8 @@ class Reducer:
         feedback: Feedback = {}
         if self._step is None:  # buckets in flight are writing to the residuals
             self.settle()
-            feedback = self._feedback.state_dict(is_undecided=self.has_result)
+            if self._result.is_finite or not self.has_result:  # an overflow restores nothing
+                feedback = self._feedback.state_dict(is_undecided=self.has_result)
             if self.has_result and not self.config.defers_results:
                 self._begin_backups()  # as the rollback that this stands for would
         return {"position": self.position, "order": self._planner.order, "feedback": feedback}

@@ -60,7 +60,8 @@ def test_a_rehearsal_of_the_run_on_a_gpu():
     """The parts that no other test here runs, with the oldest Triton."""
     parts = ["2_ranks", "1_ranks", "a_phase_is_one_kernel", "kernel_times", "step_time"]
     command = [sys.executable, launch.TESTS / "gpu" / "prove.py", "cpu", *parts]
-    done = launch.run(command, env={"PYTHONPATH": triton_folder(VERSIONS[0])}, timeout=500)
+    path = f"{triton_folder(VERSIONS[0])}:{launch.TESTS}"
+    done = launch.run(command, env={"PYTHONPATH": path}, timeout=500)
     assert done.returncode == 0, done.stdout
     assert "5 of 5 parts passed" in done.stdout
     assert "PowerSGD hook adds" in done.stdout
@@ -83,7 +84,7 @@ def test_the_device_schedule_on_real_ranks(interpreting):
 def test_no_value_is_read_and_nothing_is_freed_at_exit_even_without_horovod(tmp_path):
     (tmp_path / "horovod.py").write_text("raise ImportError('hidden')")
     command = [sys.executable, device_cases.__file__, "meta", *META_CASES]
-    done = launch.run(command, env={"PYTHONPATH": str(tmp_path)})
+    done = launch.run(command, env={"PYTHONPATH": f"{tmp_path}:{launch.TESTS}"})
     assert done.returncode == 0, done.stdout
     assert done.stdout.split() == ["passed", META_CASES[0], "passed", META_CASES[1]]
 
