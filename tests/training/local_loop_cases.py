@@ -7,6 +7,7 @@ import time
 import warnings
 from types import SimpleNamespace
 
+import internals
 import pytest
 import ranks
 import torch
@@ -111,14 +112,19 @@ def case_a_flush_on_one_rank_is_named_on_all():
 
 
 def case_a_step_that_is_retried_after_a_stall_applies_its_gradient_once():
-    job, calm = local(timeout=2), local().train(range(3 * INTERVAL))
+    job, calm = local(), local().train(range(3 * INTERVAL))
     job.train(range(2 * INTERVAL - 1)).optimizer.zero_grad()
+    internals.set_timeout(job.exchange, 4)
     loss_of(job.model, 2 * INTERVAL - 1).backward()
+    has_stalled = ranks.folder("rank 0 has stalled")
     if ranks.rank() == 0:
         with pytest.raises(StallError, match=f"at step {2 * INTERVAL},"):
             job.optimizer.step()
-    ranks.gather("rank 0 has stalled") if job.front_end == "ddp" else time.sleep(3 * ranks.rank())
+        has_stalled.touch()
+    while not has_stalled.exists():
+        time.sleep(0.01)
     job.optimizer.step()
+    internals.set_timeout(job.exchange, 60)
     assert_same(job.train(range(2 * INTERVAL, 3 * INTERVAL)), calm)
 
 
