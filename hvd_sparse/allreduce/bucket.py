@@ -68,6 +68,13 @@ def cut(tensors: Sequence[Tensor], windows: Sequence[Window]) -> list[Tensor]:
     ]
 
 
+def share_memory(first: Tensor, second: Tensor) -> bool:
+    """Tells whether two tensors begin at the same place of one storage, and are as long."""
+    is_alias = first.untyped_storage() is second.untyped_storage()
+    is_as_long = first.numel() == second.numel()
+    return is_alias and is_as_long and first.storage_offset() == second.storage_offset()
+
+
 def has_masked_momentum(spec: Spec) -> bool:
     """Tells whether the coder updates the momentum, since it alone knows what is sent."""
     return isinstance(spec, ChunkSpec) and spec.masked_momentum > 0

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from hvd_sparse._native import Introduction
-from hvd_sparse.allreduce.bucket import Bucket, Check, Result, Transit, cut
+from hvd_sparse.allreduce.bucket import Bucket, Check, Result, Transit, cut, share_memory
 from hvd_sparse.allreduce.route import Nodes, Route
 from hvd_sparse.allreduce.splits import Entry, Window, layout_of, windows_of
 from hvd_sparse.codecs import ChunkSpec
@@ -58,7 +58,7 @@ class DenseBucket(Bucket):
         sums, self._sums = self._sums, ()
         self._streams.take(sums)
         for output, values in zip(outputs, sums, strict=True):
-            if not _share_memory(output, values):
+            if not share_memory(output, values):
                 output.copy_(values.view(output.shape))
         return lambda: True
 
@@ -89,8 +89,3 @@ class DenseBucket(Bucket):
             self._transport.await_on_device((yield "allreduce", collective))
         self._completed = self._device.mark()
         return ""
-
-
-def _share_memory(first: Tensor, second: Tensor) -> bool:
-    is_alias = first.untyped_storage() is second.untyped_storage()
-    return is_alias and first.storage_offset() == second.storage_offset()

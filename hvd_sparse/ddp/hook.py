@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.distributed import GradBucket  # type: ignore[attr-defined]
 from torch.nn.parallel import DistributedDataParallel
 
+from hvd_sparse.allreduce.bucket import share_memory
 from hvd_sparse.ddp.front_end import FrontEnd
 from hvd_sparse.ddp.wrapper import WrappedModel
 from hvd_sparse.reducer.tensors import Tensors
@@ -129,7 +130,7 @@ class DdpFrontEnd(FrontEnd):
     def _layout_of(self, bucket: GradBucket, buffer: Tensor) -> tuple[list[str], list[Tensor]]:
         """Returns the bucket's names and their places, which last until DDP rebuilds it."""
         known = self._layouts.get(bucket.index())
-        if known is None or buffer.is_sparse or not _is_same_memory(buffer, known[0]):
+        if known is None or buffer.is_sparse or not share_memory(buffer, known[0]):
             weights = bucket.parameters()
             names = [self._names[id(weight)] for weight in weights]
             self._views.templates.update(zip(names, weights, strict=True))
@@ -255,11 +256,3 @@ def _places_in(buffer: Tensor, weights: Sequence[Tensor]) -> Iterator[Tensor]:
         by_stride = sorted(range(weight.dim()), key=weight.stride, reverse=True)
         is_dense = weight.is_contiguous() or weight.permute(by_stride).is_contiguous()
         yield flat.as_strided(weight.shape, weight.stride()) if is_dense else flat.view_as(weight)
-
-
-def _is_same_memory(first: Tensor, second: Tensor) -> bool:
-    is_alias = first.untyped_storage() is second.untyped_storage()
-    return is_alias and (first.storage_offset(), len(first)) == (
-        second.storage_offset(),
-        len(second),
-    )
