@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "horovod/adapters.h"
+#include "horovod/idling.h"
 
 namespace hvd_sparse {
 namespace {
@@ -83,10 +84,13 @@ class HorovodTransport final : public Transport {
       done("Horovod is not initialized");
       return;
     }
-    const Status refusal = enqueue([done](const Status& status) {
+    idling::op_begins();
+    const auto report = [done](const Status& status) {
       done(status.code == abi::Code::kOk ? nullptr : status.reason.c_str());
-    });
-    if (refusal.code != abi::Code::kOk) done(refusal.reason.c_str());
+      idling::op_ends();
+    };
+    const Status refusal = enqueue(report);
+    if (refusal.code != abi::Code::kOk) report(refusal);
   }
 
   int process_set_;

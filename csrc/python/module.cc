@@ -8,6 +8,7 @@
 #include <stdexcept>
 #include <utility>
 
+#include "horovod/idling.h"
 #include "horovod/link.h"
 #include "horovod/shutdown.h"
 #include "op/bucket.h"
@@ -47,6 +48,8 @@ void bind_transports(nb::module_& module) {
   module.def("link_to_horovod", [](const std::string& library, int set, int rank, int size) {
     return Box<Transport>{link_to_horovod(library, set, rank, size)};
   });
+  module.def("install_idling", idling::install);
+  module.def("set_script_is_waiting", idling::set_script_is_waiting);
   module.def("skip_exit_handlers", skip_exit_handlers);
   module.def("make_local_transports", [](int size) {
     std::vector<Box<Transport>> boxes;

@@ -23,6 +23,7 @@ from hvd_sparse import _native
 from hvd_sparse.errors import ExchangeError, TransportError
 from hvd_sparse.transport import horovod_shutdown
 from hvd_sparse.transport.base import Transport
+from hvd_sparse.transport.horovod_idling import nap_when_idle
 from hvd_sparse.transport.staging import StagingQueue
 from hvd_sparse.transport.work import Work, failed
 
@@ -110,6 +111,7 @@ class HorovodTransport(Transport):
         self.job_size = hvd.size()
         self._process_set = process_set
         self._id = process_set.process_set_id
+        nap_when_idle()  # the script may have called Horovod's own `init`
         self._run = open_handles()  # which stands for this `hvd.init()`
         self.cpp_transport = (
             _cpp_transport(self._id, self.rank, self.size) if self.is_native else None

@@ -20,6 +20,7 @@ from hvd_sparse import _native
 from hvd_sparse.environment import Default, resolve_timeout
 from hvd_sparse.errors import NotInitializedError, StallError
 from hvd_sparse.transport.base import Transport
+from hvd_sparse.transport.horovod_idling import nap_when_idle
 from hvd_sparse.transport.work import deliver_interrupt, shielded
 
 GRACE_S = 3.0
@@ -87,6 +88,8 @@ def init(comm: Any = None, process_sets: Any = None) -> None:
         )
     if not (hvd.is_initialized() and comm is None and process_sets is None):
         hvd.init(comm, process_sets)
+    if hvd.is_initialized():  # a rank outside `comm` is not
+        nap_when_idle()
 
 
 def shutdown() -> None:
@@ -102,6 +105,7 @@ def _shut_down(*, is_hurried: bool) -> None:
     patience_s = GRACE_S if is_hurried else GRACE_S + _timeout_s(latest)
     with shielded():
         if status.closing is None and hvd.is_initialized():
+            _native.set_script_is_waiting(True)
             status.closing = _Closing()
             status.has_left = True
         closing = status.closing

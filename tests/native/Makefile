@@ -77,5 +77,5 @@ $(OUT)/host/abi.o $(OUT)/gpu/abi.o: abi.cc
 	$(ABI) $(WARNINGS) $(REAL) -c $< -o $@
 
 $(OUT)/host/abi $(OUT)/gpu/abi: %/abi: %/abi.o %/common.o \
-		$(addprefix $(OUT)/abi/,horovod/link.o scarcity.o logging.o)
+		$(addprefix $(OUT)/abi/,horovod/link.o horovod/idling.o scarcity.o logging.o)
 	$(ABI) -rdynamic $^ -o $@ -ldl
