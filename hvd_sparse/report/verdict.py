@@ -122,15 +122,14 @@ def _next_preset(step: Step) -> str | None:
 def _against_the_link(lead: RankTrace, waits: Waits) -> str:
     cause, evidence = waits.diagnose_link()
     is_local = lead.local_steps > 1
-    ideas = [] if lead.staleness or is_local else ["staleness=1"]
+    ideas = [] if lead.staleness else ["staleness=1"]
     ideas.append("a larger batch or gradient accumulation")
     afterword = " `hvd-sparse doctor` tells whether the job is on the fastest network."
     if cause is Cause.ROUND_TRIPS:
         found = "Round trips cause the wait, and a lossier method does not shorten them."
         afterword = ""
         if not is_local:
-            rivals = ["staleness=1"] * bool(lead.staleness) + ["the sampler"] * lead.has_sampler
-            ideas.insert(0, "local_steps=4" + f" in place of {' and '.join(rivals)}" * bool(rivals))
+            ideas.insert(0, "local_steps=4" + " in place of the sampler" * lead.has_sampler)
     elif cause is Cause.BYTES:
         found = "Bytes cause the wait."
         if preset := _next_preset(waits.usual):

@@ -113,7 +113,7 @@ class EveryStep:
         return Flushed.GRADIENT
 
     def come_to_rest(self) -> None:
-        """Finishes a sync that a skipped step has left open. Every rank must call it."""
+        """Finishes a sync that is in flight or was left open. Every rank must call it."""
 
     def set_compression(self, rules: Rules) -> None:
         self.come_to_rest()

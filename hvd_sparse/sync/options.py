@@ -51,8 +51,7 @@ class Options:
                 raise ValueError("An exchange would void LBFGS's history. Leave local_steps out.")
         families = {family_of(optimizer) for optimizer in optimizers}
         family = families.pop() if len(families) == 1 else None
-        is_auto = self.momentum == "auto"
-        looks_ahead = self.staleness and is_auto and any(map(has_momentum, optimizers))
+        looks_ahead = self._looks_ahead and any(map(has_momentum, optimizers))
         config = dataclasses.replace(
             self.config,
             recipe_for=functools.partial(recipes.recipe_for, family=family),
@@ -74,13 +73,16 @@ class Options:
         if self.local_steps > 1:
             cause = f"local_steps={self.local_steps}"
         is_auto = self.momentum == "auto"
-        steps_ahead = recipes.STALE_STEPS_AHEAD if self.staleness and is_auto else 0
+        steps_ahead = recipes.STALE_STEPS_AHEAD if self._looks_ahead else 0
         momentum.follow(compressed if is_auto else (), self.recipe_for, steps_ahead, cause)
+
+    @property
+    def _looks_ahead(self) -> bool:
+        """That recipe is for late gradients. With local steps, only the syncs are late."""
+        return bool(self.staleness) and self.momentum == "auto" and self.local_steps == 1
 
     def _obstacle_to_local_steps(self) -> str:
         config = self.config
-        if self.staleness:
-            return "staleness=1, since a late change of the weights costs much quality. Choose one"
         if config.op != "Average":
             return (
                 f"op={config.op}, since no step sees all gradients. Use Average, and scale the rate"

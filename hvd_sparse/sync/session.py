@@ -70,7 +70,7 @@ class Session:
         self._counts = counts = resuming.StepCounts()
         config = options.config
         if options.local_steps > 1:  # gradients stay within a node, where nothing is compressed
-            config = dataclasses.replace(config, rules=read_rules("none", ()))
+            config = dataclasses.replace(config, rules=read_rules("none", ()), defers_results=False)
         self.reducer = Reducer(transport, config, lambda: counts.real_steps(parameters))
         self.sync: EveryStep
         if options.local_steps > 1:
@@ -287,6 +287,7 @@ class Session:
         """Replaces the session that these parameters had, and goes on with its error feedback."""
         is_at_rest = not (earlier.is_detached or earlier.reducer.is_announced)
         if is_at_rest and self.sync.lets_replicas_differ and earlier.sync.lets_replicas_differ:
+            earlier.sync.come_to_rest()
             self.sync.compressing.take_over(earlier.sync.compressing, keeps_step=True)
         if is_at_rest and not (self.sync.lets_replicas_differ or earlier.sync.lets_replicas_differ):
             keeps_step = earlier.parameters.shares_an_optimizer_with(self.parameters)

@@ -57,6 +57,7 @@ def DistributedOptimizer(
             the exchange overlaps a whole step. Call `flush()` after the last one.
         local_steps: with H above 1, each node steps by itself, and every H steps the nodes exchange
             their weights' changes, compressed. Call `flush()` before you evaluate or save.
+            With `staleness=1` too, that exchange overlaps the next step.
         timeout: seconds of waiting before `StallError`, or None. The default is
             `HVD_SPARSE_TIMEOUT`, or else 1800.
     """

@@ -176,6 +176,13 @@ def case_a_resume_with_feedback_is_exact():
     assert ranks.digest(forgetful.shards()) != ranks.digest(first.shards())
 
 
+@torch.no_grad()
+def average_over_nodes(job):
+    for weight in job.model.parameters():
+        dist.all_reduce(shard := weight.to_local(), group=across())
+        shard /= 2
+
+
 def case_local_steps_are_local_sgd():
     """Each node trains a sharded model by itself, and every third step they are averaged."""
     job, by_hand = Job("none", local_steps=3, momentum="keep"), Job("none")
@@ -183,10 +190,7 @@ def case_local_steps_are_local_sgd():
     for steps in (range(3), range(3, 6), [6]):
         job.train(steps), by_hand.train(steps)
         assert job.exchange.flush() == (len(steps) == 1)
-        with torch.no_grad():
-            for weight in by_hand.model.parameters():
-                dist.all_reduce(shard := weight.to_local(), group=across())
-                shard /= 2
+        average_over_nodes(by_hand)
         assert_close(job, by_hand)
         ranks.assert_identical(job.shards(), across())
 
@@ -211,6 +215,23 @@ def case_a_state_dict_between_two_syncs_holds_one_model():
     job = Job("balanced", adam, local_steps=3).train(range(4))
     ranks.assert_identical([held.to_local() for held in job.model.state_dict().values()], across())
     assert job.exchange.stats().steps == 2
+
+
+def case_a_late_sync_is_merged_between_the_next_gradient_and_its_update():
+    job, by_hand = Job("none", local_steps=3, momentum="keep", staleness=1), Job("none")
+    internals.detach(by_hand.exchange)
+    by_hand.train(range(3))
+    by_hand.optimizer.register_step_pre_hook(lambda *_: average_over_nodes(by_hand))
+    assert_close(job.train(range(4)), by_hand.train([3]))
+
+
+def case_a_save_while_a_late_sync_travels_holds_one_model_and_resumes_exactly():
+    folder = ranks.folder("late")
+    first, resumed = (Job("balanced", adam, local_steps=3, staleness=1) for _ in range(2))
+    first.train(range(3)).exchange.save_feedback(folder)
+    ranks.assert_identical(first.shards(), across())
+    resumed.exchange.load_feedback(folder)
+    assert_close(resumed.train(range(3, 8)), first.train(range(3, 8)), 0)
 
 
 def case_a_distributed_checkpoint_cannot_mix_the_nodes_optimizer_state():

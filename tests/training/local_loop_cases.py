@@ -75,6 +75,28 @@ def a_node_may_skip_a_bad_batch_anywhere_in_the_interval(factor, zeroes_first):
         assert all(weight.isfinite().all() for weight in job.module.parameters())
 
 
+@ranks.variants(globals(), bad_step=(3, 4))
+def a_node_may_skip_the_step_that_launches_or_merges_a_late_sync(bad_step):
+    job = local(timeout=20, staleness=1)
+    for step in range(3 * INTERVAL):
+        guarded_step(job, step, torch.nan if (step, ranks.rank()) == (bad_step, 1) else 1)
+    assert job.exchange.flush()
+    assert job.exchange.stats().steps == 3
+    assert are_identical(job.module.parameters())
+
+
+def case_a_late_sync_gives_the_same_bits_whichever_rank_is_slow():
+    def train(slow_rank):
+        job = local(staleness=1)
+        for step in range(3 * INTERVAL):
+            time.sleep(0.02 * (ranks.rank() == slow_rank))
+            assert sum_over_ranks(job.train([step]), torch.tensor(step)) == 2 * step
+        job.exchange.flush()
+        return job
+
+    assert_same(train(0), train(1))
+
+
 @ranks.variants(globals(), habit=("decay by hand", "another optimizer"))
 def a_skipped_batch_counts_whatever_else_the_loop_does(habit):
     job, other = local(timeout=20), torch.optim.SGD([torch.zeros(1)], lr=1)
@@ -232,10 +254,12 @@ def case_what_differs_and_has_no_average_is_named():
         job.train(range(2))
 
 
-@ranks.variants(globals(), kind=OPTIMIZERS)
-def an_optimizers_copy_of_the_weights_follows_the_syncs(kind):
+@ranks.variants(globals(), kind=OPTIMIZERS, staleness=(0, 1))
+def an_optimizers_copy_of_the_weights_follows_the_syncs(kind, staleness):
     def train(make_optimizer, dtype):
-        job = local("none", lambda: mlp(2).to(dtype), make_optimizer, momentum="keep")
+        job = local(
+            "none", lambda: mlp(2).to(dtype), make_optimizer, momentum="keep", staleness=staleness
+        )
         job.train(range(5 * INTERVAL + 1)).exchange.flush()
         getattr(job.optimizer, "eval", lambda: None)()
         assert are_identical(job.module.parameters())
@@ -340,9 +364,10 @@ def case_a_new_optimizer_is_followed():
     assert are_identical(job.module.parameters())
 
 
-def case_wrapping_again_keeps_what_is_unsent():
-    job = local("topk:0.01").train(range(INTERVAL))
-    unsent = job.exchange.stats().residual_norm
+@ranks.variants(globals(), staleness=(0, 1))
+def wrapping_again_keeps_what_is_unsent(staleness):
+    job = local("topk:0.01", staleness=staleness).train(range(INTERVAL))
+    unsent = local("topk:0.01").train(range(INTERVAL)).exchange.stats().residual_norm
     assert wrap(job, "topk:0.01", local_steps=2).stats().residual_norm == pytest.approx(unsent) != 0
 
 

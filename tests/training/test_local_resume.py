@@ -30,20 +30,25 @@ def save(rank, transport, folder):
     return rank
 
 
-@pytest.mark.parametrize("saved_at", [1, 7, 10])
+@pytest.mark.parametrize(("saved_at", "staleness"), [(1, 0), (7, 0), (10, 0), (7, 1), (10, 1)])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_a_resume_is_exact(tmp_path, saved_at, dtype):
-    options = {"make_optimizer": adamw, "warmup_steps": 2, "dtype": dtype}
+def test_a_resume_is_exact(tmp_path, saved_at, staleness, dtype):
+    options = {"make_optimizer": adamw, "warmup_steps": 2, "dtype": dtype, "staleness": staleness}
+
+    def unsaved(transport):
+        return local(transport, **options).train(18)
 
     def unbroken(transport):
-        return save(local(transport, **options).train(saved_at), transport, tmp_path).train(
-            18 - saved_at
-        )
+        rank = save(local(transport, **options).train(saved_at), transport, tmp_path)
+        return rank.train(18 - saved_at)
 
     def broken(transport):
         return resumed(transport, tmp_path, **options).train(18 - saved_at)
 
-    assert digest(replicas(unbroken, hosts="aab")) == digest(replicas(broken, hosts="aab"))
+    def digests(work):
+        return [digest(rank) for rank in on_ranks(work, "aab")]
+
+    assert digests(unsaved) == digests(unbroken) == digests(broken)
 
 
 def test_a_damaged_own_state_is_refused(tmp_path):

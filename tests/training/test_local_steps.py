@@ -357,7 +357,6 @@ def test_ranks_that_differ_are_told(option, values):
     [
         ({"local_steps": 0}, "whole number, 1 or more, not 0"),
         ({"local_steps": "4"}, "whole number, 1 or more, not '4'"),
-        ({"staleness": 1}, "staleness=1, since"),
         ({"op": hvd.Sum}, "op=Sum, since"),
         ({"op": hvd.Adasum}, "op=hvd.Adasum"),
         ({"compression": hvd.Compression.fp16}, "one of Horovod's compressors"),

@@ -208,13 +208,17 @@ def test_local_steps_with_none_equal_local_sgd(ranks, search):
     search(programs(ranks.front_end, LOSSLESS, 0, local_steps=3, momentum="keep"), check, rounds=1)
 
 
-def test_local_steps_lose_nothing(ranks, search):
+@with_and_without_staleness
+def test_local_steps_lose_nothing(ranks, search, staleness):
     plain = {"optimizer": "sgd", "linear_loss": True, "momentum": "keep", "local_steps": 2}
-    strategy = programs(ranks.front_end, PRESETS, 0, **plain).map(rewrites.conserving)
+    strategy = programs(ranks.front_end, PRESETS, staleness, **plain).map(rewrites.conserving)
     search(strategy, lambda program: assert_equals_local_sgd(ranks, program, [-1]), rounds=1)
 
 
-def test_local_steps_resume_exactly_and_a_flush_makes_the_replicas_identical(ranks, search):
+@with_and_without_staleness
+def test_local_steps_resume_exactly_and_a_flush_makes_the_replicas_identical(
+    ranks, search, staleness
+):
     def check(program):
         first, second = resumed = ranks.run(program)
         for operation, one, other in zip(program.operations, first, second, strict=True):
@@ -223,7 +227,11 @@ def test_local_steps_resume_exactly_and_a_flush_makes_the_replicas_identical(ran
         for own, unbroken in zip(resumed, ranks.run(rewrites.unbroken(program)), strict=True):
             assert_same(own[-1], unbroken[-1], "With no Resume and no RollBack it ends elsewhere")
 
-    search(programs(ranks.front_end, PRESETS, 0, interrupted=True, local_steps=3), check, rounds=1)
+    search(
+        programs(ranks.front_end, PRESETS, staleness, interrupted=True, local_steps=3),
+        check,
+        rounds=1,
+    )
 
 
 @with_and_without_staleness

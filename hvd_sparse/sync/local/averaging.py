@@ -11,8 +11,11 @@ import torch
 from torch import Tensor
 
 from hvd_sparse.errors import DisagreementError
+from hvd_sparse.reducer.config import is_compressible
 from hvd_sparse.reducer.reducer import Reducer
 from hvd_sparse.reducer.tensors import Tensors
+from hvd_sparse.sync.local.departures import Departures
+from hvd_sparse.sync.local.flattening import flatten_spectrum
 from hvd_sparse.sync.local.identical import find_differences, fingerprint, make_identical
 from hvd_sparse.sync.local.meeting import Meeting
 from hvd_sparse.sync.local.node_weights import NodeWeights
@@ -37,6 +40,8 @@ class _Sync:
     is_compared: bool = False
     is_launched: bool = False
     spoiled: list[str] = field(default_factory=list)  # this rank's weights that are not finite
+    written: set[str] = field(default_factory=set)  # as of its launch
+    deferred: Collection[str] = ()  # the tensors whose means are still on their way
 
 
 class Averaging:
@@ -51,6 +56,8 @@ class Averaging:
         self.derived: set[str] = set()  # frozen ones that differed at the last sync
         self.is_outdated = False  # the global parameters have moved on, and the weights not yet
         self._sync: _Sync | None = None
+        self._in_flight: tuple[_Sync, OuterStep] | None = None  # with staleness=1
+        self._departures = Departures(weights)
         self._repairs_in_a_row = 0
         self._spoiled_in_a_row = 0
 
@@ -59,8 +66,11 @@ class Averaging:
     def follow(self, trained: Collection[str] = ()) -> None:
         """Looks at what the script has done to the weights. `trained` ones are about to move."""
         self.catch_up()
+        self.land()
         weights, outer = self._weights, self.outer
-        if not trained:  # or else the caller has, to find those
+        if trained:  # the caller has refreshed the weights, to find those
+            self.merge()
+        else:
             weights.refresh()
         for name, weight in weights.among({*outer.weights, *trained}).items():
             own, held = local_part(weight), outer.weights.get(name)
@@ -81,7 +91,8 @@ class Averaging:
 
     def start_anew(self, outer: OuterOptimizer) -> None:
         self.outer, self.trained, self.written = outer, set(), set()
-        self.is_outdated, self._sync = False, None
+        self.is_outdated, self._sync, self._in_flight = False, None, None
+        self._departures.values = {}
         self._weights.refresh()
         self._weights.start_anew(outer.weights)
 
@@ -93,7 +104,11 @@ class Averaging:
         self._reducer.rollback(restores=False)  # which frees the residuals
 
     def forget_sync(self) -> None:
-        self._sync = None
+        """The weights keep all that a sync in flight was carrying, so the next one sends that."""
+        if self._in_flight is not None:
+            self.written |= self._in_flight[0].written
+            self._departures.values = {}
+        self._sync = self._in_flight = None
 
     def withdraw(self) -> None:
         """Calls off a sync that all ranks have announced, and none has begun to finish."""
@@ -116,6 +131,7 @@ class Averaging:
         """Starts the status allreduce, which compares the reason, the step and a fingerprint."""
         if self._sync is not None:
             return
+        self.merge()
         weights, outer = self._weights, self.outer
         weights.copies.look(weights.among(outer.weights))
         kept = {*self.trained, *self.written, *weights.moves.have_moved()} & weights.all.keys()
@@ -144,7 +160,10 @@ class Averaging:
         return not sync.may_leave or sync.meeting.attend(self._reducer.waiter(), patience_s)
 
     def finish(self, reason: str, step: int, steps: int, how: Callable[[], OuterStep]) -> None:
-        """Gives all ranks the next global parameters. After Ctrl-C or a stall, call it again."""
+        """Gives all ranks the next global parameters. After Ctrl-C or a stall, call it again.
+
+        With staleness=1 it waits for no payload, and leaves the rest to `land` and `merge`.
+        """
         assert self._sync is not None
         sync, reducer = self._sync, self._reducer
         # 1. Are all ranks here for one reason, at one step, and from the same start?
@@ -158,23 +177,50 @@ class Averaging:
             self.withdraw()
             return
         # 2. Average the pseudo-gradients, compressed.
+        outer_step = how()
         if not sync.is_launched:
-            self._launch(sync, steps)
+            self._launch(sync, steps, outer_step.flattened)
             sync.is_launched = True
         try:
-            reducer.finish(stands_for=steps)
+            result = reducer.finish(stands_for=steps)
         finally:
             self._sync = sync if reducer.is_pending else None
         reducer.commit()
         reducer.position.step += 1
-        # 3. Take the outer step, and replace the weights that it does not suit.
-        needs_repair = self.outer.step(sync.tensors.values, how())
-        written, self.trained, self.written = self.written, set(), set()
-        self.is_outdated = True
-        if needs_repair:
-            self._repair(sync, written)
+        sync.written, self.trained, self.written = self.written, set(), set()
+        # 3. Take the outer step, now or when the means have come.
+        if result.is_late:
+            sync.deferred = result.empty
+            self._depart(sync, outer_step)
         else:
-            self._repairs_in_a_row = self._spoiled_in_a_row = 0
+            self.is_outdated = True
+            self._take_outer_step(sync, outer_step)
+
+    @property
+    def is_late(self) -> bool:
+        """Whether the weights still lack a sync that has been launched."""
+        return bool(self._departures.values)
+
+    def land(self) -> None:
+        """Waits for a sync that is in flight, and takes its outer step. It moves no weight."""
+        if self._in_flight is None:
+            return
+        sync, how = self._in_flight
+        means = Tensors(sync.tensors.templates, {})
+        means.values = {name: torch.empty_like(means.templates[name]) for name in sync.deferred}
+        if self._reducer.flush(means) is None:  # an error has dropped it
+            self.forget_sync()
+            return
+        self._reducer.commit()
+        self._in_flight = None
+        sync.tensors.values |= means.values
+        self._take_outer_step(sync, how)
+
+    def merge(self) -> None:
+        """Gives the weights what a late sync has brought."""
+        self.land()
+        if self.is_late:
+            self.written |= self._departures.merge(self.outer.weights)
 
     def compare_everything(self, others: Mapping[str, Tensor]) -> bool:
         """After a flush, averages whatever still differs. Tells whether there was any."""
@@ -239,19 +285,14 @@ class Averaging:
             " on every rank, at the same step, and give every rank as many batches."
         )
 
-    def _launch(self, sync: _Sync, steps: int) -> None:
+    def _launch(self, sync: _Sync, steps: int, flattened: Collection[str]) -> None:
         reducer, outer, tensors = self._reducer, self.outer, sync.tensors
         self._weights.copies.look(followed := self._weights.among(outer.weights))
         values = self._weights.values(followed)
         fitting = {n: v for n, v in values.items() if v.shape == outer.weights[n].shape}
         sync.spoiled = not_finite(fitting)
-
-        def largest_change(name: str) -> float:
-            change = outer.pseudo_gradient(name, fitting[name], 0)
-            return float(change.abs().max()) if change.numel() else 0.0
-
         self.written |= self._weights.moves.have_jumped(
-            self._weights.among(fitting), largest_change
+            self._weights.among(fitting), lambda name: outer.pseudo_gradient(name, fitting[name], 0)
         )
         self.written |= values.keys() - fitting.keys()
         for name, weight in outer.weights.items():
@@ -260,7 +301,10 @@ class Averaging:
             else:
                 spec = reducer.config.spec_for(name, weight)
                 lossy_steps = steps if spec and not spec.lossless else 0
-                tensors.put(name, outer.pseudo_gradient(name, fitting[name], lossy_steps))
+                change = outer.pseudo_gradient(name, fitting[name], lossy_steps)
+                if lossy_steps and name in flattened and is_compressible(change):
+                    change = flatten_spectrum(change)
+                tensors.put(name, change)
             reducer.meter.charge("encode")
             if reducer.only_reads(name):  # the metadata will sample it yet
                 reducer.mark_ready(name)
@@ -270,13 +314,33 @@ class Averaging:
         outer.fill_metadata(metadata, tensors.values, seed, needs_repair=needs_repair)
         tensors.put(METADATA, metadata)
 
-    def _repair(self, sync: _Sync, written: Collection[str]) -> None:
+    def _depart(self, sync: _Sync, how: OuterStep) -> None:
+        """Readies this node to compute its next gradient while the sync travels."""
+        weights = self.outer.weights
+        for name in sync.deferred:
+            del sync.tensors.values[name]
+        self._in_flight = sync, how
+        if sync.spoiled:
+            self._weights.overwrite({name: weights[name] for name in sync.spoiled})
+        self._weights.moves.forget_writes()
+        self._departures.note(weights, weights)
+
+    def _take_outer_step(self, sync: _Sync, how: OuterStep) -> None:
+        """It also replaces the weights that such a step does not suit."""
+        if self.outer.step(sync.tensors.values, how):
+            self._repair(sync)
+        else:
+            self._repairs_in_a_row = self._spoiled_in_a_row = 0
+
+    def _repair(self, sync: _Sync) -> None:
         """Averages whole the weights that have jumped on any rank, and tells of those with NaN."""
-        outer = self.outer
-        jumped, spoiled = zip(*self._gather("repair", [list(written), sync.spoiled]), strict=True)
+        outer, own = self.outer, [list(sync.written), sync.spoiled]
+        jumped, spoiled = zip(*self._gather("repair", own), strict=True)
         values = self._weights.values(set().union(*jumped) & outer.weights.keys())
         for name, value in values.items():
             outer.take(name, outer.weights[name] if name in sync.spoiled else value)
+        if self.is_late:
+            self._departures.note(outer.weights, values)
         averaged = make_identical(self._reducer, {name: outer.weights[name] for name in values})
         self._reducer.rollback(list(values), restores=False)
         self._warn_of_repairs(averaged)
@@ -307,6 +371,7 @@ class Averaging:
         remedy = "Skip step() when the gradient is not finite, or load an earlier checkpoint."
         if self._spoiled_in_a_row >= MOST_REPAIRS_IN_A_ROW:
             self.catch_up()
+            self.merge()
             raise FloatingPointError(f"{fault} It keeps happening, so training stops. {remedy}")
         warnings.warn(f"{fault} The optimizer's state may be spoiled too. {remedy}", stacklevel=1)
 
@@ -323,6 +388,7 @@ class Averaging:
             "decays": outer.decays,
             "momenta": outer.momenta,
             "agreements": outer.agreements,
+            "departures": self._departures.values,
             "trained": dict.fromkeys(self.trained, True),
             "written": dict.fromkeys(self.written, True),
             "derived": dict.fromkeys(self.derived, True),
@@ -336,7 +402,7 @@ class Averaging:
         weights = self._weights.all
 
         def copies_of(part: str) -> dict[str, Tensor]:
-            held = state[part].items()
+            held = state.get(part, {}).items()
             return {n: v.to(weights[n].device, copy=True) for n, v in held if n in weights}
 
         self.outer = OuterOptimizer()  # which frees the old one first
@@ -344,6 +410,7 @@ class Averaging:
             copies_of("shared"), dict(state["decays"]), dict(state["agreements"])
         )
         self.start_anew(dataclasses.replace(outer, momenta=copies_of("momenta")))
+        self._departures.values = copies_of("departures")
         self.trained, self.written = set(state["trained"]), set(state["written"])
         self.derived = set(state.get("derived", ()))
         self._weights.moves.load_state_dict(state.get("moves", {}))

@@ -90,10 +90,15 @@ class Moves:
         totals = zip(self._names, self._rows[:, _TOTAL].tolist(), strict=True)
         return {name for name, total in totals if total != 0} | self._writes.keys()
 
+    def forget_writes(self) -> None:
+        """From now on, only later writes can be jumps. The earlier moves remain their measure."""
+        self._rows[:, _LARGEST] = 0
+        self._writes.clear()
+
     def have_jumped(
-        self, weights: Mapping[str, Tensor], largest_change: Callable[[str], float]
+        self, weights: Mapping[str, Tensor], change_of: Callable[[str], Tensor]
     ) -> set[str]:
-        """`largest_change` reads a whole weight, so it is asked only after a lone write."""
+        """`change_of` reads a whole weight, so it is asked only after a lone write."""
         found = set()
         sizes = self.samples.abs().amax(1).tolist()
         moves = self._rows[:, _LARGEST:].tolist()
@@ -101,9 +106,9 @@ class Moves:
             if name not in weights:
                 continue
             rounding = 2 * torch.finfo(weights[name].dtype).eps * size
-            is_lone = self._writes[name] == 1
+            is_lone = self._writes[name] == 1 and local_part(weights[name]).numel()
             if largest > JUMP * (total - largest) + rounding or (
-                is_lone and largest_change(name) > HIDDEN_JUMP * total + rounding
+                is_lone and change_of(name).abs().max() > HIDDEN_JUMP * total + rounding
             ):
                 found.add(name)
         return found

@@ -44,6 +44,27 @@ class NodeWeights:
         weights = self.among(names)
         return {n: local_part(w).data for n, w in weights.items()} | self.copies.masters(weights)
 
+    def trained(self, followed: Collection[str]) -> list[str]:
+        """A frozen parameter that keeps a gradient of zeros goes on moving by its momentum."""
+        self.refresh()
+        active = self._parameters.active()
+        return [
+            name
+            for name, weight in self.all.items()
+            if name in active
+            or weight.requires_grad
+            or (name in followed and weight.grad is not None)
+        ]
+
+    def derived_buffers(self) -> dict[str, Tensor]:
+        """Returns those that may be computed from the weights, to judge by their shapes."""
+        shapes = {weight.shape for weight in self.all.values()}
+        return {
+            name: held
+            for name, held in self._model.buffers().items()
+            if held.is_floating_point() and held.shape in shapes and ".running_" not in f".{name}"
+        }
+
     def were_written(self, names: Collection[str]) -> bool:
         return any(self._versions.get(name) != version_of(self.all[name]) for name in names)
 

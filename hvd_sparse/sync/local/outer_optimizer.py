@@ -28,8 +28,8 @@ from hvd_sparse.torch_private import foreach_norm
 # The metadata tensor travels uncompressed. It holds whether any weight needs a repair, each
 # weight's decay, the summed squares of each one's samples, and those samples.
 METADATA = "hvd_sparse.tally"  # saved feedback knows it by this name
-VALUES_PER_SAMPLE = 1024
-FEWEST_SAMPLES, MOST_SAMPLES = 8, 64
+VALUES_PER_SAMPLE = 2048
+FEWEST_SAMPLES, MOST_SAMPLES = 8, 32
 AGREEMENT_MEMORY = 0.75
 SMOOTHING = 0.5
 
@@ -41,6 +41,7 @@ class OuterStep(NamedTuple):
     momentum: float
     lagging: Collection[str]  # the weights whose method leaves much for later
     nodes: int
+    flattened: Collection[str]  # the weights whose pseudo-gradients suit `flatten_spectrum`
 
 
 @dataclass

@@ -49,6 +49,15 @@ class LocalRecipe:
                 rates[name] = round(2 * rate) / 2 if is_sgd else rate
         return rates
 
+    def flattened(self) -> set[str]:
+        """Returns Adam's parameters. Muon's steps are flat already, and SGD keeps its own pace."""
+        return {
+            name
+            for optimizer, momentum in zip(self._parameters.optimizers, self._momenta, strict=True)
+            if momentum.follows_recipe and family_of(optimizer) == "adam"
+            for name in self._parameters.names_in(optimizer)
+        }
+
 
 def note_decay(optimizer: Optimizer, weights: Mapping[str, Tensor], outer: OuterOptimizer) -> None:
     """After a step, records the decoupled weight decay, which the outer step applies apart."""

@@ -8,12 +8,14 @@ A sync usually ends within the interval's last `step()`. But a node whose gradie
 that call, and go on to one of the script's collectives. Such a node says so in the sync's status
 allreduce, from its backward pass. The others then do not block in `step()`, and all finish the sync
 before they next use the weights.
+
+With `staleness=1`, that `step()` only launches the sync. The next backward pass ends by waiting for
+it, as one of DDP's does for its gradients, and the next update begins by merging it.
 """
 
 import contextlib
 import dataclasses
 import enum
-import itertools
 import math
 import warnings
 import weakref
@@ -32,28 +34,19 @@ from hvd_sparse.codecs import Spec
 from hvd_sparse.errors import FeedbackError, StallError
 from hvd_sparse.reducer.planner import Position
 from hvd_sparse.reducer.reducer import Reducer, StepResult
-from hvd_sparse.reducer.tensors import Tensors
 from hvd_sparse.sync import snapshots
 from hvd_sparse.sync.every_step import EveryStep, Flushed
-from hvd_sparse.sync.local import node_state, readers
+from hvd_sparse.sync.local import first_meeting, node_state, readers
 from hvd_sparse.sync.local.averaging import BY_FLUSH, BY_INTERVAL, Averaging, not_finite
 from hvd_sparse.sync.local.dropped_passes import LatestPass
-from hvd_sparse.sync.local.identical import find_differences
 from hvd_sparse.sync.local.interval import Interval
 from hvd_sparse.sync.local.node_weights import NodeWeights
-from hvd_sparse.sync.local.outer_optimizer import (
-    METADATA,
-    OuterOptimizer,
-    OuterStep,
-    wide_type,
-    with_metadata,
-)
+from hvd_sparse.sync.local.outer_optimizer import METADATA, OuterOptimizer, OuterStep
 from hvd_sparse.sync.local.recipe import LocalRecipe, note_decay
 from hvd_sparse.sync.model import Model
 from hvd_sparse.sync.options import Options
 from hvd_sparse.sync.parameters import Gradients, Parameters, parameters_of
 from hvd_sparse.torch_private import is_in_backward
-from hvd_sparse.transport import handshake
 from hvd_sparse.transport.base import Transport
 from hvd_sparse.transport.diagnose import list_names
 from hvd_sparse.transport.node import connect_node
@@ -136,6 +129,7 @@ class LocalSteps(EveryStep):
         self._confine_model()  # now, since this node may skip the step
         with shielded():
             self._averaging.catch_up()
+            self._averaging.land()
             if not self._averaging.outer.weights:  # the script may perturb them before any step
                 self._averaging.follow(self._trained())
             self._pass.note_end(may_be_skipped=may_skip_step)
@@ -285,12 +279,14 @@ class LocalSteps(EveryStep):
         interval = self._interval
         interval.steps += bool(interval.stepped)
         interval.stepped.clear()
-        had_steps = interval.steps > 0
+        had_steps = interval.steps > 0 or self._averaging.is_late
         self._sync_if_due()
         self._sync(BY_FLUSH)
         with shielded():
             self._averaging.catch_up()
-            differed = self._averaging.compare_everything({**self._derived_buffers(), **derived})
+            self._averaging.merge()
+            others = {**self._weights.derived_buffers(), **derived}
+            differed = self._averaging.compare_everything(others)
         return Flushed.PARAMETERS if had_steps or differed else Flushed.NOTHING
 
     def come_to_rest(self) -> None:
@@ -298,6 +294,7 @@ class LocalSteps(EveryStep):
             self._count_unused_pass()
             self._sync_if_due()
             with shielded():
+                self._averaging.land()
                 self._averaging.withdraw()
 
     def set_transport(self, transport: Transport | None) -> None:
@@ -441,7 +438,7 @@ class LocalSteps(EveryStep):
         return self._scope is _Scope.NODE
 
     def _meet(self) -> None:
-        """Finds the nodes. Ranks that are not at the same place of one run start a new interval."""
+        """Finds the nodes, and parts them unless a warm-up is due."""
         if self._scope is not _Scope.UNKNOWN:
             return
         averaging, warmup_steps = self._averaging, self.reducer.config.warmup_steps
@@ -450,43 +447,22 @@ class LocalSteps(EveryStep):
             averaging.outer = OuterOptimizer()
             return
         with shielded():
-            averaging.follow()
-            # The first agreement compares the settings. Nodes may train different parameters.
-            first = dict(itertools.islice(self._weights.values(self._trained()).items(), 1))
-            # A reducer would drop the residuals of the tensors that an agreement leaves out.
-            blank = Reducer(
-                self.compressing.transport, self.compressing.config, meter=self.reducer.meter
+            self._nodes, self._interval, steps = first_meeting.meet(
+                self.compressing,
+                averaging,
+                self._weights,
+                self._interval,
+                counted_steps=self.reducer.counted_steps(),
+                warmup_steps=warmup_steps,
+                local_steps=self.options.local_steps,
             )
-            blank.agree(Tensors({METADATA: with_metadata(first)[METADATA][:1]}, {}))
-            progress = [self._interval.step, bool(averaging.outer.weights)]
-            own = [
-                self.reducer.counted_steps(),
-                progress,
-                [*self._trained(), *averaging.outer.weights],
-            ]
-            terms = {"warmup_steps": str(warmup_steps)}
-            everyones = handshake.agree(self.compressing.waiter(), "the optimizer", terms, own)
-            steps, progresses, trained = zip(*everyones, strict=True)
-            active = self._weights.values(set().union(*trained))
-            templates = {name: value.to(wide_type(value)) for name, value in active.items()}
-            self._nodes = self.compressing.agree(Tensors(with_metadata(templates), {})).nodes
-            have_one_run = progress[1] and all(theirs == progress for theirs in progresses)
-            if not have_one_run or find_differences(self.compressing, averaging.outer.weights):
-                averaging.start_anew(OuterOptimizer())
-                self._interval = Interval(steps[0])
-            if not self._interval.steps and find_differences(self.compressing, active):
-                # The next step averages them.
-                last = self.options.local_steps - 1
-                self._interval = Interval(self._interval.step - last, last)
-                averaging.follow(active)
-                averaging.written.update(active)
-        self._warmup_left = warmup_steps - steps[0]
+        self._warmup_left = warmup_steps - steps
         self._scope = _Scope.ALL_RANKS
         self._recipe.apply(self.options, self._averaging.outer)
         if self._warmup_left <= 0:
             self._part()
         else:
-            self._interval = Interval(steps[0])
+            self._interval = Interval(steps)
 
     def _part(self) -> None:
         """From now on, gradients stay within the node."""
@@ -505,7 +481,7 @@ class LocalSteps(EveryStep):
     @property
     def _is_between_syncs(self) -> bool:
         has_begun = self._interval.steps or self._interval.stepped or self._pass.is_unused
-        return self._scope is _Scope.NODE and bool(has_begun)
+        return self._scope is _Scope.NODE and bool(has_begun or self._averaging.is_late)
 
     @property
     def _is_saved(self) -> bool:
@@ -518,31 +494,12 @@ class LocalSteps(EveryStep):
         self._readers.note_for_exit(is_unflushed=is_unflushed)
 
     def _trained(self) -> list[str]:
-        """A frozen parameter that keeps a gradient of zeros goes on moving by its momentum."""
-        self._weights.refresh()
-        followed, active = self._averaging.outer.weights, self.parameters.active()
-        return [
-            name
-            for name, weight in self._weights.all.items()
-            if name in active
-            or weight.requires_grad
-            or (name in followed and weight.grad is not None)
-        ]
+        return self._weights.trained(self._averaging.outer.weights)
 
     def _count_unused_pass(self) -> None:
         with shielded():
             if self._pass.drop():
                 self._interval.note_skipped_step()
-
-    def _derived_buffers(self) -> dict[str, Tensor]:
-        """Returns those that may be computed from the weights, to judge by their shapes."""
-        shapes = {weight.shape for weight in self._weights.all.values()}
-        buffers = self._model.buffers().items()
-        return {
-            name: held
-            for name, held in buffers
-            if held.is_floating_point() and held.shape in shapes and ".running_" not in f".{name}"
-        }
 
     def _follow(self, lossy_specs: Mapping[str, Spec]) -> None:
         """Changes no momentum, since the recipe of local steps is the same for every method."""
@@ -554,7 +511,8 @@ class LocalSteps(EveryStep):
         outer, trained = self._averaging.outer, self._averaging.trained
         rates = {n: rate for n, rate in self._recipe.outer_rates(outer).items() if n in trained}
         lagging = set(filter(self.compressing.config.lags, outer.weights))
-        return OuterStep(rates, self._recipe.outer_momentum, lagging, len(self._nodes))
+        flattened = self._recipe.flattened() & rates.keys()
+        return OuterStep(rates, self._recipe.outer_momentum, lagging, len(self._nodes), flattened)
 
     def _sync_if_due(self, patience_s: float = math.inf) -> None:
         if self._scope is _Scope.NODE and self._interval.steps >= self.options.local_steps:

@@ -1,5 +1,7 @@
 """What a program should give with no compression, worked out in one process by plain torch."""
 
+from dataclasses import replace
+
 import torch
 
 from programs.model import CLIPPED_NORM, FIRST_LOSS_SCALE, OPTIMIZERS, Model
@@ -118,7 +120,7 @@ class LocalReference:
 
     def __init__(self, program, front_end):
         self.program = program
-        self.nodes = [Reference(program, front_end) for _ in range(RANKS)]
+        self.nodes = [Reference(replace(program, staleness=0), front_end) for _ in range(RANKS)]
         self.local_steps = 0
 
     def run(self):
