@@ -12,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from hvd_sparse.bench import options
+from hvd_sparse.bench.diloco import DiLoCo
 from hvd_sparse.optim import SparseAdamW, SparseSGD
 from hvd_sparse.toolkit.trainer import Trainer, with_ddp, with_horovod
 from hvd_sparse.toolkit.workloads.models import count_parameters
@@ -58,6 +59,10 @@ def distribute(method: str, model: nn.Module, optimizer: Optimizer, run_steps: i
 def _with_ddp_peer(method: str, model: nn.Module, optimizer: Optimizer, run_steps: int) -> Trainer:
     if method == "ddp-powersgd":
         return Trainer(with_powersgd(model, run_steps)[0], optimizer)
+    if method in options.DILOCO:
+        diloco = DiLoCo([model], options.variant_of(method).local_steps)
+        optimizer.register_step_post_hook(diloco.step)
+        return Trainer(model, optimizer)
     trainer = with_ddp(model, optimizer, None)
     assert isinstance(trainer.model, DistributedDataParallel)
     if method == "ddp-fp16":

@@ -15,10 +15,13 @@ from hvd_sparse.toolkit.workloads.models import HEAD_WIDTH
 BASELINE = "no-exchange"
 LOCAL_SGD = "ddp-localsgd"
 LOCAL_SGD_INTERVAL = 4  # As in the example of PyTorch's documentation.
-DDP_PEERS = ("ddp", "ddp-fp16", "ddp-powersgd", LOCAL_SGD)
+DILOCO = ("diloco+local4", "diloco+local15")
+LOCAL_PEERS = (LOCAL_SGD, *DILOCO)
+DDP_PEERS = ("ddp", "ddp-fp16", "ddp-powersgd", *LOCAL_PEERS)
 PEERS = ("horovod", "horovod-fp16", *DDP_PEERS, "torch-topk")  # others' methods
 DDP_PREFIX = "ddp:"  # before a spec, for the DDP front end in place of Horovod's
-QUALITY_BASELINES = ("dense", "control", "textbook-topk", "powersgd")
+FLAT_CONTROL = "flat-control"  # dense, with the recipe of local steps
+QUALITY_BASELINES = ("dense", "control", FLAT_CONTROL, "textbook-topk", "powersgd", *DILOCO)
 
 
 class Variant(NamedTuple):

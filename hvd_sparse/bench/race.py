@@ -27,7 +27,7 @@ _DEFAULT_DDP_METHODS = ("ddp-fp16", "ddp-powersgd", "ddp:safe", "ddp:balanced")
 _MARGIN = 1.02  # the target, over the dense run's last loss
 _EVALUATIONS = 20  # in a run
 _CLOSE_EVALUATIONS = 100  # the same, once the loss is within `_MARGIN` of the target
-_SYNC_INTERVAL = 4  # Evaluations come at multiples of it, when local steps have just synced.
+_FEWEST_STEPS = 4  # between two evaluations
 
 
 class _Point(NamedTuple):
@@ -124,8 +124,12 @@ class _Run:
 
     @staticmethod
     def _train(job: Job, method: str, steps: int, seed: int, target: float) -> Iterator[_Point]:
+        # Evaluations come when local steps have just synced.
+        local_steps = options.variant_of(method).local_steps
+        unit = local_steps * math.ceil(_FEWEST_STEPS / local_steps)
+
         def interval(evaluations: int) -> int:
-            return _SYNC_INTERVAL * max(steps // (evaluations * _SYNC_INTERVAL), 1)
+            return unit * max(steps // (evaluations * unit), 1)
 
         task = TransformerTask()
         model = task.make_model(seed)
@@ -135,13 +139,13 @@ class _Run:
         job.barrier()
         begun = time.perf_counter()
         for done, _ in enumerate(trainer.train(job, task, steps, seed), start=1):
-            if done < min(next_evaluation, steps):
+            if done < min(next_evaluation, steps - steps % local_steps):
                 continue
             trainer.flush(task.clip_norm)
             seconds += max(job.gather(time.perf_counter() - begun))
             loss = held_out_loss(job, task, model)
             yield _Point(done, seconds, loss)
-            if loss <= target:
+            if loss <= target or done + local_steps > steps:
                 return
             is_close = loss < _MARGIN * target
             next_evaluation += interval(_CLOSE_EVALUATIONS if is_close else _EVALUATIONS)

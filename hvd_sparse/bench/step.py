@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"what to compare with {options.BASELINE}: SPEC under Horovod,"
         f" {options.DDP_PREFIX}SPEC under DDP, or a peer ({', '.join(options.PEERS)}). After a"
         " spec, +stale means staleness=1, +local4 local_steps=4 and +sparse SparseAdamW."
-        f" Default: the peers that the job can run but {options.LOCAL_SGD},"
+        " Default: the peers that the job can run and that sync in every step,"
         f" {' and '.join(_DEFAULT_SPECS)}",
     )
     model = parser.add_mutually_exclusive_group()
@@ -54,7 +54,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     peers = options.DDP_PEERS if is_torch_distributed_job() else options.PEERS
-    every_step = [peer for peer in peers if peer != options.LOCAL_SGD]  # so any --steps will do
+    every_step = [peer for peer in peers if peer not in options.LOCAL_PEERS]  # any --steps suit
     args.methods = options.for_this_job(args.methods or [*every_step, *_DEFAULT_SPECS])
     with isolation.join(args.threads) as job:
         return runner.run(job, args, turns.measure, _show)

@@ -103,7 +103,7 @@ def test_a_study_plots_and_resumes(tmp_path, capsys):
     ("words", "remedy"),
     [
         (["--workloads", "cnn", "--data", "nowhere"], "Give --data a folder"),
-        (["--workloads", "lstm", "--ranks", "17"], "between 2 and the batch size, 16"),
+        (["--workloads", "lstm", "--ranks", "65"], "between 2 and 64"),
     ],
 )
 def test_bad_options_name_the_remedy(words, remedy, tmp_path, capsys):

@@ -29,7 +29,7 @@ def test_every_method_exchanges_gradients_between_hosts(tmp_path):
     require_hosts()
     results, output = bench([ON_HOSTS, "--rate", "none"], ["step", *SMALL], tmp_path)
     rows = results["methods"]
-    peers = [peer for peer in options.PEERS if peer != options.LOCAL_SGD]
+    peers = [peer for peer in options.PEERS if peer not in options.LOCAL_PEERS]
     assert list(rows) == [options.BASELINE, *peers, "quant:4", "topk:0.01"]
     assert (results["ranks"], results["hosts"]) == (2, 2)
     for name, row in rows.items():
@@ -56,7 +56,7 @@ def test_every_method_exchanges_gradients_between_hosts(tmp_path):
 @pytest.mark.extra
 def test_local_steps_are_timed_over_whole_periods(tmp_path):
     require_hosts()
-    shares = {options.LOCAL_SGD: 1 / 4, "ddp:safe+local4": 1 / 4 / 7.5}
+    shares = {options.LOCAL_SGD: 1 / 4, "diloco+local4": 1 / 4, "ddp:safe+local4": 1 / 4 / 7.5}
     arguments = ["step", *SMALL, "--steps", "4", "--methods", *shares]
     results, _ = bench([ON_HOSTS, "--launcher", "torchrun", "--rate", "none"], arguments, tmp_path)
     for name, share in shares.items():

@@ -18,6 +18,8 @@ from hvd_sparse.toolkit.console import figures_table, plain_console
 from hvd_sparse.toolkit.workloads.tasks import IMAGES, WORKLOADS, Task, make_task
 
 _METHODS = (*options.QUALITY_BASELINES, "safe", "balanced", "extreme", "balanced+local4")
+_USUAL_RANKS = 4  # for which the workloads give their batch sizes
+_MOST_RANKS = 64  # each is a thread with its own replica
 
 
 def _method(text: str) -> str:
@@ -38,7 +40,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="baselines, and specs with any +stale, +local4 or +sparse",
     )
     add("--seeds", nargs="+", type=int, default=[1, 2, 3], help="recipes were tuned on 0")
-    add("--ranks", type=positive, default=4, help="they share one batch of a fixed size")
+    add(
+        "--ranks",
+        type=positive,
+        default=_USUAL_RANKS,
+        help="each has a quarter of the workload's batch",
+    )
+    add("--learning-rate", type=positive_number, help="its peak, in place of the workload's own")
     add("--steps", type=positive, help="of each run, in place of the workload's own 1,000 or 200")
     add("--threads", type=positive, default=1, help="for torch")
     add("--mbit", type=positive_number, default=100, help="the link's speed, for the plot")
@@ -49,9 +57,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     torch.set_num_threads(args.threads)
     tasks = {name: make_task(name, args.data) for name in args.workloads}
-    most = min(task.batch_size for task in tasks.values())
-    if not 2 <= args.ranks <= most:
-        raise ValueError(f"--ranks must lie between 2 and the batch size, {most}.")
+    if not 2 <= args.ranks <= _MOST_RANKS:
+        raise ValueError(f"--ranks must lie between 2 and {_MOST_RANKS}.")
     try:
         args.out.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -59,6 +66,8 @@ def run(args: argparse.Namespace) -> int:
     console = plain_console()
     for name, task in tasks.items():
         task.steps = args.steps or task.steps
+        task.batch_size = task.batch_size // _USUAL_RANKS * args.ranks
+        task.peak_learning_rate = args.learning_rate or task.peak_learning_rate
         results = _study(name, task, args)
         seeds = ", ".join(map(str, args.seeds))
         title = f"{name}: {args.ranks} ranks, {task.steps} steps, seeds {seeds}"

@@ -7,6 +7,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
+from hvd_sparse.bench.options import QUALITY_BASELINES
 from hvd_sparse.bench.quality.runs import Result
 from hvd_sparse.bench.quality.teams import ring_allreduce_bytes
 
@@ -35,9 +36,7 @@ def save(
         )
         for panel, cost in zip(panels, costs, strict=True):
             totals = [window[-1] for window in _windows(cost.cumsum())]
-            panel.plot(
-                totals, losses, "--" if method in ("dense", "control") else "-", label=method
-            )
+            panel.plot(totals, losses, "--" if method in QUALITY_BASELINES else "-", label=method)
         if np.isfinite(early := losses[len(losses) // 5]):  # before it, all curves are steep
             highest = max(highest, early)
     labels = ("steps", "MB sent by a rank", f"seconds at {mbit_per_s:g} Mbit/s (modelled)")

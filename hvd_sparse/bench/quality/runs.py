@@ -14,7 +14,7 @@ import torch
 
 from hvd_sparse import parse_spec
 from hvd_sparse._native import WIRE_VERSION
-from hvd_sparse.bench.options import QUALITY_BASELINES, Variant
+from hvd_sparse.bench.options import FLAT_CONTROL, QUALITY_BASELINES, Variant
 from hvd_sparse.bench.quality import teams
 from hvd_sparse.codecs.recipes import STALE_STEPS_AHEAD, STALE_WARMUP_STEPS
 from hvd_sparse.toolkit.workloads import models
@@ -91,8 +91,9 @@ def _file_name(run: Run, task: Task) -> str:
     if method not in QUALITY_BASELINES:
         method = str(variant._replace(name=str(parse_spec(variant.name))))
     method += f" {STALE_STEPS_AHEAD} {STALE_WARMUP_STEPS}" * variant.staleness
-    ranks = 1 if method in ("dense", "control", "powersgd") else run.ranks
+    ranks = 1 if method in ("dense", "control", FLAT_CONTROL, "powersgd") else run.ranks
     recipe = teams.recipe_of(run.method, task)
-    terms = (VERSION, WIRE_VERSION, method, ranks, run.steps, recipe)
+    settings = task.batch_size, task.peak_learning_rate
+    terms = (VERSION, WIRE_VERSION, method, ranks, run.steps, recipe, settings)
     digest = hashlib.sha256(repr(terms).encode()).hexdigest()
     return f"{run.workload}-seed{run.seed}-{digest[:16]}.json"

@@ -2,7 +2,7 @@
 
 import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Literal
@@ -13,8 +13,12 @@ from torch import Tensor, nn
 
 from hvd_sparse import parse_spec
 from hvd_sparse.bench import methods
-from hvd_sparse.bench.options import Variant
+from hvd_sparse.bench.diloco import DiLoCo
+from hvd_sparse.bench.options import DILOCO, FLAT_CONTROL, Variant
 from hvd_sparse.codecs.recipes import Recipe, local_recipe, recipe_for
+from hvd_sparse.reducer.config import is_compressible
+from hvd_sparse.sync.local.flattening import flatten_spectrum
+from hvd_sparse.sync.local.outer_optimizer import OuterOptimizer, OuterStep, with_metadata
 from hvd_sparse.sync.momentum import family_of
 from hvd_sparse.toolkit.job import start_lone_group
 from hvd_sparse.toolkit.trainer import Trainer, with_horovod
@@ -23,6 +27,7 @@ from hvd_sparse.toolkit.workloads.tasks import Task
 from hvd_sparse.transport.local import make_local_transports
 
 CONTROLS_PRESET = "balanced"
+CONTROLS_INTERVAL = 4
 TEXTBOOK_TOPK = "topk:0.01"
 
 
@@ -46,6 +51,19 @@ class Team(ABC):
 def ring_allreduce_bytes(parameters: int, ranks: int) -> float:
     """Return what each rank sends in a dense allreduce of float32 gradients."""
     return 4 * parameters * 2 * (ranks - 1) / ranks
+
+
+def _backward_on_shares(trainers: Sequence[Trainer], batch: Tensor, learning_rate: float) -> float:
+    """Give each rank the gradient of its share, and return the whole batch's loss."""
+    total = 0.0
+    shares = batch.tensor_split(len(trainers))
+    for trainer, share in zip(trainers, shares, strict=True):
+        trainer.set_learning_rate(learning_rate)
+        trainer.optimizer.zero_grad()
+        loss = trainer.model(share) * (len(share) * len(shares) / len(batch))
+        loss.backward()
+        total += loss.item() / len(shares)
+    return total
 
 
 class _Compressed(Team):
@@ -82,17 +100,10 @@ class _Compressed(Team):
         self.model = self._trainers[0].model
 
     def step(self, batch: Tensor, learning_rate: float) -> tuple[float, float]:
-        total = 0.0
-        shares = batch.tensor_split(len(self._trainers))
-        for trainer, share in zip(self._trainers, shares, strict=True):
-            trainer.set_learning_rate(learning_rate)
-            trainer.optimizer.zero_grad()
-            loss = trainer.model(share) * (len(share) * len(shares) / len(batch))
-            loss.backward()
-            total += loss.item() / len(shares)
+        loss = _backward_on_shares(self._trainers, batch, learning_rate)
         # Only in the update does a rank wait for the others, so only that needs threads.
         list(self._pool.map(lambda trainer: trainer.update(self._task.clip_norm), self._trainers))
-        return total, self._new_bytes()
+        return loss, self._new_bytes()
 
     def finish(self) -> float:
         if self._is_local:
@@ -130,6 +141,61 @@ class _Dense(Team):
         return self._trainer.step(batch, self._task.clip_norm), 1.0
 
 
+class _FlatControl(_Dense):
+    """Dense training that borrows the recipe of local steps, to show what that gains by itself."""
+
+    def __init__(self, task: Task, seed: int) -> None:
+        self._recipe = local_recipe(CONTROLS_INTERVAL)
+        super().__init__(task, seed, self._recipe.momentum_cap)
+        self._outer = OuterOptimizer()
+        for name, weight in self.model.named_parameters():
+            self._outer.take(name, weight.detach())
+        self._steps = 0
+
+    def step(self, batch: Tensor, learning_rate: float) -> tuple[float, float]:
+        result = super().step(batch, learning_rate)
+        self._steps += 1
+        if self._steps % CONTROLS_INTERVAL == 0:
+            self._take_outer_step()
+        return result
+
+    @torch.no_grad()
+    def _take_outer_step(self) -> None:
+        outer, weights = self._outer, dict(self.model.named_parameters())
+        changes = {name: outer.pseudo_gradient(name, weights[name], 0) for name in weights}
+        changes = {n: flatten_spectrum(c) if is_compressible(c) else c for n, c in changes.items()}
+        rates = dict.fromkeys(weights, 1.0)
+        outer.step(
+            with_metadata(changes), OuterStep(rates, self._recipe.outer_momentum, rates, 1, ())
+        )
+        for name, weight in weights.items():
+            weight.copy_(outer.weights[name])
+
+
+class _DiLoCo(Team):
+    """Each rank has its own replica and optimizer, as the task sets them up."""
+
+    def __init__(self, task: Task, seed: int, ranks: int, interval: int) -> None:
+        self._task = task
+        replicas = [task.make_model(seed) for _ in range(ranks)]
+        self.model = replicas[0]
+        self._trainers = [Trainer(model, task.make_optimizer(model)) for model in replicas]
+        self._diloco = DiLoCo(replicas, interval)
+
+    def step(self, batch: Tensor, learning_rate: float) -> tuple[float, float]:
+        syncs = self._diloco.syncs
+        loss = _backward_on_shares(self._trainers, batch, learning_rate)
+        for trainer in self._trainers:
+            trainer.update(self._task.clip_norm)
+        self._diloco.step()
+        return loss, self._diloco.syncs - syncs
+
+    def finish(self) -> float:
+        syncs = self._diloco.syncs
+        self._diloco.flush()
+        return self._diloco.syncs - syncs
+
+
 class _PowerSgd(_Dense):
     """PyTorch's own hook. It is linear, so one replica on the whole batch stands for any number."""
 
@@ -147,8 +213,10 @@ class _PowerSgd(_Dense):
 
 def recipe_of(method: str, task: Task) -> Recipe:
     """Return the recipe that `method` trains with."""
-    if method in ("dense", "textbook-topk", "powersgd"):
+    if method in ("dense", "textbook-topk", "powersgd", *DILOCO):
         return Recipe()
+    if method == FLAT_CONTROL:
+        return local_recipe(CONTROLS_INTERVAL)
     family = family_of(task.make_optimizer(task.make_model(0)))
     variant = Variant.of(CONTROLS_PRESET if method == "control" else method)
     recipe = recipe_for(parse_spec(variant.name), family)
@@ -163,6 +231,10 @@ def recipe_of(method: str, task: Task) -> Recipe:
 def assemble(method: str, task: Task, seed: int, ranks: int, steps: int) -> Iterator[Team]:
     if method in ("dense", "control"):
         yield _Dense(task, seed, recipe_of(method, task).momentum_cap)
+    elif method == FLAT_CONTROL:
+        yield _FlatControl(task, seed)
+    elif method in DILOCO:
+        yield _DiLoCo(task, seed, ranks, Variant.of(method).local_steps)
     elif method == "powersgd":
         start_lone_group()
         try:

@@ -14,7 +14,7 @@ from torch.nn import functional
 
 from hvd_sparse.toolkit.workloads import models
 
-WORKLOADS = ("transformer", "cnn", "lstm", "distilgpt2", "resnet18")
+WORKLOADS = ("transformer", "cnn", "lstm", "large-transformer", "distilgpt2", "resnet18")
 IMAGES = Path("/usr/share/datasets/fashion-mnist")  # where Debian puts them
 _RISING_SHARE = 0.05  # of the steps, in which the learning rate rises
 
@@ -79,6 +79,13 @@ class TransformerTask(Task):
 
     def evaluate(self, model: nn.Module) -> Scores:
         return Scores(float(torch.stack([model(batch) for batch in self.held_out()]).mean()))
+
+
+class LargeTransformerTask(TransformerTask):
+    """The same with 5.6 times the parameters. No recipe was tuned on it."""
+
+    def make_model(self, seed: int) -> nn.Module:
+        return models.Transformer(3, 256, self.context, seed)
 
 
 class _Lstm(nn.Module):
@@ -176,8 +183,13 @@ class CnnTask(Task):
 
 def make_task(name: str, images: Path = IMAGES) -> Task:
     """Return the task of one of `WORKLOADS`. `images` is the folder with Fashion-MNIST."""
-    if name in ("transformer", "lstm"):
-        return LstmTask() if name == "lstm" else TransformerTask()
+    of_text = {
+        "transformer": TransformerTask,
+        "large-transformer": LargeTransformerTask,
+        "lstm": LstmTask,
+    }
+    if name in of_text:
+        return of_text[name]()
     if name == "cnn":
         return CnnTask(images)
     from hvd_sparse.toolkit.workloads import pretrained  # Late, since it needs transformers.
