@@ -28,7 +28,7 @@ CXX_FILES = $(shell find csrc tests -name '*.cc' -o -name '*.c' -o -name '*.h')
 SHELL_FILES = .ci/run hvd_sparse/cluster/slurm_ssh/ssh $(shell find * -path build -prune -o \( -name '*.sh' -o -name '*.sbatch' \) -print)
 
 .PHONY: torch tritons setup demo test test-extra test-gpu test-kernels soak soak-elastic growth \
-	test-rdma test-mpis test-oldest-torch lint always
+	soak-faults fault-costs test-rdma test-mpis test-oldest-torch lint always
 .NOTPARALLEL:
 
 setup: $(STAMPS)/package $(STAMPS)/horovod
@@ -82,6 +82,13 @@ test-oldest-torch: $(OLDEST)/stamp | $(STAMPS)/package
 # Long proofs, outside CI. docs/testing.md has their figures.
 soak growth: setup
 	PYTHONPATH=tests $(BIN)/python tests/faults/$@.py
+
+# They need root, for the emulated hosts. docs/internals/benchmarks.md has their figures.
+soak-faults: setup
+	PYTHONPATH=tests $(BIN)/python tests/resilience/prove.py faults
+
+fault-costs: setup
+	PYTHONPATH=tests $(BIN)/python tests/resilience/prove.py costs
 
 soak-elastic: setup
 	HVD_SPARSE_TEST_ROUNDS=100 $(PYTEST) --dist load -m 'not extra' -k losing tests/torch/test_elastic.py

@@ -148,3 +148,9 @@ class Coder:
         scale: float,
         threads: Threads,
     ) -> bool: ...
+
+class HeartbeatSender:
+    def __init__(
+        self, socket: int, peers: Sequence[tuple[str, int]], message: str, interval_s: float, /
+    ) -> None: ...
+    def stop(self) -> None: ...

@@ -36,6 +36,7 @@ VERBS: Mapping[str, Verb | Group] = {
     ),
     "demo": Verb("hvd_sparse.demo.command", "train a small transformer, dense and compressed"),
     "run": Verb("hvd_sparse.cluster.command", "start a command's ranks, on the fastest fabric"),
+    "store": Verb("hvd_sparse.cluster.store", "serve torchrun's rendezvous store on this host"),
     "slurm": Verb("hvd_sparse.cluster.batch_scripts", "write the sbatch scripts into a folder"),
     "doctor": Verb("hvd_sparse.doctor.command", "check a machine or cluster, under any launcher"),
     "report": Verb("hvd_sparse.report.command", "show where a traced job's time went"),

@@ -3,6 +3,7 @@
 set -eo pipefail
 
 slurm_folder=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd -P)
+run_options=()
 
 fail() {
     printf 'error: %s\n' "$1" >&2
@@ -29,6 +30,7 @@ read_site() {
 
 # Prepares the job's environment, and sets `launch`, the words that start a command's ranks.
 # A script may first set `required_launcher`, and `wants_gpus` to give each rank a GPU of its own.
+# It may also put more options of `hvd-sparse run` into `run_options`.
 prepare_job() {
     [[ -n $SLURM_CPUS_ON_NODE ]] || fail "this is not a node of a Slurm job; submit it with sbatch"
     read_site
@@ -56,7 +58,8 @@ prepare_job() {
     # One CPU is left for the thread that communicates.
     export OMP_NUM_THREADS=${OMP_NUM_THREADS:-$((threads > 1 ? threads - 1 : 1))}
     export PYTHONUNBUFFERED=${PYTHONUNBUFFERED:-1}
-    launch=(hvd-sparse run --fabric "${FABRIC:-auto}" ${LAUNCHER:+--launcher "$LAUNCHER"} --)
+    launch=(hvd-sparse run --fabric "${FABRIC:-auto}" ${LAUNCHER:+--launcher "$LAUNCHER"})
+    launch+=("${run_options[@]}" --)
 }
 
 # Like prepare_job, and adds the user's command to `launch`. A .py file or -m gets Python.

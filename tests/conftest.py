@@ -19,6 +19,8 @@ LONGEST_FILES = [
     "test_native_proofs.py",
     "test_programs.py",
     "test_slurm.py",
+    "test_restarts.py",
+    "test_lighthouse.py",
     "test_dropin.py",
     "test_packaging.py",
     "test_exit.py",

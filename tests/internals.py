@@ -77,6 +77,14 @@ def outer_state(handle):
     return {"shared": outer.weights, "momenta": outer.momenta, "decays": outer.decays}
 
 
+def outer_optimizer(handle):
+    return handle._session.sync._averaging.outer
+
+
+def membership_of(handle):
+    return handle._session.sync.options.membership
+
+
 def outer_learning_rate(handle):
     return handle._session.sync._averaging.outer.learning_rate("body")
 

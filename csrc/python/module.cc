@@ -16,6 +16,7 @@
 #include "op/update.h"
 #include "python/arrays.h"
 #include "python/coder.h"
+#include "python/heartbeat.h"
 #include "python/matrix.h"
 #include "python/signals.h"
 
@@ -171,4 +172,5 @@ NB_MODULE(_native, module) {
   hvd_sparse::bind_coder(module);
   hvd_sparse::bind_matrix(module);
   hvd_sparse::bind_signals(module);
+  hvd_sparse::bind_heartbeat(module);
 }

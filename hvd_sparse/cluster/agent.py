@@ -1,4 +1,6 @@
-"""The torchrun of one host: `python -m hvd_sparse.cluster.agent HOST:RANKS,... STORE COMMAND...`.
+"""The torchrun of one host, which `hvd-sparse run` starts:
+
+    python -m hvd_sparse.cluster.agent HOST:RANKS,... STORE MAX_RESTARTS:MIN_NODES COMMAND...
 
 STORE is the `ADDRESS:PORT` of the first host's rendezvous store. This is torch's own agent, with
 three changes. The command's words arrive unchanged, the store listens on that address alone, and
@@ -20,24 +22,34 @@ from torch.distributed import run as torchrun
 from torch.distributed.elastic.multiprocessing.api import SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
+from hvd_sparse.cluster.interfaces import address_towards
 from hvd_sparse.cluster.nodes import listed_name
 
 _TIME_TO_LEAVE = timedelta(seconds=10)
+_LAST_CALL_S = 10  # A restart waits this long for more nodes than the fewest.
 
 
-def main(placement: str, store_address: str, *command: str) -> int:
+def main(placement: str, store_address: str, restarts: str, *command: str) -> int:
     hosts = dict(entry.split(":") for entry in placement.split(","))
     node_rank = list(hosts).index(listed_name()) if len(hosts) > 1 else 0
     address, _, port = store_address.rpartition(":")
     # torchrun finds this server by its port and shares it, for as long as the name holds it.
-    store = _serve_store(address, int(port)) if node_rank == 0 else None
-    options = [
-        f"--nnodes={len(hosts)}",
-        f"--node-rank={node_rank}",
-        f"--nproc-per-node={list(hosts.values())[node_rank]}",
-        f"--master-addr={address}",
-        f"--master-port={store.port if store else port}",
-    ]
+    store = serve_store(address, int(port)) if node_rank == 0 else None
+    port = str(store.port if store else port)
+    max_restarts, min_nodes = map(int, restarts.split(":"))
+    options = [f"--nproc-per-node={list(hosts.values())[node_rank]}"]
+    if max_restarts:
+        options += [
+            f"--nnodes={min_nodes}:{len(hosts)}",
+            f"--max-restarts={max_restarts}",
+            "--rdzv-backend=c10d",
+            f"--rdzv-endpoint={address}:{port}",
+            f"--rdzv-conf=is_host=0,last_call_timeout={_LAST_CALL_S}",
+            f"--local-addr={address_towards([address]) or address}",
+        ]
+    else:
+        options += [f"--nnodes={len(hosts)}", f"--node-rank={node_rank}"]
+        options += [f"--master-addr={address}", f"--master-port={port}"]
     _pass_on_requests_to_stop()
     status = _run_ranks(options, command)
     if status == 0:
@@ -55,12 +67,12 @@ def _say_goodbye(address: str, port: int, node_rank: int) -> None:
     client.set(f"goodbye/{node_rank}", "")
 
 
-def _serve_store(address: str, port: int) -> dist.TCPStore:  # type: ignore[name-defined]
+def serve_store(address: str, port: int) -> dist.TCPStore:  # type: ignore[name-defined]
     """Serve the store on one address. It has no password, and by default listens on all."""
     try:
         listener = socket.create_server((address, port), backlog=socket.SOMAXCONN)
     except OSError as error:
-        sys.exit(f"hvd-sparse run: cannot listen on {address}:{port} ({error}). Launch again.")
+        sys.exit(f"hvd-sparse: cannot listen on {address}:{port} ({error}). Try another port.")
     return dist.TCPStore(  # type: ignore[attr-defined]
         address,
         listener.getsockname()[1],

@@ -44,6 +44,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="ranks; default: all of the allocation or hostfile, otherwise 1 on this machine",
     )
     parser.add_argument(
+        "--max-restarts",
+        type=int,
+        default=0,
+        metavar="N",
+        help="with torchrun, start all ranks again after a failure, up to N times",
+    )
+    parser.add_argument(
+        "--min-nodes",
+        type=int,
+        metavar="N",
+        help="with --max-restarts in a Slurm job, go on while N nodes are left; default: all",
+    )
+    parser.add_argument(
         "--dry-run",
         action="store_true",
         help="print the command and start nothing, taking all nodes to be like this one",
@@ -108,7 +121,24 @@ def _plan(args: argparse.Namespace, here: nodes.Node, chosen: Mapping[str, str])
             settings[name] = chosen.get(name, "1")
     placed = hosts.first_ranks(slots, args.num_proc) if args.num_proc else slots
     is_allocated = bool(allocated) or "SLURM_JOB_ID" in os.environ
-    return Launch(launcher, placed, is_allocated, os.environ, settings)
+    launch = Launch(launcher, placed, is_allocated, os.environ, settings)
+    return _with_restarts(launch, args.max_restarts, args.min_nodes)
+
+
+def _with_restarts(launch: Launch, max_restarts: int, min_nodes: int | None) -> Launch:
+    if not max_restarts and min_nodes is None:
+        return launch
+    count = len(launch.hosts)
+    if max_restarts < 1 or launch.launcher != "torchrun":
+        raise ValueError("Restarts need --launcher torchrun, and --max-restarts of 1 or more.")
+    if min_nodes is not None and not 1 <= min_nodes <= count:
+        raise ValueError(f"--min-nodes must be from 1 to the job's {count}, not {min_nodes}.")
+    if count > 1 and not launch.is_allocated:
+        raise ValueError(
+            "Outside Slurm, the loss of one ssh connection ends this command. For restarts, start"
+            " torchrun on each node yourself, as docs/guides/failures.md shows."
+        )
+    return replace(launch, max_restarts=max_restarts, min_nodes=min_nodes or count)
 
 
 def _default_launcher(*, is_allocated: bool) -> str:
@@ -136,6 +166,7 @@ def _check(launch: Launch, program: str | None) -> None:
 
 
 def _survey(launch: Launch) -> list[nodes.Node]:
+    launch = replace(launch, max_restarts=0)
     if launch.launcher == "horovodrun":  # which takes seconds to start, and then runs mpirun
         launch = replace(launch, launcher="mpirun")
     start = launch.once_a_host if launch.launcher == "torchrun" else launch.command

@@ -45,6 +45,8 @@ class Launch:
     environ: Mapping[str, str]
     launcher_settings: Settings
     store_endpoint: str = "127.0.0.1:0"  # where torchrun's agents meet; 0 takes any port
+    max_restarts: int = 0  # by torchrun
+    min_nodes: int = 0  # on which a restart may go on
 
     @property
     def ranks(self) -> int:
@@ -54,7 +56,8 @@ class Launch:
         """Return the command that starts `words` on every rank, with its node's settings."""
         if self.launcher == "torchrun":
             agent = [sys.executable, "-m", "hvd_sparse.cluster.agent"]
-            return self.once_a_host([*agent, self._slots(), self.store_endpoint, *words], settings)
+            agent += [self._slots(), self.store_endpoint, f"{self.max_restarts}:{self.min_nodes}"]
+            return self.once_a_host([*agent, *words], settings)
         if self.launcher == "srun":
             return self._in_job([*self._srun(), *_on_rank([], settings, words)])
         own = dict(self.launcher_settings)
@@ -77,7 +80,9 @@ class Launch:
         names = ",".join(self.hosts)
         if not self.is_allocated:
             return [sys.executable, "-m", ssh.MODULE, names, *_on_rank([], settings, words)]
-        start = ["srun", "--kill-on-bad-exit=1", "--export=ALL", "--mpi=none", "--cpu-bind=none"]
+        outlasts = ["--kill-on-bad-exit=0", "--no-kill", "--wait=0"]
+        start = ["srun", *(outlasts if self.max_restarts else ["--kill-on-bad-exit=1"])]
+        start += ["--export=ALL", "--mpi=none", "--cpu-bind=none"]
         start += [f"--nodes={len(self.hosts)}", f"--nodelist={names}"]
         start += [f"--ntasks={len(self.hosts)}", "--ntasks-per-node=1"]
         hidden = [name for name in _PER_TASK if name in self.environ]

@@ -1,6 +1,8 @@
 """`compress`, and the object that it returns."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import dataclasses
+from collections.abc import Iterable, Mapping, MutableMapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
@@ -10,6 +12,7 @@ from torch.optim import Optimizer
 
 from hvd_sparse.checkpoint.saving import Folder
 from hvd_sparse.ddp.front_end import FrontEnd
+from hvd_sparse.ddp.lighthouse import join_job
 from hvd_sparse.ddp.replica import Replica, bare, find_parameters
 from hvd_sparse.environment import Default, chosen_timeout
 from hvd_sparse.reducer.config import check_exclude
@@ -18,6 +21,7 @@ from hvd_sparse.reducer.rules import matches, read_rules
 from hvd_sparse.sync.every_step import Flushed
 from hvd_sparse.sync.options import make_options
 from hvd_sparse.sync.parameters import optimizers_within
+from hvd_sparse.sync.script_state import ScriptState
 from hvd_sparse.sync.session import Session
 from hvd_sparse.torch_private import uncompiled
 from hvd_sparse.training import stopping
@@ -76,11 +80,28 @@ class GradientExchange:
 
     def save_feedback(self, directory: Folder) -> None:
         """Saves what `state_dict()` leaves out. Every rank must call it, between two steps."""
+        self._refuse_lighthouse()
         self._session.save_feedback(directory)
 
     def load_feedback(self, directory: Folder) -> None:
         """Loads what `save_feedback` saved. Every rank must call it, between two steps."""
+        self._refuse_lighthouse()
         self._front_end.load_feedback(directory)
+
+    def save_checkpoint(self, directory: Folder, step: int, *, keep: int | None = None) -> None:
+        """Saves."""
+        self._replica.checkpoints().save(Path(directory), step, keep)
+
+    def load_checkpoint(self, directory: Folder) -> int:
+        """Loads."""
+        return self._replica.checkpoints().load(Path(directory))
+
+    def _refuse_lighthouse(self) -> None:
+        if self._session.sync.options.membership is not None:
+            raise ValueError(
+                "With lighthouse=, any node may be lost during a save, so the nodes cannot save"
+                " their error feedback together. Use save_checkpoint() and load_checkpoint()."
+            )
 
 
 def replica_of(exchange: GradientExchange) -> Replica:
@@ -100,6 +121,8 @@ def compress(
     local_steps: int = 1,
     timeout: float | Default | None = Default.DEFAULT,
     group: Any = None,
+    state: MutableMapping[str, Any] | None = None,
+    lighthouse: str | None = None,
 ) -> GradientExchange:
     """Makes `model` reduce its gradients compressed. Every rank must call it, and it waits for all.
 
@@ -145,6 +168,11 @@ def compress(
         timeout_s=chosen_timeout(timeout)
         or c10d.timeout_of(model.process_group if is_ddp else group),
     )
+    options = dataclasses.replace(options, script_state=ScriptState(state))
+    if lighthouse is not None:
+        options = dataclasses.replace(
+            options, membership=join_job(lighthouse, model, options, group)
+        )
     return GradientExchange(Replica(model, optimizers, parameters, options, group))
 
 

@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from hvd_sparse.ddp import sharded
+from hvd_sparse.ddp.checkpoints import Checkpoints
 from hvd_sparse.ddp.front_end import FrontEnd, OneProcessFrontEnd
 from hvd_sparse.ddp.hook import DdpFrontEnd, check_wrapper
 from hvd_sparse.ddp.wrapper import named_weights
@@ -22,8 +23,10 @@ from hvd_sparse.sync.session import Session
 from hvd_sparse.torch_private import is_replicated
 from hvd_sparse.training.launch_check import check_sees_all_ranks
 from hvd_sparse.transport import c10d
+from hvd_sparse.transport.base import Transport
 from hvd_sparse.transport.diagnose import list_names
 from hvd_sparse.transport.local import make_local_transports
+from hvd_sparse.transport.work import Waiter
 
 _front_ends: weakref.WeakKeyDictionary[nn.Module, weakref.ref[FrontEnd]] = (
     weakref.WeakKeyDictionary()
@@ -64,6 +67,27 @@ class Replica:
             self.front_end = self._connect(model, parameters, options)
             self.optimizers = list(optimizers)
 
+    def checkpoints(self) -> Checkpoints:
+        """Returns what saves this replica whole, or raises if it is only a part of the job."""
+        model, session = self._model(), self.front_end.session
+        if model is None:
+            raise RuntimeError("The model that compress() got is gone. Keep it in a variable.")
+        inner = [inner for outer in self.optimizers for inner in optimizers_within(outer)]
+        timeout_s = session.reducer.config.timeout_s
+        job: Transport = make_local_transports(["here"])[0]
+        if dist.is_available() and dist.is_initialized():
+            job = c10d.shared_transport(None, timeout_s)
+        shards = max(
+            w.device_mesh.size() if hasattr(w, "device_mesh") else 1 for w in model.parameters()
+        )
+        if self._replicas * shards != job.size or any(map(_shares_its_work, inner)):
+            raise ValueError(
+                "save_checkpoint() and load_checkpoint() need one model and optimizer that span the"
+                " whole job, and not a subgroup, a pipeline stage or ZeRO. Save those yourself,"
+                " and call save_feedback() beside that."
+            )
+        return Checkpoints(self.front_end, bare(model), Waiter(job, timeout_s, 0))
+
     def _notice_optimizer(self, stepped: Optimizer) -> None:
         """Follows an optimizer that is about to use gradients for which ours were meant."""
         session = self.front_end.session
@@ -85,6 +109,7 @@ class Replica:
             earlier.session.sync.check_successor(parameters, options)
             earlier.flush(earlier.session.parameters.gradients())
         front_end = _make_front_end(model, parameters, options, self._group)
+        self._replicas = front_end.session.reducer.waiter().transport.size
         if earlier is not None:
             front_end.session.take_over(earlier.session)
             earlier.detach()
@@ -125,8 +150,10 @@ def _make_front_end(
         transport = c10d.connect(check_wrapper(model, group), timeout_s, weights)
         return DdpFrontEnd(model, parameters, transport, options)
     if sharded.is_sharded(model):
-        transport = c10d.connect(sharded.check_shards(model, group), timeout_s, weights)
-        return sharded.ShardedFrontEnd(model, parameters, transport, options)
+        across: Transport = make_local_transports(["here"])[0]
+        if options.membership is None:  # or else other nodes are in no process group
+            across = c10d.connect(sharded.check_shards(model, group), timeout_s, weights)
+        return sharded.ShardedFrontEnd(model, parameters, across, options)
     if dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
         _refuse_replicate(model)
         raise TypeError(

@@ -41,6 +41,9 @@ class WrappedModel(Model):
     def buffers(self) -> dict[str, Tensor]:
         return {n: held for n, held in self.module.named_buffers() if n not in self._ignored}
 
+    def broadcast_buffers(self) -> dict[str, Tensor]:
+        return self.buffers() if "broadcast_buffers" in self._turned_off else {}
+
     def may_join(self) -> bool:
         return (wrapper := self._wrapper()) is not None and is_in_join(wrapper)
 
@@ -70,10 +73,10 @@ class WrappedModel(Model):
 
     def share_buffers(self) -> None:
         """DDP's own broadcast would change their versions, which a backward pass may check."""
-        if (wrapper := self._wrapper()) is None or "broadcast_buffers" not in self._turned_off:
+        if (wrapper := self._wrapper()) is None:
             return
         kinds = defaultdict(list)
-        for buffer in self.buffers().values():
+        for buffer in self.broadcast_buffers().values():
             kinds[buffer.device, buffer.dtype].append(buffer.data)
         for buffers in kinds.values():
             flat = torch.cat([buffer.reshape(-1) for buffer in buffers])

@@ -25,7 +25,7 @@ from hvd_sparse.transport.work import Waiter
 
 @dataclass(frozen=True)
 class Stats:
-    """This rank's totals since compression was set up, and in the last two fields its state.
+    """This rank's totals since compression was set up, and from `residual_norm` on, its state.
 
     The bytes are payloads and their headers, as a ring would send them. They leave out the
     transport's own traffic, and the dense sums inside a node.
@@ -41,10 +41,17 @@ class Stats:
     decode_seconds: float = 0.0
     residual_norm: float = 0.0  # of all that this rank has not yet sent
     methods: tuple[str, ...] = ()  # each bucket's, in the order of the backward pass
+    # With `lighthouse=`: the nodes at the latest sync, and all that this one saw come and go.
+    nodes: tuple[str, ...] = ()
+    nodes_joined: tuple[str, ...] = ()
+    nodes_left: tuple[str, ...] = ()
 
     def flat(self, prefix: str = "hvd_sparse/") -> dict[str, float]:
         """Numbers only, under keys that any logger takes. It counts the buckets of each method."""
-        numbers = {name: value for name, value in vars(self).items() if name != "methods"}
+        numbers = {name: held for name, held in vars(self).items() if not isinstance(held, tuple)}
+        if self.nodes:
+            lists = ("nodes", "nodes_joined", "nodes_left")
+            numbers |= {name: len(getattr(self, name)) for name in lists}
         methods = Counter(f"buckets/{re.sub('[^a-z0-9.]+', '_', spec)}" for spec in self.methods)
         return {prefix + name: value for name, value in {**numbers, **methods}.items()}
 

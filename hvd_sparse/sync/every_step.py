@@ -13,6 +13,7 @@ from torch import Tensor
 from hvd_sparse.checkpoint.feedback_files import LOCAL_STEPS
 from hvd_sparse.checkpoint.saving import Extras, Saved
 from hvd_sparse.codecs import Spec
+from hvd_sparse.reducer.metrics import Stats
 from hvd_sparse.reducer.reducer import Reducer, StepResult
 from hvd_sparse.reducer.rules import Rules
 from hvd_sparse.sync import notices
@@ -111,6 +112,9 @@ class EveryStep:
         for name in results:
             self.parameters.all()[name].grad = None
         return Flushed.GRADIENT
+
+    def stats(self) -> Stats:
+        return self.compressing.stats()
 
     def come_to_rest(self) -> None:
         """Finishes a sync that is in flight or was left open. Every rank must call it."""

@@ -25,6 +25,10 @@ class Model:
         """Returns the buffers that differ between nodes for as long as the parameters do."""
         return {}
 
+    def broadcast_buffers(self) -> dict[str, Tensor]:
+        """Returns the buffers in which all nodes take the first one's values at a sync."""
+        return {}
+
     def shard(self) -> Shard | None:
         """Returns this rank's place in a sharded model. It needs every rank, and may wait."""
         return None

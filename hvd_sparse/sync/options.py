@@ -15,6 +15,8 @@ from hvd_sparse.reducer.config import Config, carried_momentum
 from hvd_sparse.reducer.rules import Rules
 from hvd_sparse.sync.momentum import Momentum, family_of, has_momentum
 from hvd_sparse.sync.parameters import Parameters
+from hvd_sparse.sync.script_state import ScriptState
+from hvd_sparse.transport.membership import Membership
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,8 @@ class Options:
     momentum: str = "auto"
     staleness: int = 0
     local_steps: int = 1
+    script_state: ScriptState = dataclasses.field(default_factory=ScriptState)
+    membership: Membership | None = None  # with `lighthouse=`
 
     def __post_init__(self) -> None:
         rules = self.config.rules

@@ -27,6 +27,7 @@ from hvd_sparse.reducer.tensors import Tensors
 from hvd_sparse.sync import resuming
 from hvd_sparse.sync.every_step import EveryStep, Flushed
 from hvd_sparse.sync.local.identical import derived_tensors
+from hvd_sparse.sync.local.resilient import ResilientLocalSteps
 from hvd_sparse.sync.local.strategy import LocalSteps
 from hvd_sparse.sync.model import Model
 from hvd_sparse.sync.one_step_stale import OneStepStale
@@ -74,7 +75,8 @@ class Session:
         self.reducer = Reducer(transport, config, lambda: counts.real_steps(parameters))
         self.sync: EveryStep
         if options.local_steps > 1:
-            self.sync = LocalSteps(parameters, options, self.reducer, self._model)
+            local = LocalSteps if options.membership is None else ResilientLocalSteps
+            self.sync = local(parameters, options, self.reducer, self._model)
         else:
             strategy = OneStepStale if options.staleness else EveryStep
             self.sync = strategy(parameters, options, self.reducer)
@@ -281,7 +283,7 @@ class Session:
         self.sync.set_compression(rules)
 
     def stats(self) -> Stats:
-        return self.sync.compressing.stats()
+        return self.sync.stats()
 
     def take_over(self, earlier: "Session") -> None:
         """Replaces the session that these parameters had, and goes on with its error feedback."""

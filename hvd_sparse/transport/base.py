@@ -108,6 +108,13 @@ class Transport(ABC):
     def hang_up(self) -> None:  # noqa: B027
         """After a failure, closes its idle connections, so that the peers stop waiting."""
 
+    def cut(self) -> None:  # noqa: B027
+        """Breaks its connections, even those with work in flight, so that all their waits fail."""
+
+    def describe_silence(self) -> str:
+        """Names the peers whose heartbeat has stopped, or returns nothing if there are none."""
+        return ""
+
     def has_joined(self) -> bool:
         """Whether this rank is waiting in Horovod's `join`. Any thread may ask."""
         return False

@@ -34,6 +34,8 @@ from hvd_sparse.environment import DEFAULT_TIMEOUT_S
 from hvd_sparse.errors import ExchangeError, NotInitializedError, StallError, TransportError
 from hvd_sparse.transport import closing, sockets
 from hvd_sparse.transport.base import Transport
+from hvd_sparse.transport.diagnose import list_ranks
+from hvd_sparse.transport.heartbeat import Heartbeat
 from hvd_sparse.transport.nccl import Nccl
 from hvd_sparse.transport.work import Work, failed
 
@@ -250,6 +252,26 @@ class C10dTransport(Transport):
         if self.connections is not None:
             self.connections.free(is_agreed=False)
 
+    def cut(self) -> None:
+        self.is_troubled = True
+        if self.connections is not None:
+            sockets.cut(self.connections.heartbeat.connections)
+        self.hang_up()
+
+    def describe_silence(self) -> str:
+        heartbeat = self.connections and self.connections.heartbeat
+        return (
+            heartbeat.describe(silent) if heartbeat and (silent := heartbeat.silent_ranks()) else ""
+        )
+
+    def blame(self, predicate: str) -> str:
+        sentences = super().blame(predicate)
+        if self.size == 2 or self.connections is None:
+            return sentences
+        if suspects := self.connections.heartbeat.find_suspects():
+            return f"{sentences} The heartbeat of {list_ranks(suspects)} has stopped."
+        return sentences
+
     def is_running(self) -> bool:
         own = self.connections
         return own is None or (own.is_open and own.process_id == os.getpid())
@@ -304,17 +326,17 @@ def connect_through(
     timeout_s: float,
     *,
     has_nccl: bool,
-    node_of: Transport | None = None,
+    address: str | None = None,
 ) -> C10dTransport:
-    """Connects ranks that meet in `store`. A node stays on loopback, and closes with `node_of`."""
+    """Connects ranks that meet in `store`. They listen on `address`, or else where Gloo chooses."""
     closing.sweep()  # The peers may finish these barriers while all connect.
-    on_loopback = node_of is not None
     earlier = sockets.connections()
     gloos = [
-        _connect_gloo(PrefixStore(str(index), store), rank, ranks, timeout_s, on_loopback)
+        _connect_gloo(PrefixStore(str(index), store), rank, ranks, timeout_s, address)
         for index in range(1 if has_nccl else HOST_QUEUES)
     ]
-    sockets.keep_alive({ends.peer_address for ends in sockets.connections() - earlier})
+    opened = sockets.connections() - earlier
+    sockets.keep_alive({ends.peer_address for ends in opened})
     nccl = None
     if has_nccl:
         options = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
@@ -325,10 +347,8 @@ def connect_through(
     closing.sweep(gives_up=True)  # The peers have just shown that they are past their old work.
     transport = C10dTransport(rank, ranks, gloos, nccl)
     transport.connections = closing.Connections(
-        transport, transport.queues, _as_duration(timeout_s)
+        transport, transport.queues, Heartbeat(store, rank, ranks, opened), _as_duration(timeout_s)
     )
-    if node_of is not None:
-        node_of.close_with(transport.connections)
     return transport
 
 
@@ -337,13 +357,13 @@ def _as_duration(seconds: float) -> timedelta:
 
 
 def _connect_gloo(
-    store: Any, rank: int, ranks: Sequence[int], timeout_s: float, on_loopback: bool
+    store: Any, rank: int, ranks: Sequence[int], timeout_s: float, address: str | None
 ) -> Any:
     begun = time.monotonic()
     gloo: Any = dist.ProcessGroupGloo
     options: Any = _as_duration(timeout_s)
-    if on_loopback:
-        options = torch_private.gloo_options(options, "127.0.0.1")
+    if address is not None:
+        options = torch_private.gloo_options(options, address)
     try:
         backend = gloo(store, rank, len(ranks), options)
     except RuntimeError as error:

@@ -19,6 +19,7 @@ from typing import Any, Protocol
 
 from hvd_sparse import torch_private
 from hvd_sparse.transport.base import Transport
+from hvd_sparse.transport.heartbeat import Heartbeat
 from hvd_sparse.transport.nccl import Nccl
 from hvd_sparse.transport.work import LONGEST_POLL_S, advance_all
 
@@ -43,12 +44,19 @@ class Queue(Protocol):
 class Connections:
     """The process groups of one transport, which may have to outlast it."""
 
-    def __init__(self, transport: Transport, queues: Sequence[Queue], timeout: timedelta) -> None:
+    def __init__(
+        self,
+        transport: Transport,
+        queues: Sequence[Queue],
+        heartbeat: Heartbeat,
+        timeout: timedelta,
+    ) -> None:
         """Takes the transport's queues.
 
         The first must be Gloo's. A peer that never closes is given up after `timeout`.
         """
         self.is_open = True  # new collectives may start
+        self.heartbeat = heartbeat
         self.dependents: weakref.WeakSet[Connections] = weakref.WeakSet()  # they close with it
         self._transport = weakref.ref(transport)
         self._size = transport.size
@@ -116,6 +124,7 @@ class Connections:
     def free(self, *, is_agreed: bool) -> None:
         """Frees all but the Gloo groups with work in flight, whose destructors would wait."""
         self.is_open = False
+        self.heartbeat.stop()
         for queue in self._queues:
             if isinstance(queue.backend, Nccl):
                 queue.backend.close(GRACE_S, is_agreed=is_agreed)

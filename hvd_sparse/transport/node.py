@@ -4,7 +4,6 @@ Neither transport can offer that: Horovod negotiates every process set in one lo
 with empty splits still waits for all ranks.
 """
 
-import socket
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
@@ -15,6 +14,7 @@ from hvd_sparse.transport import c10d
 from hvd_sparse.transport.base import Transport
 from hvd_sparse.transport.handshake import gather_json
 from hvd_sparse.transport.local import make_local_transports
+from hvd_sparse.transport.stores import serve_store
 from hvd_sparse.transport.work import Waiter
 
 _PHASE = "connecting each node"
@@ -33,20 +33,19 @@ def connect_node(waiter: Waiter, nodes: Sequence[Sequence[int]], *, has_nccl: bo
     else:
         rank, ranks = members.index(transport.rank), [transport.ranks[member] for member in members]
         node = c10d.connect_through(
-            store, rank, ranks, waiter.timeout_s, has_nccl=has_nccl, node_of=transport
+            store, rank, ranks, waiter.timeout_s, has_nccl=has_nccl, address=_LOOPBACK
         )
+        transport.close_with(node.connections)
     node.is_within_node = True
     return node
 
 
 def _open_store(waiter: Waiter, members: Sequence[int]) -> Any:
     """Returns the store in which this rank's node meets. Its first rank serves it, on loopback."""
-    store, port = None, 0
-    options: dict[str, Any] = {"timeout": timedelta(seconds=min(waiter.timeout_s, _CONNECT_S))}
-    if len(members) > 1 and waiter.transport.rank == members[0]:
-        listener = socket.create_server((_LOOPBACK, 0))  # torch's own would listen everywhere
-        port, options["master_listen_fd"] = listener.getsockname()[1], listener.detach()
-        options["use_libuv"] = False  # before torch 2.8, that server takes no socket
-        store = TCPStore(_LOOPBACK, port, is_master=True, wait_for_workers=False, **options)
-    port = gather_json(waiter, "hvd_sparse.node.port", port, _PHASE)[members[0]]
-    return TCPStore(_LOOPBACK, port, **options) if port and store is None else store
+    timeout = timedelta(seconds=min(waiter.timeout_s, _CONNECT_S))
+    serves = len(members) > 1 and waiter.transport.rank == members[0]
+    store = serve_store(_LOOPBACK, timeout) if serves else None
+    port = gather_json(waiter, "hvd_sparse.node.port", store.port if store else 0, _PHASE)[
+        members[0]
+    ]
+    return TCPStore(_LOOPBACK, port, timeout=timeout) if port and store is None else store

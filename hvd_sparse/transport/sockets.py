@@ -4,7 +4,12 @@ import contextlib
 import os
 import socket
 from collections.abc import Collection, Iterator
+from pathlib import Path
 from typing import NamedTuple
+
+import psutil
+
+from hvd_sparse.environment import read_variable
 
 # A probe each idle minute keeps a NAT's entry. The kernel gives up after 15 unanswered ones, which
 # is about as long as it goes on resending data.
@@ -36,6 +41,34 @@ def keep_alive(peer_addresses: Collection[str]) -> None:
                 for option, value in _KEEP_ALIVE.items():
                     connection.setsockopt(socket.IPPROTO_TCP, option, value)
                 connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+
+
+def cut(chosen: Collection[Ends]) -> None:
+    """Breaks these connections, so that whoever waits on one, here or at its far end, fails.
+
+    It spares those with a fixed port, which lead to a service such as a store or a dataset.
+    """
+    lowest = int(Path("/proc/sys/net/ipv4/ip_local_port_range").read_text().split()[0])
+    for connection, ends in _borrow_each():
+        if ends in chosen and min(ends.own_port, ends.peer_port) >= lowest:
+            with contextlib.suppress(OSError):
+                connection.shutdown(socket.SHUT_RDWR)
+
+
+def address_towards(endpoint: str) -> str:
+    """Returns our IPv4 address on Gloo's interface if one is set, or on the route to HOST:PORT."""
+    named = read_variable("GLOO_SOCKET_IFNAME").partition(",")[0]
+    for found in psutil.net_if_addrs().get(named, ()):
+        if found.family == socket.AF_INET:
+            return str(found.address)
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+        try:
+            probe.connect((endpoint.rpartition(":")[0], 1))  # This sends nothing.
+        except OSError as error:
+            raise ValueError(
+                f"There is no route to {endpoint} ({error}). Check its name."
+            ) from None
+        return str(probe.getsockname()[0])
 
 
 def _borrow_each() -> Iterator[tuple[socket.socket, Ends]]:

@@ -110,6 +110,9 @@ class TcpTransport(Transport):
     def await_on_device(self, result: Tensor) -> None:
         self._base.await_on_device(result)
 
+    def describe_silence(self) -> str:
+        return self._base.describe_silence()
+
     def is_running(self) -> bool:
         return self._base.is_running()
 

@@ -151,7 +151,7 @@ class TcpConnections:
         whole_at = time.monotonic()
         while not self._is_closed.wait(WATCH_INTERVAL_S):
             if (transport := self._transport()) is None or not transport.is_running():
-                self.close()
+                (self._hang_up if transport and transport.is_troubled else self.close)()
             elif transport.has_lost_a_rank():
                 if time.monotonic() > whole_at + LOSS_GRACE_S:
                     self._hang_up()

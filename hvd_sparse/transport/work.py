@@ -344,6 +344,7 @@ class Waiter:
     timeout_s: float
     step: int
     step_in_errors: int | None = None  # where the user counts other steps than the reducer
+    warns: bool = True  # when a wait takes long
 
     def wait(self, work: Work[T], names: Sequence[str] = (), phase: str = "") -> T:
         """Returns the work's result. After Ctrl-C or a `StallError`, another call goes on waiting.
@@ -387,7 +388,7 @@ class Waiter:
 
     def _sleep_until_done(self, work: Work[T], names: Sequence[str], phase: str) -> None:
         begun = time.monotonic()
-        has_warned = False
+        has_warned = not self.warns
         while True:
             must_poll = advance_all() or work.needs_polling
             if work.done():
@@ -396,6 +397,9 @@ class Waiter:
             waited = time.monotonic() - begun
             if not self.transport.is_running():
                 raise TransportError
+            if silence := self.transport.describe_silence():
+                subject = self.describe(names, phase or work.phase)
+                raise StallError(f"{subject} has stalled: {silence}")
             if waited >= self.timeout_s:
                 raise StallError(
                     f"{self._stalled(names, phase or work.phase, waited)} If that is normal for"

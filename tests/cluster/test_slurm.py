@@ -1,6 +1,7 @@
 """Submits the shipped scripts to a real Slurm."""
 
 import json
+import re
 import shlex
 import shutil
 
@@ -99,6 +100,21 @@ def test_the_torchrun_script(cluster, folder):
         assert environ["NCCL_SOCKET_IFNAME"] == ["^=lo,docker0", "^=lo,docker0,virbr0"][node]
         assert environ["CUDA_VISIBLE_DEVICES"] == "0,1"
         assert environ["SLURM_CPUS_PER_TASK"] == "2"
+
+
+@pytest.mark.extra
+def test_the_elastic_script_goes_on_without_a_node(cluster, folder):
+    example = launch.TESTS.parent / "examples/fault_tolerant.py"
+    command = [*forked_python(), example, example, "--checkpoints=saved", "--steps=600"]
+    job = cluster.submit(folder, "--ntasks-per-node=1", SLURM / "elastic.sbatch", *command)
+    job.wait_for("saved/step-000000100")
+    lost = f"nodename={cluster.nodes[1]}"
+    try:
+        cluster.run("scontrol", "update", lost, "state=down", "reason=test")
+        cluster.wait_until(job.has_ended)
+    finally:
+        cluster.run("scontrol", "update", lost, "state=resume")
+    assert re.search(r"resuming after step \d+00 on 1 ranks\n(.*\n)*step 600: ", job.output())
 
 
 def gpus_of_the_ranks(cluster, folder, *options):

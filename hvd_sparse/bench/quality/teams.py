@@ -102,8 +102,13 @@ class _Compressed(Team):
     def step(self, batch: Tensor, learning_rate: float) -> tuple[float, float]:
         loss = _backward_on_shares(self._trainers, batch, learning_rate)
         # Only in the update does a rank wait for the others, so only that needs threads.
-        list(self._pool.map(lambda trainer: trainer.update(self._task.clip_norm), self._trainers))
+        list(self._pool.map(self._update, self._trainers))
         return loss, self._new_bytes()
+
+    def _update(self, trainer: Trainer) -> None:
+        trainer.update(self._task.clip_norm)
+        if self._is_local:  # A sync may be left to the forward passes, but those run in turn here.
+            trainer.exchange._session.sync.come_to_rest()  # noqa: SLF001
 
     def finish(self) -> float:
         if self._is_local:

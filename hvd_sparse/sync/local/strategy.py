@@ -64,7 +64,7 @@ SKIPPING_ADVICE = (
 )
 
 
-class _Scope(enum.Enum):
+class Scope(enum.Enum):
     """Which ranks the gradients reach."""
 
     UNKNOWN = enum.auto()  # these ranks have yet to find their nodes, and where training stands
@@ -94,7 +94,7 @@ class LocalSteps(EveryStep):
         self._weights = NodeWeights(parameters, model)
         self._averaging = Averaging(self.compressing, self._weights)
         self._recipe = LocalRecipe(parameters, self.momenta, options)
-        self._scope = _Scope.UNKNOWN
+        self._scope = Scope.UNKNOWN
         self._nodes: Nodes = []
         self._interval = Interval()
         self._warmup_left = 0
@@ -124,7 +124,7 @@ class LocalSteps(EveryStep):
         """The recipe does not depend on the gradients' reduction."""
 
     def gradients_are_reduced(self, *, may_skip_step: bool) -> None:
-        if self._scope is not _Scope.NODE:
+        if self._scope is not Scope.NODE:
             return
         self._confine_model()  # now, since this node may skip the step
         with shielded():
@@ -140,9 +140,7 @@ class LocalSteps(EveryStep):
             # Horovod names a script's ops by counting calls, so all its ranks must announce here.
             if (is_suspect or not self._is_ordered) and not self._averaging.is_announced:
                 self._averaging.follow(self._trained())
-                self._averaging.announce(BY_INTERVAL, self._interval.step + 1, may_leave=is_suspect)
-                if is_suspect:
-                    self._readers.listen()
+                self._announce_early(may_leave=is_suspect)
 
     def withhold(self, unused: Set[str], results: Mapping[str, Tensor], idle: Set[str]) -> set[str]:
         """Gradients are not compressed, so those results are zeros."""
@@ -179,7 +177,7 @@ class LocalSteps(EveryStep):
                 is_last = self._interval.steps + 1 >= self.options.local_steps
                 if is_last and len(self.parameters.optimizers) == 1:
                     # The status allreduce travels during the update.
-                    self._averaging.announce(BY_INTERVAL, self._interval.step + 1)
+                    self._announce_early(may_leave=False)
             self._recipe.apply(self.options, self._averaging.outer)
         elif self.compressing.is_alone and self.compressing.has_feedback:
             self._averaging.pay_out()
@@ -191,7 +189,7 @@ class LocalSteps(EveryStep):
         optimizers, interval = self.parameters.optimizers, self._interval
         if self._is_dummy_step and not self.is_retry:
             return
-        if self._scope is _Scope.NODE:
+        if self._scope is Scope.NODE:
             if not self.is_retry:
                 if was_applied:
                     note_decay(
@@ -251,7 +249,7 @@ class LocalSteps(EveryStep):
         """A distributed checkpoint could pair one node's first moment with another's second."""
         interval = self._interval
         is_due = self._is_between_syncs or self._states_shared_at != interval.step
-        if self._scope is _Scope.NODE and is_due and readers.is_watched():
+        if self._scope is Scope.NODE and is_due and readers.is_watched():
             self.flush(self.parameters.gradients(), node_state.moments(self.parameters))
             self._states_shared_at = interval.step
 
@@ -281,16 +279,11 @@ class LocalSteps(EveryStep):
         interval.stepped.clear()
         had_steps = interval.steps > 0 or self._averaging.is_late
         self._sync_if_due()
-        self._sync(BY_FLUSH)
-        with shielded():
-            self._averaging.catch_up()
-            self._averaging.merge()
-            others = {**self._weights.derived_buffers(), **derived}
-            differed = self._averaging.compare_everything(others)
+        differed = self._sync_and_compare(derived)
         return Flushed.PARAMETERS if had_steps or differed else Flushed.NOTHING
 
     def come_to_rest(self) -> None:
-        if self._scope is _Scope.NODE:
+        if self._scope is Scope.NODE:
             self._count_unused_pass()
             self._sync_if_due()
             with shielded():
@@ -302,12 +295,12 @@ class LocalSteps(EveryStep):
         self.compressing.set_transport(transport)
         self.reducer.set_transport(transport)
         self._averaging.forget_sync()
-        self._scope = _Scope.UNKNOWN
+        self._scope = Scope.UNKNOWN
         self._pass.is_unused = self.is_retry = False
 
     def check_successor(self, parameters: Parameters, options: Options) -> None:
         keeps_optimizer = self.parameters.shares_an_optimizer_with(parameters)
-        if self._scope is _Scope.NODE and keeps_optimizer and options.local_steps == 1:
+        if self._scope is Scope.NODE and keeps_optimizer and options.local_steps == 1:
             raise ValueError(
                 "This optimizer has taken local steps, so its state differs by node, and without"
                 " local_steps the replicas would drift apart. Call flush(), make a new optimizer,"
@@ -324,7 +317,7 @@ class LocalSteps(EveryStep):
     # Saved state.
 
     def state_dict(self) -> dict[str, Any]:
-        if self._scope is _Scope.NODE:
+        if self._scope is Scope.NODE:
             with shielded():
                 self._averaging.follow()
         return super().state_dict() | {
@@ -336,7 +329,7 @@ class LocalSteps(EveryStep):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """The parameters must already be those that belong to this state."""
         super().load_state_dict(state)
-        if self._scope is _Scope.NODE and self.reducer.transport is not None:
+        if self._scope is Scope.NODE and self.reducer.transport is not None:
             self.reducer.transport.hang_up()  # a rank of this node may have missed a failure
         self.set_transport(self.compressing.transport)
         self.compressing.load_state_dict(state["pseudo_gradients"])
@@ -369,14 +362,18 @@ class LocalSteps(EveryStep):
                     f"{list_names(spoiled)} holds inf or NaN. Call flush(), which gives this node"
                     " the others' weights, or go back to an earlier checkpoint"
                 )
-            return {
-                **self._averaging.state_dict(),
-                "attributes": dict(self._weights.copies.attributes),
-                **node_state.state_dict(self.parameters, weights, self._model.buffers()),
-            }
+            return self._own_state(weights)
 
         step = max(interval.step, self.reducer.config.warmup_steps)
         return self.compressing, Extras({LOCAL_STEPS: settings}, step, own)
+
+    def _own_state(self, weights: Mapping[str, Tensor]) -> dict[str, Any]:
+        """Returns what `_resume_node` takes, with these of the weights."""
+        return {
+            **self._averaging.state_dict(),
+            "attributes": dict(self._weights.copies.attributes),
+            **node_state.state_dict(self.parameters, weights, self._model.buffers()),
+        }
 
     def was_saved(self) -> None:
         self._saved_at = self._interval.step
@@ -435,15 +432,15 @@ class LocalSteps(EveryStep):
 
     def _is_apart(self) -> bool:
         self._meet()
-        return self._scope is _Scope.NODE
+        return self._scope is Scope.NODE
 
     def _meet(self) -> None:
         """Finds the nodes, and parts them unless a warm-up is due."""
-        if self._scope is not _Scope.UNKNOWN:
+        if self._scope is not Scope.UNKNOWN:
             return
         averaging, warmup_steps = self._averaging, self.reducer.config.warmup_steps
         if self.compressing.is_alone:
-            self._scope, self._interval = _Scope.ALL_RANKS, Interval()
+            self._scope, self._interval = Scope.ALL_RANKS, Interval()
             averaging.outer = OuterOptimizer()
             return
         with shielded():
@@ -457,7 +454,7 @@ class LocalSteps(EveryStep):
                 local_steps=self.options.local_steps,
             )
         self._warmup_left = warmup_steps - steps
-        self._scope = _Scope.ALL_RANKS
+        self._scope = Scope.ALL_RANKS
         self._recipe.apply(self.options, self._averaging.outer)
         if self._warmup_left <= 0:
             self._part()
@@ -470,18 +467,18 @@ class LocalSteps(EveryStep):
         assert plan is not None
         has_nccl = waiter.transport.has_nccl and plan.device.is_async
         self.reducer.set_transport(connect_node(waiter, self._nodes, has_nccl=has_nccl))
-        self._scope = _Scope.NODE
+        self._scope = Scope.NODE
         self._states_shared_at = self._interval.step
 
     def _confine_model(self) -> None:
-        self._model.confine_to(self._nodes if self._scope is _Scope.NODE else None)
+        self._model.confine_to(self._nodes if self._scope is Scope.NODE else None)
 
     # Following the local steps.
 
     @property
     def _is_between_syncs(self) -> bool:
         has_begun = self._interval.steps or self._interval.stepped or self._pass.is_unused
-        return self._scope is _Scope.NODE and bool(has_begun or self._averaging.is_late)
+        return self._scope is Scope.NODE and bool(has_begun or self._averaging.is_late)
 
     @property
     def _is_saved(self) -> bool:
@@ -507,15 +504,36 @@ class LocalSteps(EveryStep):
 
     # A sync.
 
+    def _announce_early(self, *, may_leave: bool) -> None:
+        """Starts the status allreduce of the sync that will end this step."""
+        self._averaging.announce(BY_INTERVAL, self._interval.step + 1, may_leave=may_leave)
+        if may_leave:
+            self._readers.listen()
+
+    def _sync_and_compare(self, derived: Mapping[str, Tensor]) -> bool:
+        """Syncs now, and averages all else that differs. Tells whether there was any such."""
+        self._sync(BY_FLUSH)
+        with shielded():
+            self._averaging.catch_up()
+            self._averaging.merge()
+            return self._averaging.compare_everything(
+                {**self._weights.derived_buffers(), **derived}
+            )
+
+    def _count_nodes(self) -> int:
+        return len(self._nodes)
+
     def _outer_step(self) -> OuterStep:
         outer, trained = self._averaging.outer, self._averaging.trained
         rates = {n: rate for n, rate in self._recipe.outer_rates(outer).items() if n in trained}
         lagging = set(filter(self.compressing.config.lags, outer.weights))
         flattened = self._recipe.flattened() & rates.keys()
-        return OuterStep(rates, self._recipe.outer_momentum, lagging, len(self._nodes), flattened)
+        return OuterStep(
+            rates, self._recipe.outer_momentum, lagging, self._count_nodes(), flattened
+        )
 
     def _sync_if_due(self, patience_s: float = math.inf) -> None:
-        if self._scope is _Scope.NODE and self._interval.steps >= self.options.local_steps:
+        if self._scope is Scope.NODE and self._interval.steps >= self.options.local_steps:
             self._sync(BY_INTERVAL, patience_s)
 
     def _sync(self, reason: str, patience_s: float = math.inf) -> None:
