@@ -1,5 +1,7 @@
 """Trains a small language model, and survives the loss of a node in either of two ways.
 
+Either way, first `export TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1`, or torchrun's restarts can hang.
+
 With restarts, the job goes back to its last checkpoint. Run `hvd-sparse store 10.0.0.9:29400` on a
 host that does not train, and then on each node:
 
@@ -17,6 +19,7 @@ import argparse
 import os
 import socket
 import zlib
+from datetime import timedelta
 from pathlib import Path
 
 import torch
@@ -47,8 +50,8 @@ device = torch.device("cpu")
 if torch.cuda.is_available():
     device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
     torch.cuda.set_device(device)
-# torch's own function can hang after a restart.
-hvd_sparse.ddp.init_process_group("nccl" if device.type == "cuda" else "gloo")
+# A node that is lost while the ranks connect holds the others up for this long.
+dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=timedelta(minutes=5))
 
 model = nn.Sequential(
     nn.Embedding(256, 32),

@@ -12,8 +12,14 @@ import socket
 import sys
 
 READ_AT_START = ("PYTHON", "LD_PRELOAD", "OMP_", "MKL_", "MALLOC_", "TORCH", "ATEN_", "CUDA_")
-# Launchers set the first three, and torch the last, in any process that makes an optimizer.
-HARMLESS = ("PYTHONUNBUFFERED", "TORCHELASTIC_", "TORCH_NCCL_", "TORCHINDUCTOR_CACHE_DIR")
+# These are for launchers. torch sets the last in any process that makes an optimizer.
+HARMLESS = (
+    "PYTHONUNBUFFERED",
+    "TORCHELASTIC_",
+    "TORCH_NCCL_",
+    "TORCH_DISABLE_SHARE_RDZV_TCP_STORE",
+    "TORCHINDUCTOR_CACHE_DIR",
+)
 RANK_VARIABLES = ("OMPI_COMM_WORLD_RANK", "HOROVOD_RANK", "RANK")
 FORWARDED = ("SIGHUP", "SIGINT", "SIGQUIT", "SIGTERM", "SIGUSR1", "SIGUSR2", "SIGWINCH")
 # Each has its own seed for hashes, so that ranks iterate over a set in different orders.

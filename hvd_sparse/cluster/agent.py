@@ -24,6 +24,7 @@ from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
 from hvd_sparse.cluster.interfaces import address_towards
 from hvd_sparse.cluster.nodes import listed_name
+from hvd_sparse.training.launch_check import FRESH_STORE
 
 _TIME_TO_LEAVE = timedelta(seconds=10)
 _LAST_CALL_S = 10  # A restart waits this long for more nodes than the fewest.
@@ -39,6 +40,7 @@ def main(placement: str, store_address: str, restarts: str, *command: str) -> in
     max_restarts, min_nodes = map(int, restarts.split(":"))
     options = [f"--nproc-per-node={list(hosts.values())[node_rank]}"]
     if max_restarts:
+        os.environ[FRESH_STORE] = "1"
         options += [
             f"--nnodes={min_nodes}:{len(hosts)}",
             f"--max-restarts={max_restarts}",

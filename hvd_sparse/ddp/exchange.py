@@ -25,6 +25,7 @@ from hvd_sparse.sync.script_state import ScriptState
 from hvd_sparse.sync.session import Session
 from hvd_sparse.torch_private import uncompiled
 from hvd_sparse.training import stopping
+from hvd_sparse.training.launch_check import warn_if_restarts_may_hang
 from hvd_sparse.transport import c10d
 from hvd_sparse.transport.local import make_local_transports
 
@@ -94,6 +95,7 @@ class GradientExchange:
 
     def load_checkpoint(self, directory: Folder) -> int:
         """Loads."""
+        warn_if_restarts_may_hang()
         return self._replica.checkpoints().load(Path(directory))
 
     def _refuse_lighthouse(self) -> None:

@@ -33,7 +33,7 @@ def join_job(lighthouse: str, model: nn.Module, options: Options, group: object)
 def _find_obstacle(model: nn.Module, options: Options, group: object) -> str:
     if options.local_steps == 1:
         return "needs local_steps of 2 or more. Without them, let torchrun restart the job"
-    if options.staleness or options.config.warmup_steps:
+    if options.staleness or options.config.given_warmup_steps:
         return "does not work with staleness or warmup_steps. Leave them out"
     if any(other is not bare(model) for other in _memberships):
         return "takes one model in a process. Put your models into one module"

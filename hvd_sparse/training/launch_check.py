@@ -1,5 +1,6 @@
-"""Notices a job that has fallen apart into processes that each believe to be alone."""
+"""Notices a launch that has left each process alone, or whose restarts would hang."""
 
+import logging
 import os
 
 from hvd_sparse.environment import is_enabled, read_variable
@@ -7,6 +8,9 @@ from hvd_sparse.launcher import Tasks, launched_tasks
 
 SWITCH = "HVD_SPARSE_LAUNCH_CHECK"
 OPT_OUT = f"If a lone process is what you want, set {SWITCH}=0."
+# By default, torchrun keeps the ranks' store across restarts. A rank may then read a peer's old
+# address, and if rank 0's node is lost, the others go on looking for the store on that node.
+FRESH_STORE = "TORCH_DISABLE_SHARE_RDZV_TCP_STORE"
 
 
 def several_tasks() -> Tasks | None:
@@ -31,4 +35,15 @@ def check_sees_all_ranks(framework: str, seen_ranks: int, remedy: str) -> None:
         raise ValueError(
             f"This job has {tasks.size} ranks ({tasks.variable}), but {framework} sees one process,"
             f" so every rank would train alone on the same samples. {remedy} {OPT_OUT}"
+        )
+
+
+def warn_if_restarts_may_hang() -> None:
+    may_restart = read_variable("TORCHELASTIC_MAX_RESTARTS") not in ("", "0")
+    shares_store = read_variable("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    if may_restart and shares_store and read_variable("LOCAL_RANK") == "0":
+        logging.getLogger("hvd_sparse").warning(
+            "hvd_sparse: after a restart, this job may hang in torch's init_process_group(). Start"
+            " torchrun with %s=1 in its environment, and with --rdzv-backend c10d or --standalone.",
+            FRESH_STORE,
         )

@@ -14,7 +14,7 @@ import sys
 import threading
 from collections.abc import Sequence
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 from hvd_sparse import _native
 from hvd_sparse.environment import is_enabled
@@ -29,6 +29,15 @@ _MEETING = timedelta(seconds=10)
 _TORCHS_WAITS = ("/torch/distributed/", "/torch/nn/parallel/")
 
 _logger = logging.getLogger("hvd_sparse")
+
+
+class _Offer(NamedTuple):
+    """What a rank tells its neighbours of itself."""
+
+    token: str  # This is the content of its heartbeats.
+    address: str
+    port: int
+    tcp_ports: list[int]
 
 
 class Heartbeat:
@@ -47,12 +56,13 @@ class Heartbeat:
         self._quiet_ticks: dict[int, int] = {}
         self._is_stopped = threading.Event()
         token, listener = secrets.token_hex(16), _listen(connections)
-        own = [token, *listener.getsockname()[:2]] if listener else None
+        ports = sorted({ends.own_port for ends in connections})
+        own = [token, *listener.getsockname()[:2], ports] if listener else None
         offers = _exchange_offers(store, rank, len(ranks), own)
-        self._ranks_by_token = {theirs.encode(): ranks[peer] for peer, (theirs, _, _) in offers}
-        self._addresses = {ranks[peer]: address for peer, (_, address, _) in offers}
+        self._offers = {ranks[peer]: offer for peer, offer in offers.items()}
+        self._ranks_by_token = {offer.token.encode(): peer for peer, offer in self._offers.items()}
         if listener is not None:
-            peers = [(address, port) for _, (_, address, port) in offers]
+            peers = [(offer.address, offer.port) for offer in offers.values()]
             sender = _native.HeartbeatSender(listener.fileno(), peers, token, INTERVAL_S)
             name = "hvd_sparse.heartbeat"
             threading.Thread(None, self._watch, name, (listener, sender), daemon=True).start()
@@ -72,7 +82,7 @@ class Heartbeat:
         return self.silent_ranks(_SUSPICION_S)
 
     def describe(self, silent: Sequence[int]) -> str:
-        hosts = ", ".join(dict.fromkeys(self._addresses[rank] for rank in silent))
+        hosts = ", ".join(dict.fromkeys(self._offers[rank].address for rank in silent))
         return (
             f"{list_ranks(silent)} is dead, frozen or cut off. No heartbeat has come from {hosts}"
             f" for {self.silence_s:.0f} s."
@@ -93,11 +103,15 @@ class Heartbeat:
 
     def _end_torchs_wait(self, silent: Sequence[int]) -> None:
         """Breaks the connections on which one of the script's own collectives may be waiting."""
-        hosts, still_open = {self._addresses[rank] for rank in silent}, sockets.connections()
-        # A peer that has exited closed its connections, and torch notices that by itself.
-        if self.connections <= still_open:
-            _logger.error("hvd_sparse on rank %d: %s", self._own_rank, self.describe(silent))
-            sockets.cut({ends for ends in still_open if ends.peer_address in hosts})
+        still_open = sockets.connections()
+        ours = {(ends.peer_address, ends.peer_port) for ends in self.connections & still_open}
+        for rank in silent:
+            offer = self._offers[rank]
+            # A peer that has exited closed its connections, and torch notices that by itself.
+            if any((offer.address, port) in ours for port in offer.tcp_ports):
+                _logger.error("hvd_sparse on rank %d: %s", self._own_rank, self.describe([rank]))
+                sockets.cut({ends for ends in still_open if ends.peer_address == offer.address})
+                return
 
 
 def _listen(connections: set[sockets.Ends]) -> socket.socket | None:
@@ -117,8 +131,8 @@ def _listen(connections: set[sockets.Ends]) -> socket.socket | None:
     return listener
 
 
-def _exchange_offers(store: Any, rank: int, size: int, own: object) -> list[tuple[int, Any]]:
-    """Returns the token, address and port of each neighbour that has a heartbeat."""
+def _exchange_offers(store: Any, rank: int, size: int, own: object) -> dict[int, _Offer]:
+    """Returns the offer of each neighbour that has a heartbeat."""
     distances = [2**power for power in range(size.bit_length())]
     peers = sorted({(rank + side * far) % size for far in distances for side in (1, -1)} - {rank})
     keys = [f"heartbeat/{peer}" for peer in peers]
@@ -127,8 +141,8 @@ def _exchange_offers(store: Any, rank: int, size: int, own: object) -> list[tupl
         store.wait(keys, _MEETING)
         offers = [json.loads(store.get(key)) for key in keys]
     except RuntimeError:  # A peer has gone or runs another release, which its next wait reports.
-        return []
-    return [(peer, offer) for peer, offer in zip(peers, offers, strict=True) if offer]
+        return {}
+    return {peer: _Offer(*offer) for peer, offer in zip(peers, offers, strict=True) if offer}
 
 
 def _is_waiting_in_torch() -> bool:

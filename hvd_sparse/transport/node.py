@@ -14,7 +14,7 @@ from hvd_sparse.transport import c10d
 from hvd_sparse.transport.base import Transport
 from hvd_sparse.transport.handshake import gather_json
 from hvd_sparse.transport.local import make_local_transports
-from hvd_sparse.transport.stores import serve_store
+from hvd_sparse.transport.store import serve_store
 from hvd_sparse.transport.work import Waiter
 
 _PHASE = "connecting each node"

@@ -10,7 +10,7 @@ from datetime import timedelta
 from typing import Any
 from unittest import mock
 
-from hvd_sparse.transport.stores import serve_store
+from hvd_sparse.transport.store import serve_store
 
 try:
     from torchft import manager as torchft

@@ -121,7 +121,8 @@ def a_checkpoint_of_four_shards_and_replicas_loads_with_another_wrapper(way):
     saved = root / "step-000000004"
     on_first_rank(lambda: [shutil.rmtree(path) for path in saved.glob("shard-*")])
     on_first_rank(lambda: (saved / "feedback-index.safetensors").unlink())
-    assert (second := Run("ddp", **WAYS[way])).exchange.load_checkpoint(root) == 4
+    second = Run("ddp", **WAYS[way])
+    assert second.exchange.load_checkpoint(root) == 4
     whole = [weight.full_tensor().detach() for weight in first.module.parameters()]
     torch.testing.assert_close(second.weights(), whole, rtol=0, atol=0)
     ranks.assert_identical(state["exp_avg"] for state in second.optimizer.state.values())

@@ -1,6 +1,6 @@
 """The long proofs of fault tolerance: prove.py faults [COUNT [SEED]], or prove.py costs.
 
-`faults` strikes a job of four nodes at random. `costs` measures what each fault costs the survivors.
+`faults` strikes a job of four nodes at random. `costs` measures what each fault costs.
 """
 
 import random

@@ -5,7 +5,6 @@ node's first rank stops there until the fault has struck.
 """
 
 import functools
-import itertools
 import json
 import math
 import os
@@ -62,13 +61,15 @@ def lay_trap(phase, trap, spring):
     setattr(holder, name, trapped)
 
 
-def fail_after(phase, calls):
+def fail_after(phase, step, state):
     holder, name = TRAPS[phase]
-    plain, count = getattr(holder, name), itertools.count(1)
+    plain, due = getattr(holder, name), {step}
 
     def failing(*arguments, **options):
         plain(*arguments, **options)
-        if next(count) == calls:
+        if state["step"] + 1 in due:
+            due.clear()
+            time.sleep(0.5)  # The peer must come this far too.
             raise hvd_sparse.ExchangeError(f"A failure after {phase}.")
 
     setattr(holder, name, failing)
@@ -171,7 +172,10 @@ class Trainee:
             elif membership and membership.history != before:
                 self.log_sync(exchange, membership.history)
             if self.state["step"] % settings.get("save_every", math.inf) == 0:
+                before = membership and membership.history
                 exchange.save_checkpoint(root, self.state["step"], keep=2)
+                if membership and membership.history != before:
+                    self.log_sync(exchange, membership.history)
         exchange.flush()
         self.model.eval()
         with torch.no_grad():
@@ -237,16 +241,17 @@ class Trainee:
 
 def main(folder, node, settings):
     if settings["way"] == "restart":
-        hvd_sparse.ddp.init_process_group("gloo")
+        dist.init_process_group("gloo")
     else:
         rank, size = int(os.environ["RANK"]), settings["ranks"]
         dist.init_process_group("gloo", os.environ["NODE_STORE"], rank=rank, world_size=size)
     if os.environ["LOCAL_RANK"] == "0":
         for phase in TRAPS:
             lay_trap(phase, folder / f"trap-{node}", await_fault)
-    for phase, calls in settings.get("fails_after", {}).items():
-        fail_after(phase, calls)
+    os.environ.update(settings.get("variables", {}))
     trainee = Trainee(folder, node, settings)
+    for phase, step in settings.get("fails_after", {}).items():
+        fail_after(phase, step, trainee.state)
     trainee.train_with_torchfts_diloco() if settings["way"] == "diloco" else trainee.train()
     dist.destroy_process_group()
 

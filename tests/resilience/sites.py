@@ -16,6 +16,8 @@ from pathlib import Path
 
 import launch
 
+from hvd_sparse.training.launch_check import FRESH_STORE
+
 RANK = Path(__file__).parent / "site_rank.py"
 PORT = 29400
 FAULTS = ("kill", "freeze", "cut")
@@ -70,17 +72,18 @@ class Site:
         command = [*launch.python(), "-m", "hvd_sparse", "store", self.endpoint]
         if self.settings["way"] != "restart":
             fewest = self.settings.get("min_nodes", 1)
-            command = [*launch.python(), launch.require("torchft_lighthouse")]
+            command = [launch.require("torchft_lighthouse")]
             command += ["--bind", self.endpoint, "--min_replicas", fewest]
-        self.run(self.nodes, command)
-        self.wait_until(lambda: self.endpoint in self.listeners(self.nodes))
+        job = self.run(self.nodes, command)
+        self.wait_until(lambda: self.endpoint in self.listeners(self.nodes) or job.process.poll())
+        assert job.process.poll() is None, job.output()
 
     def torchrun(self, node, command):
         options = f"""--nnodes {self.settings.get("min_nodes", 1)}:{self.nodes} --max-restarts 100
             --nproc-per-node {self.settings["ranks"]} --rdzv-backend c10d --rdzv-endpoint
             {self.endpoint} --rdzv-conf last_call_timeout=3 --no-python"""
         agent = [*launch.python(), "-m", "torch.distributed.run", *options.split()]
-        return self.run(node, [*agent, *launch.python(), *command])
+        return self.run(node, [*agent, *launch.python(), *command], {FRESH_STORE: "1"})
 
     def start(self, *nodes, **changes):
         for node in nodes:
@@ -168,7 +171,12 @@ class Site:
         def of_that_size():
             return [event for event in self.events(since=since) if count_nodes(event) == size]
 
-        self.wait_until(lambda: len({event["node"] for event in of_that_size()}) >= size, timeout)
+        def have_synced():
+            is_lost = [not self.is_running(node) for node in range(self.nodes)]
+            assert sum(is_lost) <= self.nodes - size, self.output()
+            return len({event["node"] for event in of_that_size()}) >= size
+
+        self.wait_until(have_synced, timeout)
         return of_that_size()[0]
 
     def finish(self, steps, nodes=None):

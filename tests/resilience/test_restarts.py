@@ -1,16 +1,13 @@
 """Under torchrun, a job goes on from its last checkpoint, on the nodes that are left."""
 
 import re
-import threading
-from datetime import timedelta
 
 import launch
 import pytest
 import sites
-import torch.distributed as dist
+import torch
 
-from hvd_sparse import StallError
-from hvd_sparse.transport.stores import unused_part
+import hvd_sparse.ddp
 
 EXAMPLE = launch.TESTS.parent / "examples/fault_tolerant.py"
 
@@ -62,24 +59,15 @@ def test_the_example_survives_a_lost_node(way, options, tmp_path):
         assert sorted(path.name for path in root.iterdir()) == ["step-000000280", "step-000000300"]
 
 
-def test_an_attempt_sees_no_key_of_an_earlier_one():
-    store, patience = dist.HashStore(), timedelta(seconds=30)
-
-    def attempt(size):
-        parts = {}
-
-        def join(rank):
-            parts[rank] = unused_part(store, rank, size, patience)
-
-        threads = [threading.Thread(target=join, args=[rank]) for rank in reversed(range(size))]
-        for thread in threads:
-            thread.start()
-        for thread in threads:
-            thread.join()
-        return [parts[rank].add("arrivals", 1) for rank in range(size)]
-
-    assert attempt(3) == [1, 2, 3]
-    for lonely_rank in (0, 1):
-        with pytest.raises(StallError, match="for the other ranks to start"):
-            unused_part(store, lonely_rank, 2, timedelta(seconds=0.1))
-    assert attempt(2) == [1, 2]
+@pytest.mark.parametrize(("shares_store", "warns"), [("True", True), ("False", False)])
+def test_a_launch_whose_restarts_may_hang_is_told(
+    shares_store, warns, monkeypatch, caplog, tmp_path
+):
+    variables = {"TORCHELASTIC_MAX_RESTARTS": "3", "TORCHELASTIC_USE_AGENT_STORE": shares_store}
+    for name, value in {**variables, "LOCAL_RANK": "0"}.items():
+        monkeypatch.setenv(name, value)
+    model = torch.nn.Linear(2, 2)
+    exchange = hvd_sparse.ddp.compress(model, torch.optim.Adam(model.parameters()))
+    exchange.save_checkpoint(tmp_path, 7)
+    assert exchange.load_checkpoint(tmp_path) == 7
+    assert ("TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1" in caplog.text) == warns

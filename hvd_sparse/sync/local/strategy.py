@@ -539,7 +539,7 @@ class LocalSteps(EveryStep):
     def _sync(self, reason: str, patience_s: float = math.inf) -> None:
         averaging, interval, meter = self._averaging, self._interval, self.compressing.meter
         meter.charge("update")
-        with shielded(), _advising_on_stalls():
+        with shielded(), _advising_on_stalls(self.compressing.waiter().transport):
             # A node that has skipped every step must still bring what the others have trained.
             averaging.follow(self._trained() if interval.steps and not averaging.trained else ())
             averaging.announce(reason, interval.step)
@@ -570,8 +570,10 @@ def _only_creates_state(optimizer: Optimizer) -> bool:
 
 
 @contextlib.contextmanager
-def _advising_on_stalls() -> Iterator[None]:
+def _advising_on_stalls(transport: Transport) -> Iterator[None]:
     try:
         yield
     except StallError as error:
+        if transport.describe_silence():
+            raise
         raise StallError(f"{error} {SKIPPING_ADVICE}") from None
