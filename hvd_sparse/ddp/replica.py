@@ -45,6 +45,7 @@ class Replica:
         group: Any,
     ) -> None:
         self._model = weakref.ref(model)  # which holds this object where no collector can see it
+        self._module = bare(model)
         self._group = group
         self.optimizers = optimizers
         self.front_end = self._connect(model, parameters, options)
@@ -69,9 +70,7 @@ class Replica:
 
     def checkpoints(self) -> Checkpoints:
         """Returns what saves this replica whole, or raises if it is only a part of the job."""
-        model, session = self._model(), self.front_end.session
-        if model is None:
-            raise RuntimeError("The model that compress() got is gone. Keep it in a variable.")
+        model, session = self._module, self.front_end.session
         inner = [inner for outer in self.optimizers for inner in optimizers_within(outer)]
         timeout_s = session.reducer.config.timeout_s
         job: Transport = make_local_transports(["here"])[0]
@@ -86,7 +85,7 @@ class Replica:
                 " whole job, and not a subgroup, a pipeline stage or ZeRO. Save those yourself,"
                 " and call save_feedback() beside that."
             )
-        return Checkpoints(self.front_end, bare(model), Waiter(job, timeout_s, 0))
+        return Checkpoints(self.front_end, model, Waiter(job, timeout_s, 0))
 
     def _notice_optimizer(self, stepped: Optimizer) -> None:
         """Follows an optimizer that is about to use gradients for which ours were meant."""

@@ -196,7 +196,10 @@ class Trainee:
             global_parameters=crc(held for _, held in sorted(outer.weights.items())),
             outer_momentum=crc(held for _, held in sorted(outer.momenta.items())),
             outer_rates=sorted(outer.agreements.items()),
-            buffers=crc(self.module.buffers()),
+            # They follow the sync, and a failure in between leaves them to the next one.
+            buffers=None
+            if internals.membership_of(exchange).failure
+            else crc(self.module.buffers()),
             learning_rate=self.optimizer.param_groups[0]["lr"],
         )
 

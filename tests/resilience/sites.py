@@ -212,7 +212,8 @@ class Site:
         for events in groups.values():
             for key in (*SHARED, "learning_rate"):
                 if key != "buffers" or not self.settings.get("fsdp"):  # FSDP shares none.
-                    assert all(event[key] == events[0][key] for event in events), (key, events)
+                    held = {str(event[key]) for event in events if event[key] is not None}
+                    assert len(held) <= 1, (key, events)
         return len(groups)
 
 
