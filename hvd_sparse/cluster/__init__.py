@@ -1,1 +1,1 @@
-"""Launching on clusters. Only the agent imports torch, and nothing imports Horovod."""
+"""Launches jobs on clusters. Only the agent imports torch, and nothing imports Horovod."""

@@ -27,14 +27,14 @@ from hvd_sparse.cluster.nodes import listed_name
 from hvd_sparse.training.launch_check import FRESH_STORE
 
 _TIME_TO_LEAVE = timedelta(seconds=10)
-_LAST_CALL_S = 10  # A restart waits this long for more nodes than the fewest.
+_LAST_CALL_S = 10  # Once MIN_NODES have joined, a restart waits this long for the others.
 
 
 def main(placement: str, store_address: str, restarts: str, *command: str) -> int:
     hosts = dict(entry.split(":") for entry in placement.split(","))
     node_rank = list(hosts).index(listed_name()) if len(hosts) > 1 else 0
     address, _, port = store_address.rpartition(":")
-    # torchrun finds this server by its port and shares it, for as long as the name holds it.
+    # torchrun finds this server by its port and shares it. `store` keeps the server alive.
     store = serve_store(address, int(port)) if node_rank == 0 else None
     port = str(store.port if store else port)
     max_restarts, min_nodes = map(int, restarts.split(":"))
@@ -107,10 +107,11 @@ def _pass_on_requests_to_stop() -> None:
 
 
 def _run_ranks(options: list[str], command: Sequence[str]) -> int:
-    # Its parser would take some of the command's words for abbreviations of its own options.
+    # torchrun's parser would take some of the command's words for abbreviations of its options.
     args = torchrun.parse_args([*options, "--no-python", "placeholder"])
     args.training_script = command[0]
-    args.training_script_args = [word.replace("$", "$$") for word in command[1:]]  # templates
+    # torchrun treats each argument as a template, so a dollar sign must be doubled.
+    args.training_script_args = [word.replace("$", "$$") for word in command[1:]]
     args.signals_to_handle = "SIGINT,SIGHUP,SIGQUIT"  # a torch without this option keeps SIGTERM
     try:
         torchrun.run(args)

@@ -7,7 +7,8 @@ from pathlib import Path
 SYSFS = Path("/sys")
 # sysfs numbers the node types: 1 is a channel adapter; iWARP, usNIC and EFA have others.
 _CHANNEL_ADAPTER = "1"
-# By driver. MPI reaches these through libfabric or PSM2, though sysfs calls the first InfiniBand.
+# The fabrics that MPI reaches through libfabric or PSM2. They are known by their driver, since
+# sysfs calls Omni-Path InfiniBand.
 _OWN_PROVIDERS = {"hfi1": "Omni-Path", "efa": "EFA"}
 
 
@@ -75,7 +76,7 @@ def _interface_of(port: Path) -> str:
 
 
 def fastest_ports(ports: list[Port]) -> list[Port]:
-    """The active ports of one kind: InfiniBand first and RoCE last, then the highest rate.
+    """Return the best active ports: InfiniBand first and RoCE last, then by highest bandwidth.
 
     A node's slower ports usually lead to another network, for storage or management.
     """

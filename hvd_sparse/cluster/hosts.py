@@ -1,4 +1,4 @@
-"""Where ranks run: a Slurm allocation, or a hostfile. Both give the ranks of each host."""
+"""Reads how many ranks each host gets, from a Slurm allocation or a hostfile."""
 
 import itertools
 import json
@@ -133,7 +133,7 @@ def read_hostfile(path: Path) -> Hosts:
 def _read_text(path: Path) -> str:
     try:
         data = path.read_bytes()
-        return data.decode(json.detect_encoding(data))  # JSON too may be in UTF-8 or UTF-16.
+        return data.decode(json.detect_encoding(data))  # JSON's detector tells UTF-8 from UTF-16.
     except OSError as error:
         raise ValueError(f"Cannot read the hostfile {path}: {error.strerror}.") from None
     except UnicodeDecodeError as error:

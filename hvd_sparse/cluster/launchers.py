@@ -1,4 +1,4 @@
-"""The command line of each launcher. None starts Horovod's rendezvous server."""
+"""Builds the command line of each launcher. None starts Horovod's rendezvous server."""
 
 import os
 import re
@@ -28,10 +28,10 @@ _PER_TASK = (
     "SLURM_TRES_PER_TASK",
     "SLURM_TRES_BIND",
 )
-# Each has one name in Open MPI 4, and another in 5.
+# Each of these two policies has one name in Open MPI 4, and another in 5.
 _BINDING = (f"{MCA}hwloc_base_binding_policy", f"{PRTE_MCA}hwloc_default_binding_policy")
 _MAPPING = (f"{MCA}rmaps_base_mapping_policy", f"{PRTE_MCA}rmaps_default_mapping_policy")
-# Launchers take these for their own, even after the program's name.
+# Launchers take these words for their own options, even after the program's name.
 _LAUNCHER_WORD = re.compile(r":|--?(g?mca|pmixmca|prtemca|am|tune)")
 
 
@@ -41,12 +41,12 @@ class Launch:
 
     launcher: str
     hosts: Hosts
-    is_allocated: bool  # by Slurm
+    is_allocated: bool  # whether this is inside a Slurm job
     environ: Mapping[str, str]
     launcher_settings: Settings
     store_endpoint: str = "127.0.0.1:0"  # where torchrun's agents meet; 0 takes any port
-    max_restarts: int = 0  # by torchrun
-    min_nodes: int = 0  # on which a restart may go on
+    max_restarts: int = 0  # how often torchrun may restart the ranks
+    min_nodes: int = 0  # the fewest nodes on which a restart may go on
 
     @property
     def ranks(self) -> int:
@@ -106,7 +106,7 @@ class Launch:
     def _mpirun(self) -> list[str]:
         words = ["mpirun", *(["--allow-run-as-root"] if os.geteuid() == 0 else [])]
         words += self._binding()
-        if not self.is_allocated and list(self.hosts) != ["localhost"]:  # ssh passes none on
+        if not self.is_allocated and list(self.hosts) != ["localhost"]:  # ssh drops variables
             names = ssh.variables_to_pass_on(self.environ)
             words += [word for name in names for word in ("-x", name)]
         return [*words, *self._placement()]
@@ -123,7 +123,7 @@ class Launch:
         """Return MPICH's mpirun command. Under Slurm, its ranks inherit their proxy's CPUs."""
         mpirun = ["mpirun", "-np", str(self.ranks), "-hosts", self._slots()]
         if not self.is_allocated:
-            if list(self.hosts) != ["localhost"]:  # or this host's own variables would go too
+            if list(self.hosts) != ["localhost"]:  # Without a list, host-specific variables go too.
                 mpirun += ["-genvlist", ",".join(ssh.variables_to_pass_on(self.environ))]
             return [*mpirun, *_on_rank([], settings, words)]
         hidden = [name for name in _PER_TASK if name in self.environ]
@@ -135,10 +135,11 @@ class Launch:
     def _horovodrun(self) -> list[str]:
         beside_python = shutil.which("horovodrun", path=Path(sys.executable).parent)
         program = "horovodrun" if shutil.which("horovodrun") else beside_python or "horovodrun"
-        # Any name here skips its search for interfaces, which starts a server on every node. What
-        # it sets from the name is among the variables that the ranks drop.
+        # Naming any interface skips horovodrun's search for one, which starts a server on every
+        # node. The variables that it sets from the name are in `_FORCED`, which the ranks unset.
         options = ["--mpi", "--disable-cache", "--network-interfaces", "lo"]
-        # Its own have one dash, which Open MPI 5 refuses, and it takes them if ours are empty.
+        # horovodrun's default binding options have one dash, which Open MPI 5 refuses. It uses
+        # them if ours are empty, so we pass at least a space.
         options.append(f"--binding-args={' '.join(self._binding()) or ' '}")
         return [program, *options, *self._placement()]
 
@@ -188,5 +189,6 @@ def require_programs(launch: Launch) -> None:
         raise ValueError(
             f"{launcher} needs {families} on PATH. Install it or load its module. With"
             " another MPI use srun or its own launcher, and with none `horovodrun --gloo`, whose"
-            " risk docs/clusters.md describes. A torch.distributed job takes --launcher torchrun."
+            " risk docs/reference/security.md describes. A torch.distributed job takes --launcher"
+            " torchrun."
         )

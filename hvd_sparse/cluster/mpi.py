@@ -1,4 +1,4 @@
-"""Which MPI a job uses. Nothing here loads one."""
+"""Finds out which MPI a job uses, without loading it."""
 
 import importlib.util
 import re

@@ -1,6 +1,6 @@
 """Chooses a job's network, and the variables that put Open MPI, UCX and NCCL on it.
 
-docs/clusters.md lists each variable with its source.
+docs/reference/commands.md lists each variable with its source.
 """
 
 import re
@@ -15,7 +15,7 @@ from hvd_sparse.cluster.preferences import MCA, PRTE_MCA
 Settings = dict[str, str]
 
 FABRICS = ("auto", "ib", "tcp")
-# Open MPI takes UCX only on Mellanox adapters, unless these are lifted.
+# Without these settings, Open MPI uses UCX only on Mellanox adapters.
 _ANY_DEVICE = {f"{MCA}pml_ucx_tls": "any", f"{MCA}pml_ucx_devices": "any"}
 _NO_RDMA_BTL = {f"{MCA}btl": "^openib,uct,ofi,usnic"}
 _TCP = {f"{MCA}pml": "ob1", **_NO_RDMA_BTL, "UCX_TLS": "^ib", "NCCL_IB_DISABLE": "1"}

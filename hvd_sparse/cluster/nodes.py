@@ -1,4 +1,4 @@
-"""The networks of a job's nodes.
+"""Surveys the RDMA ports and IP interfaces of a job's nodes.
 
 Run as a program, with the names of the job's hosts, it describes the node that it runs on.
 """
@@ -36,7 +36,7 @@ class Node:
     interfaces: list[str]  # those that are up and may lead to other nodes
     private_interfaces: list[str]
     addresses: dict[str, str] = field(default_factory=dict)  # by interface, as in 10.0.0.2/24
-    # Only a survey finds these.
+    # Only `survey` fills in these fields.
     listed_name: str = ""
     route_interface: str = ""  # of the route to the job's other hosts
     free_endpoint: str = ""  # an ADDRESS:PORT on that route

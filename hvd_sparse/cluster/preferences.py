@@ -1,4 +1,4 @@
-"""What the user and the site have already told Open MPI, UCX and NCCL."""
+"""Reads what the user and the site have already told Open MPI, UCX and NCCL."""
 
 import functools
 import os
@@ -14,7 +14,7 @@ PRTE_MCA = "PRTE_MCA_"  # PRRTE starts the daemons of Open MPI 5
 
 
 def chosen_settings(environ: Mapping[str, str]) -> dict[str, str]:
-    """Return the user's variables, with the settings in files that ours would override."""
+    """Return the user's variables, and the configuration files' settings that ours could hide."""
     home = Path(environ.get("HOME", "/"))
     files = [
         ("", Path("/etc/ucx/ucx.conf")),
@@ -33,15 +33,15 @@ def chosen_settings(environ: Mapping[str, str]) -> dict[str, str]:
 
 @functools.cache
 def open_mpi_parameters() -> dict[str, str] | None:
-    """The source of each MCA parameter, such as `default`. None without Open MPI."""
-    # Debian's own settings exclude UCX, which would hide it here.
+    """Return where each MCA parameter was set, such as `default`, or None without Open MPI."""
+    # Debian's own settings exclude UCX, which would hide UCX's parameters from ompi_info.
     environ = {**os.environ, f"{MCA}pml": "ucx,ob1"}
     output = output_of(["ompi_info", "--parsable", "--all"], environ)
     return dict(re.findall(r":param:(\w+):source:(.*)", output)) or None
 
 
 def prte_parameters() -> dict[str, str]:
-    """The source of each of PRRTE's parameters. It has no output for programs to read."""
+    """Return where each PRRTE parameter was set. prte_info has no machine-readable output."""
     text = " ".join(output_of(["prte_info", "--all"]).split())
     return dict(re.findall(r'"(\w+)" \(current value: "[^"]*", data source: (\w+)', text))
 

@@ -1,4 +1,4 @@
-"""What srun must be told at this site: the MPI plugin, the CPUs and GPUs, and nested steps."""
+"""Works out what srun needs at this site: the MPI plugin, the CPUs and GPUs, and nested steps."""
 
 import contextlib
 import re
@@ -72,9 +72,10 @@ def cpu_options(placed: Hosts, environ: Mapping[str, str]) -> list[str]:
 
 
 def gpus_of_all_tasks(placed: Hosts, environ: Mapping[str, str]) -> list[str]:
-    """Arguments of `env` for a step of one task a node, whose children are the node's ranks.
+    """Return arguments of `env` that give a step of one task a node all of that node's GPUs.
 
-    Under `--gpus-per-task`, Slurm would give that step the GPUs of one rank on each node.
+    The task's children are the node's ranks. Under `--gpus-per-task`, Slurm would give the step
+    only one rank's GPUs on each node.
     """
     if "SLURM_GPUS_PER_TASK" not in environ or "SLURM_GPUS_PER_NODE" in environ:
         return []
@@ -91,7 +92,10 @@ def gpus_of_all_tasks(placed: Hosts, environ: Mapping[str, str]) -> list[str]:
 
 
 def changes_within_step(environ: Mapping[str, str]) -> list[str]:
-    """Arguments of `env` for a launcher in the shell of `srun --pty`. Every launcher calls srun."""
+    """Return arguments of `env` that let a launcher start from the shell of `srun --pty`.
+
+    Every launcher needs them, because each calls srun in a Slurm job.
+    """
     if not hosts.is_in_step(environ):
         return []
     dropped = [name for name in _PMI_CONTACT if name in environ]

@@ -1,4 +1,4 @@
-"""Whether a command's job uses Horovod or torch.distributed."""
+"""Tells whether a command's job uses Horovod or torch.distributed."""
 
 import importlib.util
 

@@ -12,7 +12,10 @@ _GLOO_INTERFACE = "GLOO_SOCKET_IFNAME"
 
 
 def choose(fabric: str, nodes: Sequence[Node], chosen: Mapping[str, str]) -> Network:
-    """The counterpart of `network.choose`. Gloo has only TCP, but may use the fast link for it."""
+    """Choose one kind of network for all nodes, as `network.choose` does for MPI.
+
+    Gloo has only TCP, but may run it over the IP interface of an RDMA port.
+    """
     obstacle = None if fabric == "tcp" else _obstacle(nodes, chosen)
     if fabric == "ib" and obstacle:
         raise network.unmet(obstacle)
@@ -51,7 +54,7 @@ def _obstacle(nodes: Sequence[Node], chosen: Mapping[str, str]) -> str | None:
 
 
 def _fabric_interfaces(nodes: Sequence[Node]) -> list[str]:
-    """The IP interface of each node's first fast port, or none unless all are in one subnet."""
+    """Return the IP interface of each node's first fast port, or [] unless all share a subnet."""
     interfaces = [fastest_ports(node.ports)[0].interface for node in nodes]
     subnets = set()
     for node, interface in zip(nodes, interfaces, strict=True):

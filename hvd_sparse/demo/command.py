@@ -18,7 +18,8 @@ from hvd_sparse.toolkit import arguments, processes
 
 RANKS = 2
 _LOG_LINES_SHOWN = 40
-# The variables of a surrounding job would move the ranks or change their controller.
+# These variables of a surrounding job are dropped. They would place the ranks on other hosts, or
+# change Horovod's controller.
 _FOREIGN_PREFIXES = (
     *("SLURM_", "PBS_", "LSB_"),
     *("PMI_", "PMIX_", "OMPI_COMM_WORLD_"),

@@ -123,8 +123,8 @@ def _show(console: Console, results: list[_Result]) -> None:
     ]
     headings = ("method", "validation loss", "bytes a step", "reduction", "step, ms")
     console.print(figures_table(headings, rows))
-    console.print("Loss is in nats a byte, on held-out files. Bytes are one rank's payload.")
-    console.print("On one machine there is no slow network, so fewer bytes win no time here.")
+    console.print("Loss is in nats per byte, on held-out files. Bytes are one rank's payload.")
+    console.print("On one machine there is no slow network, so fewer bytes save no time here.")
     console.print("To measure a cluster, run `hvd-sparse bench step` under its launcher.")
 
 

@@ -1,1 +1,4 @@
-"""`hvd-sparse doctor`. Each rank's command only watches; a child of it runs the probes."""
+"""`hvd-sparse doctor`: checks a machine or cluster.
+
+On each rank, a child process runs the probes, and the command watches it for a crash or a hang.
+"""

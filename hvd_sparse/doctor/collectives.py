@@ -1,4 +1,4 @@
-"""Probes of the running job. All ranks take part in each."""
+"""The probes that need a running job. Every rank must call each of them."""
 
 import ctypes
 import hashlib
@@ -26,7 +26,7 @@ _BANDWIDTH_ROUNDS = 3
 _FIRST_BYTES = 2**20
 _MOST_BYTES = 2**26
 _LONG_ENOUGH_S = 0.1
-_LONG_ENOUGH_ROUND_TRIPS = 20  # Or a high-latency link would look narrow.
+_LONG_ENOUGH_ROUND_TRIPS = 20  # With fewer, high latency would look like low bandwidth.
 _ALWAYS_LONG_ENOUGH_S = 2.0
 _THREAD_LEVELS = ("single", "funneled", "serialized", "multiple")
 
@@ -45,7 +45,11 @@ def world(job: Job) -> Facts:
 
 
 def path(job: Job) -> Facts:
-    """Tell whether host tensors take the native path, and if not, why."""
+    """Tell whether host tensors use the C++ code, and if not, why.
+
+    Under Horovod that means the C++ schedule. torch.distributed always has the Python schedule, so
+    there it means the C++ kernels.
+    """
     if isinstance(job, TorchJob):
         return {"native": is_enabled("HVD_SPARSE_NATIVE"), "reason": None}
     import hvd_sparse.torch as hvd
@@ -75,7 +79,7 @@ def network(job: Job) -> Facts:
         sent = [size // peer_counts[job.rank] * flag for flag in is_peer]
         received = [size // count * flag for count, flag in zip(peer_counts, is_peer, strict=True)]
         payload = torch.zeros(sum(sent), dtype=torch.uint8)
-        slowest(0)  # all begin together
+        slowest(0)  # a barrier, so that all ranks begin together
         return slowest(_seconds(lambda: job.alltoall(payload, sent, received)))
 
     latency_s = statistics.median(_seconds(lambda: slowest(0)) for _ in range(_LATENCY_ROUNDS))
@@ -128,7 +132,7 @@ def gpu_allreduce(job: Job) -> Facts:
 
 
 def _input_of(rank: int) -> torch.Tensor:
-    # From integers, since torch's random numbers may differ between versions and processors.
+    # The values come from integers, since torch's random numbers may vary by version and CPU.
     index = torch.arange(_CHECKED_VALUES)
     return (index * (index + 7919 * (rank + 1)) % 65_521 - 32_760) / 32_768
 

@@ -1,4 +1,4 @@
-"""Check a machine or cluster, alone or under any launcher."""
+"""The options and output of `hvd-sparse doctor`, which runs alone or under any launcher."""
 
 import argparse
 import json
@@ -62,8 +62,8 @@ def _should_print(examination: Examination) -> bool:
         return True
     if ending is None and any(report == own for report in progress.everyone):
         return own.rank == 0
-    # The first to speak exits with a failure, whereupon the launcher ends the rest. So a rank
-    # whose probe crashed goes before those that only waited for it, and low ranks go first.
+    # The first rank to print exits with a failure, and the launcher then ends the rest. So a rank
+    # whose probe crashed prints before those that only waited for it, and low ranks print first.
     turns = (0 if has_crashed else 3) + (1 + own.rank / (own.rank + 4) if own.rank else 0)
     time.sleep(_TURN_S * turns)
     return True

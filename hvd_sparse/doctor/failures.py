@@ -11,7 +11,7 @@ _START = (
     " the MPI that Horovod was built with."
 )
 _REACH = (
-    "Mend any other rank's fault first. Check that the nodes reach each other, and try"
+    "Fix any other rank's fault first. Check that the nodes reach each other, and try"
     " `hvd-sparse run --fabric tcp`. On a slow cluster, raise --timeout."
 )
 _NCCL_LOG = (
@@ -48,7 +48,7 @@ _STEPS = {
         f"{_NCCL_LOG} Give each local rank a GPU, and build Horovod against torch's NCCL.",
     ),
     "results": ("world", _REACH),
-    "exit": ("exit", f"Mend any other fault first. {REBUILD}"),
+    "exit": ("exit", f"Fix any other fault first. {REBUILD}"),
 }
 
 _GLOO = (
@@ -59,8 +59,9 @@ _TORCH_JOB_REMEDIES = {
     "launcher": _GLOO,
     "rendezvous": _GLOO,
     "world": _GLOO,
+    "path": _REINSTALL,
     "gpu_allreduce": f"{_NCCL_LOG} Give each local rank a GPU.",
-    "exit": "Mend any other fault first.",
+    "exit": "Fix any other fault first.",
 }
 
 

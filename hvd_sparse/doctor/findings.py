@@ -1,4 +1,4 @@
-"""Judges all ranks' facts. Nothing here looks at the machine."""
+"""The rules that turn all ranks' facts into findings. Nothing here looks at the machine."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -21,14 +21,18 @@ _MUST_BE_ALIKE: dict[str, tuple[Severity, str]] = {
     "hvd_sparse": ("fault", _SAME_SOFTWARE),
     "MPI library": ("fault", _SAME_SOFTWARE),
     "NCCL": ("fault", _SAME_SOFTWARE),
-    "settings": ("fault", "Give all ranks the same HVD_SPARSE_* variables: `mpirun -x NAME`."),
+    "settings": (
+        "fault",
+        "Give all ranks the same HVD_SPARSE_* variables. `hvd-sparse run` passes them on, and"
+        " mpirun does with `-x NAME`.",
+    ),
     "vector set": (
         "warning",
         "Gradients stay identical, but torch's optimizers round differently, so replicas can"
         " drift. Ask for like nodes, or set ATEN_CPU_CAPABILITY to the lowest set on all ranks.",
     ),
 }
-# As shares of the true sum's norm.
+# The limits for the checked allreduce, as fractions of the true sum's norm.
 _MOST_LOST = 1e-5
 _MOST_ERROR = 0.5
 
@@ -87,10 +91,10 @@ def _slow_paths(reports: Sequence[Report]) -> Iterator[Finding]:
             problem = "HVD_SPARSE_ISA forces the slower scalar kernels."
             yield _warning("vector set", report, problem, "Unset HVD_SPARSE_ISA.")
         if not settings["native"]:
-            problem = "HVD_SPARSE_NATIVE forces the slower portable path."
+            problem = "HVD_SPARSE_NATIVE turns the C++ code off, and Python and torch are slower."
             yield _warning("path", report, problem, "Unset HVD_SPARSE_NATIVE.")
         elif path and not path["native"]:
-            problem = path["reason"] or "The native op cannot link to this Horovod."
+            problem = path["reason"] or "The C++ schedule cannot link to this Horovod."
             yield _warning("path", report, problem, REBUILD)
 
 
@@ -103,17 +107,20 @@ def _world(reports: Sequence[Report]) -> Iterator[Finding]:
             yield _fault(
                 "world",
                 report,
-                f"{launcher['name']} started {launcher['tasks']} tasks, but Horovod's world is a"
-                " lone process. Each task would train a model of its own.",
+                f"{launcher['name']} started {launcher['tasks']} tasks, but Horovod sees a job of"
+                " one rank. Each task would train a model of its own.",
                 "Use `hvd-sparse run`. Horovod must be built with mpirun's MPI, or speak srun's"
                 " --mpi plugin. Unset HOROVOD_CONTROLLER: Gloo needs `horovodrun --gloo`.",
             )
         if len(reports) > 1 and hosts < launcher["allocated_nodes"]:
+            by_hand = "list the nodes with horovodrun's -H"
+            if report.is_torch_job:
+                by_hand = "start torchrun on every node"
             yield _warning(
                 "launcher",
                 report,
                 f"The ranks are on {hosts} of the {launcher['allocated_nodes']} allocated nodes.",
-                "Use `hvd-sparse run`, or list the nodes with horovodrun's -H.",
+                f"Use `hvd-sparse run`, or {by_hand}.",
             )
         if world["thread_level"] not in (None, "multiple"):
             yield _warning(
@@ -222,8 +229,9 @@ def _gpus(reports: Sequence[Report]) -> Iterator[Finding]:
                 report,
                 f"The node has {world['local_size']} ranks, but this one sees"
                 f" {counted(len(gpus['names']), 'GPU')}, so its local rank cannot pick one.",
-                "Start one rank for each GPU, and let all see all: --gpus-per-node, not"
-                " --gpus-per-task. For a job on CPUs, set CUDA_VISIBLE_DEVICES to nothing.",
+                "Start one rank for each GPU, and let every rank see all of its node's GPUs: use"
+                " --gpus-per-node, not --gpus-per-task. For a job on CPUs, set"
+                " CUDA_VISIBLE_DEVICES to nothing.",
             )
         if not report.facts.get("distributed", {"nccl": True})["nccl"]:
             problem = "torch lacks NCCL, so GPU tensors take a slower way."

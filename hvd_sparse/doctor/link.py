@@ -1,4 +1,4 @@
-"""Tells a high-latency link from a narrow one, since their remedies differ."""
+"""Tells high latency from low bandwidth on the link between hosts, since their remedies differ."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -14,7 +14,7 @@ _FOR_BYTES = 'a stronger preset, "balanced" and then "extreme", and compare the 
 
 
 class Link(NamedTuple):
-    """The way between the hosts, at its worst."""
+    """The link between the hosts: the worst round trip and bandwidth that any rank measured."""
 
     ranks: list[int]
     round_trip_s: float  # zero where no TCP connection showed it
@@ -29,11 +29,11 @@ class Link(NamedTuple):
         return self.bytes_per_s < _NARROW_BYTES_PER_S
 
     def describe(self) -> str:
-        width = "narrow" if self.is_narrow else "wide"
+        bandwidth = "low bandwidth" if self.is_narrow else "enough bandwidth"
         if not self.round_trip_s:
-            return f"{width}; the round trip is measured only over TCP"
-        length = "long" if self.is_long else "short"
-        return f"{length} and {width}, with a round trip of {1e3 * self.round_trip_s:.2f} ms"
+            return f"{bandwidth}; the round trip is measured only over TCP"
+        latency = "high latency" if self.is_long else "low latency"
+        return f"{latency}, {bandwidth}; round trip {1e3 * self.round_trip_s:.2f} ms"
 
 
 def link_of(reports: Sequence[Report]) -> Link | None:
@@ -59,15 +59,15 @@ def slow_link(reports: Sequence[Report]) -> Iterator[Finding]:
     width = f"a host sends {8e-6 * link.bytes_per_s:,.0f} Mbit/s"
     even = f"{link.round_trip_s * link.bytes_per_s / 1e6:.2f} MB"
     if not link.is_long:
-        problem = f"The link is narrow: {width}, so a step waits for its bytes."
+        problem = f"The link has low bandwidth: {width}, so a step waits for its bytes."
         remedy = f"If `hvd-sparse report` shows a wait, try {_FOR_BYTES}."
     elif link.is_narrow:
-        problem = f"The link is long and narrow: {length}, and {width}."
+        problem = f"The link has high latency and low bandwidth: {length}, and {width}."
         remedy = (
-            f"Against the round trips, use {_FOR_ROUND_TRIPS}. Only where a step sends well over"
+            f"For the latency, use {_FOR_ROUND_TRIPS}. Only where a step sends well over"
             f" {even}, try {_FOR_BYTES}. `hvd-sparse report` tells which causes a job's wait."
         )
     else:
-        problem = f"The link is long: {length}, which is as long as sending {even}."
+        problem = f"The link has high latency: {length}, which is as long as sending {even}."
         remedy = f"Use {_FOR_ROUND_TRIPS}. A lossier method does not shorten a round trip."
     yield Finding("warning", "link", link.ranks, problem, remedy)

@@ -27,7 +27,7 @@ def connect(rank: int) -> Gather | None:
         return None
     from mpi4py import MPI
 
-    # Horovod would ask for as much, and now takes over the MPI that it finds running.
+    # Ask for the thread level that Horovod would, since it takes over an MPI that is running.
     is_threaded = os.environ.get("HOROVOD_MPI_THREADS_DISABLE", "0") in ("", "0")
     MPI.Init_thread(MPI.THREAD_MULTIPLE if is_threaded else MPI.THREAD_SERIALIZED)
     return MPI.COMM_WORLD.allgather if MPI.COMM_WORLD.size > 1 else None
@@ -40,7 +40,7 @@ def disconnect() -> None:
 
 
 def _gather_through_torchrun(line: str) -> list[str]:
-    """Use only torchrun's store, so that this also works where Gloo cannot connect."""
+    """Gather through torchrun's store alone, so that it also works where Gloo cannot connect."""
     from hvd_sparse.toolkit.job import torchrun_store  # Late, since it imports torch.
 
     store, rank, size = torchrun_store()

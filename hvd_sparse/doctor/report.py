@@ -1,4 +1,4 @@
-"""What the probes saw, and what follows from it."""
+"""The doctor's data types: each rank's report of its probes, and the findings drawn from them."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -18,7 +18,7 @@ class Report:
     host: str
     facts: dict[str, Facts] = field(default_factory=dict)
     failures: dict[str, str] = field(default_factory=dict)
-    is_torch_job: bool = False  # torch.distributed's, and not Horovod's
+    is_torch_job: bool = False  # whether the job uses torch.distributed rather than Horovod
 
 
 class Finding(NamedTuple):
@@ -34,7 +34,7 @@ class Finding(NamedTuple):
 def group_by(
     reports: Iterable[Report], describe: Callable[[Report], str | None]
 ) -> dict[str, list[int]]:
-    """The ranks that share each description, without those that have none."""
+    """Group the ranks by their description, and leave out those that have none."""
     groups = defaultdict(list)
     for report in reports:
         if text := describe(report):

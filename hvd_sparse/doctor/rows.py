@@ -1,4 +1,4 @@
-"""Each check's result on one rank, in words."""
+"""The rows of the doctor's table: each check's name, and its result on one rank in words."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -7,12 +7,19 @@ from hvd_sparse.cluster.fabric import Port
 from hvd_sparse.doctor.report import Facts, Report, spell_numbers
 from hvd_sparse.toolkit.console import counted
 
+# The table's names for the checks whose keys are not plain words. The JSON keeps the keys.
+_TITLES = {"world": "process group", "path": "implementation", "vector set": "instruction set"}
+
 
 class Row(NamedTuple):
     """How one row of the table is worded."""
 
     probes: tuple[str, ...]  # `describe` takes their facts
     describe: Callable[..., str]
+
+
+def title(check: str) -> str:
+    return _TITLES.get(check, check)
 
 
 def describe(check: str, report: Report) -> str | None:
@@ -56,7 +63,7 @@ def _backends(distributed: Facts, gpus: Facts) -> str:
 def _ports(facts: Facts) -> str:
     return (
         "\n".join(
-            f"{port.name} {port.state}, {port.link_layer}, {port.rate or 'rate unknown'}"
+            f"{port.name} {port.state}, {port.link_layer}, {port.rate or 'bandwidth unknown'}"
             for port in ports_of(facts)
         )
         or "none"
@@ -73,6 +80,12 @@ def _world(world: Facts) -> str:
     return f"{size} under {world['controller']}, {world['local_size']} on this host"
 
 
+def _implementation(path: Facts, world: Facts, settings: Facts) -> str:
+    has_cpp_schedule = path["native"] and world["controller"] != "torch.distributed"
+    arithmetic = "C++ kernels" if settings["native"] else "torch ops"
+    return f"{'C++' if has_cpp_schedule else 'Python'} schedule, {arithmetic}"
+
+
 def _transport(world: Facts, network: Facts) -> str:
     # A packet holds at most 4,096 bytes, so fewer than these cannot have carried the payload.
     is_rdma = sum(network["rdma_packets"].values()) * 4096 >= network["sent_bytes"] / 2
@@ -87,7 +100,7 @@ def _transport(world: Facts, network: Facts) -> str:
 
 
 def _allreduce(facts: Facts) -> str:
-    return f"{facts['spec']}: {facts['error']:.1%} left to feedback, {facts['lost']:.0e} lost"
+    return f"{facts['spec']}: {facts['error']:.1%} kept in the residuals, {facts['lost']:.0e} lost"
 
 
 ROWS = {
@@ -115,9 +128,9 @@ ROWS = {
     ),
     "vector set": Row(
         ("settings", "torch"),
-        lambda ours, torch: f"{ours['vectors']} in the op, {torch['vectors']} in torch",
+        lambda ours, torch: f"{ours['vectors']} in hvd_sparse, {torch['vectors']} in torch",
     ),
-    "path": Row(("path",), lambda facts: "native" if facts["native"] else "portable"),
+    "path": Row(("path", "world", "settings"), _implementation),
     "MPI library": Row(("mpi",), lambda facts: facts["library"]),
     "MPI threads": Row(
         ("world",),

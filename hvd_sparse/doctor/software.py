@@ -1,4 +1,7 @@
-"""Probes of what is installed. Each imports late, so that a crash is charged to it."""
+"""The probes of installed software.
+
+Each probe does its own imports, so that a library that crashes as it loads fails that probe.
+"""
 
 import contextlib
 import importlib.machinery
@@ -118,7 +121,7 @@ def gpus() -> Facts:
 
 
 def uses_cxx11_abi(library: Path, function: bytes = b"") -> bool:
-    """Whether a symbol, of `function` if given, names libstdc++'s newer `std::string`."""
+    """Tell whether a symbol names the C++11 ABI's `std::string`. `function` narrows the search."""
     pattern = function + rb"\w*" + _CXX11_STRING if function else _CXX11_STRING
     with library.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
         return re.search(pattern, data) is not None

@@ -14,9 +14,10 @@ from hvd_sparse.cluster.tasks import is_torch_distributed_job
 from hvd_sparse.doctor.failures import check_and_remedy
 from hvd_sparse.doctor.machine import own_rank
 from hvd_sparse.doctor.report import Report
+from hvd_sparse.doctor.rows import title
 from hvd_sparse.doctor.worker import LOCAL_PROBES, Progress
 
-# With this process's import path: `-m` would look in the current directory first.
+# Starts the child with this process's import path. `-m` would search the current directory first.
 _START = (
     "import sys; sys.path[:] = sys.argv[2:];"
     " from hvd_sparse.doctor.worker import main; main(int(sys.argv[1]))"
@@ -29,7 +30,7 @@ class Examination(NamedTuple):
     """How far a child got with the probes, and how it ended."""
 
     progress: Progress
-    ending: str | None  # why the last child ended before its time
+    ending: str | None  # why the last child ended early, or None if it finished
     has_crashed: bool
 
 
@@ -83,7 +84,7 @@ def _follow(child: Connection, progress: Progress, timeout_s: float) -> tuple[Pr
         if progress.own.rank == 0:
             check, remedy = check_and_remedy(progress.own, progress.step)
             cause = progress.own.failures.get(progress.step, "")
-            words = f"The doctor was ended during its check of: {check}.", cause, remedy
+            words = f"The doctor was ended during its check of: {title(check)}.", cause, remedy
             print(*filter(None, words), file=sys.stderr)
         sys.exit(128 + number)
 
@@ -99,7 +100,7 @@ def _follow(child: Connection, progress: Progress, timeout_s: float) -> tuple[Pr
 def _patience_s(progress: Progress, timeout_s: float) -> float:
     if progress.step == "start":
         return max(timeout_s, _LEAST_START_S)
-    # A peer may first have to sit out a probe of its own that hangs, and start again.
+    # A peer whose own probe hangs must first time out and start a new child, so wait longer.
     return 3 * timeout_s if progress.step == "rendezvous" else timeout_s
 
 

@@ -1,4 +1,4 @@
-"""One table for all ranks, and the findings below it."""
+"""Prints one table of checks for all ranks, and the findings below it."""
 
 import shutil
 import statistics
@@ -8,6 +8,7 @@ from functools import partial
 from rich.padding import Padding
 from rich.table import Table
 
+from hvd_sparse.cluster.tasks import has_horovod
 from hvd_sparse.doctor import rows
 from hvd_sparse.doctor.link import link_of
 from hvd_sparse.doctor.report import Finding, Report, group_by, having, spell_numbers, spell_ranks
@@ -15,8 +16,8 @@ from hvd_sparse.toolkit.console import counted, figures_table, plain_console
 
 _ONE_RANK = """One rank tests no transport. To check several:
   hvd-sparse run -np 2 -- hvd-sparse doctor            # on this machine
-  hvd-sparse run --hostfile FILE -- hvd-sparse doctor  # on several; a Slurm job needs no file
-For DDP beside an installed Horovod, give `run` the option --launcher torchrun."""
+  hvd-sparse run --hostfile FILE -- hvd-sparse doctor  # on several; a Slurm job needs no file"""
+_BESIDE_HOROVOD = "Horovod is installed, so to check DDP, add --launcher torchrun to `run`."
 
 
 def show(reports: Sequence[Report], findings: Sequence[Finding]) -> None:
@@ -25,13 +26,15 @@ def show(reports: Sequence[Report], findings: Sequence[Finding]) -> None:
     console.print(_table(reports, findings))
     for finding in findings:
         where = spell_ranks(finding.ranks, reports)
-        console.print(f"{finding.severity.upper()}: {finding.check}, {where}")
+        console.print(f"{finding.severity.upper()}: {rows.title(finding.check)}, {where}")
         console.print(Padding.indent(f"{finding.problem}\nRemedy: {finding.remedy}\n", 2))
     faults = sum(finding.severity == "fault" for finding in findings)
     warnings = len(findings) - faults
     console.print(f"{counted(faults, 'fault')}, {counted(warnings, 'warning')}.")
     if len(reports) == 1 and reports[0].facts.get("launcher", {}).get("tasks") == 1:
         console.print(_ONE_RANK, soft_wrap=True)  # so that a command can be copied
+        if has_horovod():
+            console.print(_BESIDE_HOROVOD)
 
 
 def _table(reports: Sequence[Report], findings: Sequence[Finding]) -> Table:
@@ -44,7 +47,8 @@ def _table(reports: Sequence[Report], findings: Sequence[Finding]) -> Table:
                 for finding in findings
                 if finding.check == check and set(finding.ranks) & set(ranks)
             )
-            table.add_row("" if index else check, spell_numbers(ranks), text, next(verdicts, ""))
+            name = "" if index else rows.title(check)
+            table.add_row(name, spell_numbers(ranks), text, next(verdicts, ""))
 
     add("host", group_by(reports, lambda report: report.host))
     for check in rows.ROWS:

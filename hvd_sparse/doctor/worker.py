@@ -15,7 +15,8 @@ from hvd_sparse.toolkit import processes
 
 T = TypeVar("T")
 
-# Each with the probe that must have passed. They need no peer, so a new child can follow a crash.
+# The probes that need no other rank, each with the probe that must have passed before it. If one
+# of them crashes, a new child runs the rest.
 LOCAL_PROBES: dict[str, tuple[Callable[[], Facts], str | None]] = {
     "launcher": (machine.launcher, None),
     "python": (software.python, None),
@@ -41,7 +42,7 @@ class Progress:
     own: Report
     everyone: list[Report] = field(default_factory=list)  # as of the last gathering
     step: str = "start"
-    is_complete: bool = False  # `everyone` is final
+    is_complete: bool = False  # whether `everyone` is final
 
     def reports(self) -> list[Report]:
         others = [report for report in self.everyone if report.rank != self.own.rank]
@@ -90,7 +91,8 @@ class _Worker:
             probes["network"] = partial(network, job)
         if all(map(_can_use_gpu, self._progress.reports())):
             probes["gpu_allreduce"] = partial(gpu_allreduce, job)
-        # After a failure the ranks are out of step. Leaving then releases the others.
+        # After a failure the ranks are out of step, so this rank skips the remaining collectives.
+        # It leaves the job, which releases the ranks that wait for it.
         if all(self._probe(name, probe) for name, probe in probes.items()):
             self._share("results", gather)
             self._attempt("results", job.barrier)

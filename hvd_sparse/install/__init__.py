@@ -1,1 +1,1 @@
-"""Building and checking Horovod, which needs torch at build time and so is no requirement."""
+"""Builds and checks Horovod. It needs torch at build time, so it cannot be a pip requirement."""

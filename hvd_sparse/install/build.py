@@ -1,7 +1,7 @@
 """Builds a wheel from Horovod's unmodified source.
 
 The release predates today's torch, Python and CMake. Three small scripts bridge that from outside:
-one stands before the compiler, one before CMake, and one before the Python that CMake questions.
+one wraps the compiler, one wraps CMake, and one wraps the Python that CMake queries.
 """
 
 import os
@@ -25,7 +25,8 @@ _OLDEST_CMAKE = (3, 18)
 _BYTES_PER_JOB = 2 << 30
 _MOST_JOBS = 8  # login nodes are shared, and a few long files set the pace anyway
 
-# A calling make would pass on its job server, and the user's flags come back through `settings`.
+# The build does not inherit these. A calling make would pass on its job server in MAKEFLAGS. The
+# user's own build flags are added back from `Toolchain.settings`.
 _DROPPED_VARIABLES = (
     "HOROVOD_",
     "MAKEFLAGS",
@@ -52,7 +53,7 @@ def default_jobs() -> int:
 
 
 def build_wheel(sdist: Path, toolchain: Toolchain, jobs: int, directory: Path, log: Path) -> Path:
-    """Builds in a temporary place, and then puts the wheel in `directory`."""
+    """Builds Horovod's wheel in a temporary folder, and returns its final path in `directory`."""
     with tempfile.TemporaryDirectory(prefix="hvd-sparse-", dir=_plain_directory()) as name:
         work = Path(name)
         cmake = _provide_tools(work / "tools", log)

@@ -17,7 +17,8 @@ from hvd_sparse.install.toolchain import Toolchain, detect
 from hvd_sparse.toolkit import arguments, processes
 from hvd_sparse.transport.horovod_check import HOROVOD_VERSION
 
-# A new process, since a bad library can crash it. It ignores a `horovod` in the current directory.
+# Loads Horovod in a new process, since a bad library can crash the process that loads it. The
+# command ignores a `horovod` in the current directory.
 _LOAD_HOROVOD = [
     sys.executable,
     "-c",
@@ -86,7 +87,8 @@ def _install_mpi4py(log: Path) -> None:
 
 def _install_wheel(wheel: Path, log: Path) -> None:
     run_step("Installing Horovod's requirements", pip("install", wheel), log)
-    # pip keeps another build of the same version unless forced, and must not force the rest.
+    # pip keeps another build of the same version unless forced. Only Horovod is forced, so that
+    # its requirements are not reinstalled.
     run_step("Installing Horovod", pip("install", "--force-reinstall", "--no-deps", wheel), log)
     run_step("Loading Horovod", _LOAD_HOROVOD, log)
 

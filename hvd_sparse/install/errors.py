@@ -1,4 +1,4 @@
-"""A failed installation, explained in a few lines."""
+"""Explains a failed installation in a few lines, from its log."""
 
 import re
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""The user's own pip, so that their index, certificates and constraints apply."""
+"""Commands for the user's own pip, so that their index, certificates and constraints apply."""
 
 import importlib.util
 import shlex

@@ -1,4 +1,4 @@
-"""Horovod's source release, checked by its hash."""
+"""Fetches Horovod's source release, and checks its hash."""
 
 import hashlib
 import os

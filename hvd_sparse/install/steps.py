@@ -64,7 +64,7 @@ def _process_group(
             yield process
         except BaseException:
             with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGINT)  # pip and make clean up after this one
+                os.killpg(process.pid, signal.SIGINT)  # pip and make clean up on SIGINT
             process.wait()
             raise
 

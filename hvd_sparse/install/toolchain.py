@@ -92,7 +92,7 @@ def detect(*, with_mpi: bool = True, with_cuda: bool = True, with_nccl: bool = T
 
 
 def _output(*command: str, stdin: str = "", env: dict[str, str] | None = None) -> str | None:
-    """What the command prints, or None if it fails."""
+    """Return what the command prints, or None if it fails."""
     try:
         result = subprocess.run(
             command, input=stdin, env=env, capture_output=True, encoding="utf-8", errors="replace"
@@ -185,7 +185,10 @@ def _asks_for_nccl(settings: dict[str, str]) -> bool:
 
 
 def _choose_nccl(settings: dict[str, str]) -> Tool | None:
-    """Adds what asks Horovod for NCCL to the settings. The user's own choices come first."""
+    """Make `settings` ask for NCCL if there is one, unless the user has chosen otherwise.
+
+    Return torch's own NCCL if the build is to use it.
+    """
     has_own = any(f"HOROVOD_NCCL_{part}" in settings for part in ("HOME", "LIB", "INCLUDE"))
     shipped = None if has_own else _find_shipped_nccl()
     if not any(name.startswith("HOROVOD_GPU_") for name in settings):

@@ -1,4 +1,4 @@
-"""Stacked bars of the stages, as inline SVG."""
+"""Draws a step's stages as stacked bars, in inline SVG."""
 
 from collections.abc import Sequence
 from html import escape
@@ -7,7 +7,7 @@ from hvd_sparse.reducer.stages import STAGES
 from hvd_sparse.report.reading import Step
 from hvd_sparse.report.summary import mean_step
 
-# Cool for the model's own work, warm for ours.
+# Cool colours are for the model's own work, and warm ones for hvd_sparse's.
 _PALETTE = ("#9ecae1", "#4292c6", "#fdd049", "#d7301f", "#fd8d3c", "#a1d99b", "#31a354", "#969696")
 COLOURS = dict(zip(STAGES, _PALETTE, strict=True))
 _WIDTH = 880

@@ -12,7 +12,7 @@ from hvd_sparse.report.summary import Summary
 from hvd_sparse.report.verdict import verdict
 from hvd_sparse.toolkit.console import figures_table
 
-# The page has all of them.
+# These limit the tables in the terminal. The page shows every layer and rank.
 MOST_LAYERS = 40
 MOST_RANKS = 16
 

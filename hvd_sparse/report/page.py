@@ -1,4 +1,4 @@
-"""One HTML page that needs no other file, and no script. All text from a trace is escaped."""
+"""Renders the report as one HTML page, with no other file or script. A trace's text is escaped."""
 
 from collections.abc import Sequence
 from html import escape

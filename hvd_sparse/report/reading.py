@@ -41,7 +41,7 @@ class Step:
 
 
 class LongLink(NamedTuple):
-    """A link between hosts that the ranks found to be long, or were told is."""
+    """A link between hosts that the ranks measured as high-latency, or were told to treat so."""
 
     round_trip_s: float
     bytes_per_s: float
@@ -57,16 +57,16 @@ class RankTrace:
     began: float
     ended: float = 0.0
     ended_by: str = ""  # what stopped the trace before its job, if that is known
-    group: str = ""  # alike for ranks that exchange together. Earlier releases do not tell.
+    group: str = ""  # equal on the ranks that reduce together; empty in older traces
     compression: str = "none"
     staleness: int = 0
     local_steps: int = 1
-    warmup_steps: int | None = None  # Traces of earlier releases do not tell.
+    warmup_steps: int | None = None  # None in older traces
     has_sampler: bool = False
     long_link: LongLink | None = None
-    has_short_link: bool = False  # Traces of earlier releases tell neither.
+    has_short_link: bool = False  # known to have low latency; older traces do not describe the link
     steps: list[Step] = field(default_factory=list)
-    # Summed over all steps but the first.
+    # Each layer's seconds, summed over all steps but the first.
     layers: dict[str, Seconds] = field(default_factory=lambda: defaultdict(_zeros))
 
 
@@ -113,7 +113,7 @@ def read_folder(folder: Path) -> tuple[list[list[RankTrace]], list[str]]:
 
 
 def _by_job(traces: list[RankTrace]) -> list[list[RankTrace]]:
-    """Sort traces into jobs. Groups with no rank in common, as in a sharded model, are one."""
+    """Sort traces into jobs. Groups with no rank in common, as in a sharded model, are one job."""
     groups: dict[object, dict[int, RankTrace]] = defaultdict(dict)
     for trace in sorted(traces, key=lambda trace: trace.began):
         is_apart = not trace.group or trace.rank in groups.get(trace.group, ())
@@ -159,7 +159,7 @@ def _read(content: Any) -> RankTrace:
     rank = int(about["rank"])
     optimizer = int(about["optimizer"])
     trace = RankTrace(rank, optimizer, printable(about["host"]), _number(about["began"]))
-    shares: dict[str, dict[str, float]] = {}  # of each layer, by bucket
+    shares: dict[str, dict[str, float]] = {}  # by bucket, each layer's fraction of its values
     method = "none"
     seems_warmup = False
     for event in content["traceEvents"]:
@@ -201,7 +201,7 @@ def _read(content: Any) -> RankTrace:
 def _long_link(facts: Any) -> LongLink:
     link = LongLink(_number(facts["round_trip_s"]), _number(facts["bytes_per_s"]))
     if not link.bytes_per_s:
-        raise ValueError("its link has no rate")
+        raise ValueError("its link's bandwidth is zero")
     return link
 
 

@@ -1,4 +1,4 @@
-"""The figures of one optimizer's traces, as tables of text."""
+"""Averages one optimizer's traces, and lays the figures out as tables of text."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -82,7 +82,7 @@ class Summary:
             for name, step in self.by_method.items()
         ]
         headings = ("method", "steps", "MB sent", "step", "exchange", "wait")
-        return Table("Methods, in ms. The exchange runs beside the stages", headings, rows)
+        return Table("Methods, in ms. The exchange overlaps the stages", headings, rows)
 
     def ranks(self) -> Table:
         rows = [

@@ -1,10 +1,10 @@
-"""What the figures mean, and what to try next."""
+"""Writes the report's verdict: what the figures mean, and what to try next."""
 
 from hvd_sparse.report.reading import LongLink, RankTrace, Step
 from hvd_sparse.report.summary import Summary, own_work
 from hvd_sparse.report.waits import NOTABLE, Cause, Waits, in_ms
 
-# Mildest first.
+# The preset to suggest after each method. The mildest method comes first.
 _NEXT_PRESET = {"none": "safe", "fp16": "safe", "bf16": "safe", "quant:8": "safe"}
 _NEXT_PRESET["quant:4"] = "balanced"
 _NEXT_PRESET["sign"] = "extreme"
@@ -29,7 +29,7 @@ def _codec(step: Step) -> float:
 
 
 def _methods(step: Step) -> list[str]:
-    """Return the step's methods without their options, such as a recipe's decay."""
+    """Return the step's methods without their options, such as `decay=0.9`."""
     return [method.partition(",")[0] for method in step.method.split(" + ")]
 
 
@@ -45,7 +45,7 @@ def _saved(step: Step, dense: Step | None, link: LongLink | None) -> str:
         return "Nothing: no gradient crossed the network."
     sent = f"{step.bytes_sent / 1e6:.2f} MB a step"
     if step.method == "none":
-        return f"Nothing by a spec: the gradients were not compressed, and took {sent}."
+        return f"Nothing by compression: the gradients were not compressed, and took {sent}."
     saved = (
         f"{step.method} sent {sent} in place of {step.dense_bytes / 1e6:.2f} MB,"
         f" {step.dense_bytes / step.bytes_sent:.1f} times fewer, for {in_ms(_codec(step))} of"
@@ -54,9 +54,9 @@ def _saved(step: Step, dense: Step | None, link: LongLink | None) -> str:
     if dense is not None and dense.bytes_sent:  # local steps send nothing before their first plan
         return f"{saved} Its step took {in_ms(step.total)}, and a dense one {in_ms(dense.total)}."
     return (
-        f"{saved} The exchange took {in_ms(step.exchange)}. At that rate a dense one would take up"
-        f" to {in_ms(_dense_exchange(step, link))}, which is an estimate: the trace has no dense"
-        " step."
+        f"{saved} The exchange took {in_ms(step.exchange)}. At that bandwidth a dense one would"
+        f" take up to {in_ms(_dense_exchange(step, link))}, which is an estimate: the trace has no"
+        " dense step."
     )
 
 
@@ -97,16 +97,16 @@ def _slowest(summary: Summary, by_rank: list[Step]) -> str:
 def _against_slow_ranks(lead: RankTrace, waits: Waits) -> str:
     if not waits.has_steady_straggler():
         return (
-            "The ranks wait for each other, which no method can mend, and none is behind at every"
+            "The ranks wait for each other, which no method can fix, and none is behind at every"
             " step. Look for uneven samples, stalls in data loading, and logging or checkpoints."
         )
     found = (
-        "The others wait for the slowest rank, which no method can mend. Look at its data loading,"
+        "The others wait for the slowest rank, which no method can fix. Look at its data loading,"
         " its share of the work, and what else runs on its host."
     )
     if lead.has_sampler:
         return f"{found} The batch sampler has not evened it out: see its shares and max_share."
-    if lead.local_steps > 1:  # which the sampler refuses
+    if lead.local_steps > 1:  # The sampler does not work with local steps.
         return found
     return f"{found} It is always behind, so try hvd_sparse.LoadBalancingBatchSampler."
 
@@ -160,5 +160,5 @@ def _advice(lead: RankTrace, waits: Waits) -> str:
         advice.append('The link could hide a milder method. Try compression="auto".')
     is_sparse = any(method.startswith(_SPARSE_METHODS) for method in _methods(step))
     if is_sparse and step.stages["update"] > 2 * notable_s:
-        advice.append("The update is dear. hvd_sparse.optim's optimizers skip what was not sent.")
-    return " ".join(advice) or "Nothing here: the exchange is hidden, and the step is compute."
+        advice.append("The optimizer's step is slow. Those in hvd_sparse.optim skip unsent values.")
+    return " ".join(advice) or "Nothing: the exchange is hidden, so computation sets the step time."

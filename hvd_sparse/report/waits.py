@@ -10,9 +10,11 @@ from hvd_sparse.report.reading import LongLink, RankTrace, Step
 from hvd_sparse.report.summary import later_steps, mean_step, own_work
 from hvd_sparse.transport.links import HIGH_LATENCY_ROUND_TRIP_S
 
-NOTABLE = 0.05  # of a step
-ALWAYS = 0.9  # of the steps, which leaves some to another rank's checkpoints
-# What any link is taken to lie between: 10 Mbit/s and 100 Gbit/s.
+NOTABLE = 0.05  # the fraction of a step from which a time is worth a remark
+# A rank is always behind if it lags in this fraction of the steps. In the rest, another rank may
+# be slower because it writes a checkpoint.
+ALWAYS = 0.9
+# Any link's bandwidth is assumed to lie between 10 Mbit/s and 100 Gbit/s.
 _LEAST_BYTES_PER_S = 1.25e6
 _MOST_BYTES_PER_S = 1.25e10
 _MOST_SHORT_LATENCY_S = 4 * HIGH_LATENCY_ROUND_TRIP_S  # two collectives, of two round trips each
@@ -38,7 +40,10 @@ def in_ms(seconds: float) -> str:
 
 
 class Waits:
-    """The steps that resemble `like` in method and warm-up, on all ranks side by side."""
+    """Splits the ranks' wait into that for slower ranks and that for the link.
+
+    It compares all ranks over the steps that have the same method and warm-up state as `like`.
+    """
 
     def __init__(self, traces: Sequence[RankTrace], like: Step) -> None:
         self._traces = traces
@@ -47,7 +52,7 @@ class Waits:
             [step for step in later_steps(trace) if _kind_of(step) == self._kind] or trace.steps
             for trace in traces
         ]
-        if traces[0].has_sampler:  # which takes a while to settle
+        if traces[0].has_sampler:  # The sampler takes a while to settle, so skip the first half.
             alike = [steps[len(steps) // 2 :] for steps in alike]
         if traces[0].local_steps > 1:
             alike = [_whole_periods(steps) for steps in alike]
@@ -87,7 +92,8 @@ class Waits:
 
     def _on_a_long_link(self, link: LongLink) -> Diagnosis:
         lead = self._traces[0]
-        # The least that they cost: the last bucket's messages, and the status unless hidden.
+        # Round trips cost at least the last bucket's messages, plus whatever part of the status
+        # allreduce the backward pass does not hide.
         message_s = link.round_trip_s / 2
         sums = 2 if "lowrank" in self.usual.method else 1
         hidden_s = self.usual.stages["backward"] if lead.local_steps == 1 else 0.0
@@ -98,12 +104,12 @@ class Waits:
         exposed_s = bytes_s if lead.staleness else min(bytes_s, self.for_link_s - round_trips_s)
         return Diagnosis(
             Cause.ROUND_TRIPS if round_trips_s >= exposed_s else Cause.BYTES,
-            f"The link is long: a step's round trips take at least {in_ms(round_trips_s)}, and its"
-            f" bytes {in_ms(bytes_s)}.",
+            f"The link has high latency: a step's round trips take at least {in_ms(round_trips_s)},"
+            f" and its bytes {in_ms(bytes_s)}.",
         )
 
     def _beside_another_method(self) -> Diagnosis | None:
-        """Find the cause from steps that sent far more, as in a warm-up. They price a byte."""
+        """Find the cause from the cost of a byte, which larger steps (a warm-up's) reveal."""
         lead = self._traces[0]
         sent = self.usual.bytes_sent
         kinds = {_kind_of(step): step for step in later_steps(lead) if step.bytes_sent}
@@ -132,8 +138,8 @@ class Waits:
         if sent / _MOST_BYTES_PER_S > half_s:
             return Diagnosis(Cause.BYTES, f"{size}, enough to explain that at 100 Gbit/s.")
         if self._traces[0].has_short_link and half_s > _MOST_SHORT_LATENCY_S:
-            return Diagnosis(Cause.BYTES, "The link is short, and its round trips take far less.")
-        return Diagnosis(Cause.UNKNOWN, f"{size}, at a rate that this trace does not show.")
+            return Diagnosis(Cause.BYTES, "The link has low latency, so round trips take far less.")
+        return Diagnosis(Cause.UNKNOWN, f"{size}, and this trace does not show the bandwidth.")
 
 
 def _whole_periods(steps: list[Step]) -> list[Step]:

@@ -67,7 +67,7 @@ def test_a_healthy_job_on_a_long_and_narrow_link(tmp_path):
     assert "not run" not in visit.text
     assert (
         "local_steps=4 or staleness=1"
-        in visit.found("link", "The link is long and narrow")["remedy"]
+        in visit.found("link", "The link has high latency and low bandwidth")["remedy"]
     )
     for facts in visit.facts:
         assert facts["path"]["native"]
@@ -92,7 +92,11 @@ def test_nodes_that_differ(tmp_path):
     assert visit.found("settings", "hierarchy off")["severity"] == "fault"
     assert visit.found("allreduce", "The ranks disagree")["ranks"] == [0, 1]
     assert visit.found("vector set", "forces")["ranks"] == [1]
-    assert re.search(r"path +0 +native *\n +1 +portable +WARNING", visit.text)
+    assert re.search(
+        r"implementation +0 +C\+\+ schedule, C\+\+ kernels *\n"
+        r" +1 +Python schedule, torch ops +WARNING",
+        visit.text,
+    )
     if os.cpu_count() > 1:
         assert visit.found("CPU binding", "one core")["ranks"] == [0, 1]
 

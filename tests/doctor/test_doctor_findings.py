@@ -126,10 +126,10 @@ def test_each_finding_names_its_rank_and_a_remedy(probe, facts, severity, words)
 @pytest.mark.parametrize(
     ("round_trip_s", "mbit_per_s", "kind", "advised"),
     [
-        (0.0039, 900, "short and wide", set()),
-        (0.0002, 95, "short and narrow", {"preset"}),
-        (0.004, 900, "long and wide", {"staleness=1"}),
-        (0.04, 95, "long and narrow", {"staleness=1", "preset"}),
+        (0.0039, 900, "low latency, enough bandwidth", set()),
+        (0.0002, 95, "low latency, low bandwidth", {"preset"}),
+        (0.004, 900, "high latency, enough bandwidth", {"staleness=1"}),
+        (0.04, 95, "high latency, low bandwidth", {"staleness=1", "preset"}),
     ],
 )
 def test_a_long_link_and_a_narrow_one_get_their_own_advice(

@@ -157,7 +157,7 @@ def long_link(bytes_per_s):
         (long_link(1e6), 0.6, "Bytes cause", 'Try compression="balanced"'),
         ({**long_link(1e8), "staleness": 1}, 0.1, "Round trips cause", f"{LOCAL} in place of stal"),
         ({**long_link(1e6), "staleness": 1}, 0.1, "Bytes cause", 'Try compression="balanced"'),
-        ({"link": None}, 0.11, "The link is short", 'Try compression="balanced"'),
+        ({"link": None}, 0.11, "The link has low latency", 'Try compression="balanced"'),
         ({}, 0.11, "Bytes or round trips may cause", "Try staleness=1"),
     ],
 )
