@@ -1,6 +1,6 @@
-"""Every private name of torch that the library relies on. They are those of torch 2.7 to 2.13.
+"""Wraps every private name of torch that the library relies on, for torch 2.7 to 2.13.
 
-Each has a test in tests/test_torch_private.py, so a new torch that breaks one is named there.
+Each has a test in tests/test_torch_private.py, which shows what a new release of torch has broken.
 """
 
 import sys
@@ -20,7 +20,7 @@ from torch.utils.data._utils import signal_handling
 
 # Tensors.
 
-LIBRARY_PATH: str = torch._C.__file__  # through which the C++ code finds torch's OpenMP threads
+LIBRARY_PATH: str = torch._C.__file__  # the C++ code finds torch's OpenMP threads through this
 
 # Each takes lists of tensors, and on a GPU launches one kernel for all.
 foreach_add_ = torch._foreach_add_
@@ -41,7 +41,7 @@ tree_map_only = _pytree.tree_map_only
 
 
 def version_of(tensor: Tensor) -> int:
-    """Returns the count of in-place changes, which a tensor from inference mode does not keep."""
+    """Returns the count of in-place changes, or 0 for an inference tensor, which keeps none."""
     return 0 if tensor.is_inference() else tensor._version
 
 
@@ -63,13 +63,13 @@ def local_part(tensor: Any) -> Tensor:
 
 
 def shard_offsets(tensor: Any) -> list[int]:
-    """Returns where this rank's shard of a `DTensor` begins, as a distributed checkpoint asks."""
+    """Returns where this rank's shard of a `DTensor` begins, along each dimension."""
     return list(tensor.__create_chunk_list__()[0].offsets)
 
 
 # Autograd.
 
-backward_pass_number = torch._C._current_graph_task_id  # of the one that is running, or -1
+backward_pass_number = torch._C._current_graph_task_id  # the running pass's id, or -1
 
 
 def is_in_backward() -> bool:
@@ -86,7 +86,7 @@ def may_have_backward() -> bool:
 
 
 def after_backward(callback: Callable[[], None]) -> None:
-    """From within a backward pass, runs it at the end, after the callbacks queued so far."""
+    """Runs `callback` at the end of the running backward pass, after those queued so far."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
@@ -107,7 +107,7 @@ SUPPORTS_SCALING = "_step_supports_amp_scaling"
 
 
 def step_pre_hooks(optimizer: object) -> OrderedDict[int, Any] | None:
-    """Returns the live hooks by their handle's id. An optimizer's wrapper may have none."""
+    """Returns the live hooks by their handle's id, or None for a wrapper that has no hooks."""
     return getattr(optimizer, "_optimizer_step_pre_hooks", None)
 
 
@@ -126,17 +126,17 @@ def is_wrapped_by_scheduler(step: object) -> bool:
 
 
 def scale_tensor(scaler: GradScaler) -> Tensor | None:
-    """Returns the scale where it lies, once there is one. `get_scale()` would wait for a GPU."""
+    """Returns the loss scale on its device, if it has one. `get_scale()` would wait for a GPU."""
     return scaler._scale
 
 
 def has_unscaled_any(scaler: GradScaler, optimizer_ids: set[int]) -> bool:
-    """Tells whether the scaler has met one of these optimizers since its last `update()`."""
+    """Tells whether the scaler has unscaled or stepped one of these since its last `update()`."""
     return not optimizer_ids.isdisjoint(scaler._per_optimizer_states)
 
 
 def overflow_flags(scaler: GradScaler, optimizer: object) -> list[Tensor]:
-    """Returns what `unscale_` has found on each device, or nothing before that call."""
+    """Returns each device's flag for inf or NaN, or an empty list before `unscale_` has run."""
     return list(scaler._per_optimizer_states[id(optimizer)]["found_inf_per_device"].values())
 
 
@@ -150,7 +150,7 @@ def is_unordered_loader(frame: FrameType) -> bool:
 
 
 def after_worker_signal_handlers(callback: Callable[[], None]) -> None:
-    """Has each worker that is forked from now on call it, once torch has set its handlers."""
+    """Makes each worker forked from now on run `callback` after torch sets its signal handlers."""
     module: Any = signal_handling
     set_torchs_handlers = module._set_worker_signal_handlers
 
@@ -186,7 +186,7 @@ def divides_by_present_ranks(ddp: Any) -> bool:
 
 
 def option_past_the_hook(ddp: Any) -> str | None:
-    """Names an option of the wrapper with which some gradients skip its communication hook."""
+    """Returns a DDP option in use that lets gradients skip the communication hook, or None."""
     options = {
         "skip_all_reduce_unused_params": "skip_all_reduce_unused_params=True",
         "_delay_all_reduce_params": "delay_all_reduce_named_params",
@@ -198,8 +198,8 @@ def option_past_the_hook(ddp: Any) -> str | None:
 # FSDP2. It has no public hook before a reduce-scatter, or at the end of a backward pass that
 # torch.distributed.pipelining drives. So we intercept the methods that the pipeline itself calls.
 
-FSDP_END_OF_BACKWARD = "_root_post_backward_final_callback"  # a method of a state
-FSDP_RESET = "_reset_iter_state"  # another, which older releases lack
+FSDP_END_OF_BACKWARD = "_root_post_backward_final_callback"  # a method of FSDP's state
+FSDP_RESET = "_reset_iter_state"  # also a method of the state; older releases lack it
 # A parameter group's field for `set_gradient_divide_factor`: the new name, and the old.
 FSDP_DIVISORS = ("gradient_divide_factor", "reduce_scatter_divide_factor")
 

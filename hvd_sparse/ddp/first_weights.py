@@ -1,4 +1,4 @@
-"""Gives all replicas the first one's weights, as DDP's wrapper does and FSDP does not."""
+"""Broadcasts the first replica's initial weights, which DDP does by itself and FSDP does not."""
 
 from collections.abc import Mapping
 

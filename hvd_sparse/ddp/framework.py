@@ -1,4 +1,4 @@
-"""What the frameworks that own their training loop have in common."""
+"""The code that the callbacks for the Hugging Face Trainer and for Lightning share."""
 
 import contextlib
 import functools
@@ -14,29 +14,44 @@ from hvd_sparse.ddp.exchange import GradientExchange, compress, replica_of
 from hvd_sparse.reducer.metrics import Stats
 from hvd_sparse.sync.local.identical import tensors_in
 
-MOST_ENTRIES = 100  # for each trained weight, in a container that could be a copy of the model
+# A container with more entries than this for each trained weight is data, not a copy of the model.
+MOST_ENTRIES = 100
 
 
 class FrameworkCompression:
-    """Holds the settings until the framework has wrapped its model, and then the exchange."""
+    """The base of both callbacks. It calls `compress` once the framework has wrapped its model.
+
+    Attributes:
+        exchange: the `GradientExchange` of the latest training, or None before the first.
+    """
 
     def __init__(self, **options: Any) -> None:
-        self.exchange: GradientExchange | None = None  # of the latest training
+        self.exchange: GradientExchange | None = None
         self._options = options
-        self._groups: list[tuple[dict[str, Any], Any]] = []  # with their rates in the last step
+        # The optimizers' parameter groups, each with the learning rate of its last step.
+        self._groups: list[tuple[dict[str, Any], Any]] = []
 
     def stats(self) -> Stats:
-        """This rank's totals since the latest training began or resumed."""
+        """Returns this rank's statistics since the latest training began or resumed.
+
+        Any rank may call it alone. Before the first training, the counts are zero. See
+        `hvd_sparse.ddp.GradientExchange.stats` for details.
+        """
         return Stats() if self.exchange is None else self.exchange.stats()
 
     def set_compression(self, compression: Any) -> None:
-        """Takes what `compression=` takes. Every rank must call it alike, between two steps."""
+        """Changes the compression method, for the running training and for later ones.
+
+        Every rank must call it with the same value, before training or between two steps. It
+        accepts whatever `compression=` does. See `hvd_sparse.ddp.GradientExchange.set_compression`
+        for details.
+        """
         if self.exchange is not None:
             self.exchange.set_compression(compression)
         self._options["compression"] = compression
 
     def replace_options(self, **options: Any) -> None:
-        """They hold from the next training on."""
+        """Replaces all keywords for `hvd_sparse.ddp.compress`, from the next training on."""
         self._options = options
 
     def _start(self, model: nn.Module, optimizers: Sequence[Optimizer]) -> GradientExchange:
@@ -45,12 +60,12 @@ class FrameworkCompression:
         return self.exchange
 
     def _follow(self, optimizers: Sequence[Optimizer]) -> None:
-        """A callback or the model may have made new ones."""
+        """Switches to these optimizers, since a callback or the model may have made new ones."""
         if self.exchange is not None:
             replica_of(self.exchange).follow(optimizers)
 
     def _sync_replicas(self, callbacks: Iterable[object]) -> None:
-        """With local steps, makes the weights identical, and the callbacks' averages of them."""
+        """With local steps, syncs the weights, and averages other callbacks' copies of them."""
         if self.exchange is None:
             return
         session = replica_of(self.exchange).front_end.session
@@ -63,13 +78,13 @@ class FrameworkCompression:
             self.exchange.flush(derived=held)
 
     def _stop(self) -> None:
-        """Takes the hooks off the parameters, which the next wrapper may get too."""
+        """Removes our hooks from the parameters, since the next wrapper may get the same ones."""
         self._groups = []
         if self.exchange is not None:
             replica_of(self.exchange).front_end.detach()
 
     def _byte_counts(self) -> dict[str, int]:
-        """Unlike `stats()`, it reads no residual, so it may run at every step."""
+        """Returns the counts to log. Unlike `stats()`, it is cheap, since it reads no residual."""
         stats = Stats()
         if self.exchange is not None:
             stats = replica_of(self.exchange).front_end.session.reducer.meter.stats({})
@@ -83,11 +98,15 @@ class FrameworkCompression:
         self._groups = [held for held in self._groups if id(held[0]) not in own] + [*own.values()]
 
     def _take_delayed_gradient(self) -> bool:
+        """Puts the gradient that `staleness=1` holds into `.grad`. Returns whether there is one."""
         return bool(self._groups and self.exchange and self.exchange.flush(step=False))
 
     @contextlib.contextmanager
     def _at_the_last_rates(self) -> Iterator[None]:
-        """A schedule often ends at zero, where the delayed gradient would do nothing."""
+        """Sets the learning rates of the last step for the duration of the block.
+
+        A schedule often ends at zero, where the delayed gradient would do nothing.
+        """
         scheduled = [(group, group.get("lr")) for group, _ in self._groups]
         _set_rates(self._groups)
         try:
@@ -99,7 +118,10 @@ class FrameworkCompression:
 def _copies_in(
     holder: object, name: str, weights: Sequence[Tensor], depth: int
 ) -> Iterator[tuple[str, Tensor]]:
-    """Yields the tensors of each attribute that mirrors the weights, also in a helper object."""
+    """Yields the named tensors of each attribute of `holder` that is a copy of the weights.
+
+    A copy has other tensors of all the weights' shapes. Nested objects are searched to `depth`.
+    """
     shapes, own = {weight.shape for weight in weights}, set(map(id, weights))
     for key, value in getattr(holder, "__dict__", {}).items():
         if isinstance(value, (nn.Module, list, tuple, dict)):
@@ -117,7 +139,10 @@ def surround(
     before: Callable[[], None] = lambda: None,
     after: Callable[[], None] = lambda: None,
 ) -> None:
-    """Adds to one object's method. Unlike a callback, that comes before or after all callbacks."""
+    """Wraps one object's method so that `before` and `after` run around it.
+
+    Unlike a callback's hooks, they run before and after those of all callbacks.
+    """
     plain = getattr(owner, method)
 
     @functools.wraps(plain)
@@ -131,9 +156,10 @@ def surround(
 
 
 def save_unless_mid_step(exchange: GradientExchange, folder: Folder) -> bool:
-    """Saves the feedback if there is any to resume from, and tells whether it did.
+    """Saves the error-feedback state, or warns in the middle of a step. Returns whether it saved.
 
-    A framework may checkpoint between `backward()` and `step()`, and the weights must not be lost.
+    A framework may checkpoint between `backward()` and `step()`. An error there would lose the
+    checkpoint's weights too.
     """
     try:
         exchange.save_feedback(folder)

@@ -1,8 +1,8 @@
-"""Reports a script's steps to its session, where gradients are reduced within `backward()`.
+"""The base of the DDP and FSDP2 front ends, under which `backward()` reduces the gradients.
 
-Such a script never says what becomes of a result, so hooks on its optimizers find that out. A step
-uses the result. If the next backward pass comes first, the script has either kept the result in
-`.grad`, to add to it, or zeroed and so discarded it.
+The script never says what becomes of a result (the reduced gradients), so hooks on its optimizers
+find that out. A step uses the result. If the next backward pass comes first, the script has either
+kept the result in `.grad`, to add to it, or zeroed and so discarded it.
 """
 
 import functools
@@ -25,9 +25,9 @@ MOST_DISCARDS_IN_A_ROW = 10
 
 
 class _ScalerProbe:
-    """Stands for an optimizer's false `_step_supports_amp_scaling`, which a `GradScaler` reads.
+    """Replaces an optimizer's false `_step_supports_amp_scaling`, to see `GradScaler.step` run.
 
-    No hook runs in a step that the scaler skips, so only this can tell of one.
+    No hook runs in a step that the scaler skips, but the scaler still reads this attribute.
     """
 
     def __init__(self, session: Session, optimizer_index: int) -> None:
@@ -40,15 +40,15 @@ class _ScalerProbe:
 
 
 class FrontEnd:
-    """Reports what the optimizers do. A subclass reports the backward pass."""
+    """Reports the optimizers' steps to the session. A subclass reports the backward pass."""
 
     def __init__(self, session: Session) -> None:
         self.session = session
-        self.owner: object = None  # lives for as long as the model's hooks hold this object
+        self.owner: object = None  # kept alive for as long as the model's hooks hold this object
         self._discards_in_a_row = 0
         # The optimizers, by index, that have neither used the latest result nor dropped it yet.
         self._undecided: set[int] = set()
-        # Those that kept the result before it in `.grad`, so that the latest pass added to that.
+        # The optimizers that kept the previous result in `.grad`, so the latest pass added to it.
         self._accumulating: set[int] = set()
         self._snapshots: dict[str, Snapshot] = {}
         self._is_reviewed = True  # `_review_last_result` has run since the last step
@@ -73,7 +73,7 @@ class FrontEnd:
         session.order_hooks()
 
     def detach(self) -> None:
-        """Leaves the model and its optimizers alone from now on."""
+        """Removes our hooks from the model and its optimizers, and drops any deferred gradient."""
         session = self.session
         session.detach()
         session.reducer.drop_deferred()
@@ -101,10 +101,14 @@ class FrontEnd:
         self.session.load_feedback(directory, scaler)
         self._undecided = set()
 
-    # For the subclasses, in the order of a backward pass.
+    # What the subclasses call, in the order of a backward pass.
 
     def _review_last_result(self, *, drops_kept: bool = False) -> None:
-        """Decides what no step has decided. It must come before any new gradient is added."""
+        """Commits or discards the last result, for each optimizer that has not stepped on it.
+
+        Call it before autograd adds a new gradient, which would hide whether `.grad` was zeroed.
+        With `drops_kept`, even a result that is still in `.grad` is discarded.
+        """
         if not self._undecided and self._is_reviewed:
             return
         session, parameters = self.session, self.session.parameters
@@ -127,7 +131,7 @@ class FrontEnd:
     def _withhold(self, unused: Set[str], results: Mapping[str, Tensor]) -> set[str]:
         """Reports the parameters that no rank used. Returns those that get their result anyway.
 
-        An optimizer that has no other parameters has no turn, and so no new result to decide on.
+        An optimizer whose parameters were all unused has no turn, and so no new result to use.
         """
         parameters = self.session.parameters
         used, idle = parameters.active().keys() - unused, set[str]()
@@ -143,7 +147,7 @@ class FrontEnd:
         self._take_snapshots()
 
     def _skip_step(self) -> None:
-        """For a rank that only served the others' step, which is theirs to use or not."""
+        """Ends the step on a rank that has joined. Only the other ranks can use its result."""
         self._undecided = set()
         self.session.reducer.commit()
         self.session.has_joined()
@@ -160,7 +164,10 @@ class FrontEnd:
         self._snapshots = {}
 
     def _take_snapshots(self) -> None:
-        """Zeros may be a result that is kept. That matters if it is late, or steps are counted."""
+        """Snapshots the result, so that `_are_kept` can tell a zero result from a zeroed one.
+
+        The difference matters only if results are deferred, or if local steps are being counted.
+        """
         parameters, result = self.session.parameters, self.session.reducer.result
         weights = parameters.all()
         matters = result.is_late or result.empty or self.session.sync.lets_replicas_differ
@@ -170,6 +177,7 @@ class FrontEnd:
             self._snapshots |= take_snapshots(held, probes=True)
 
     def _are_kept(self, names: Collection[str]) -> bool:
+        """Returns whether the script has left these parameters' result in `.grad`."""
         gradients, weights = self.session.parameters.gradients(), self.session.parameters.all()
         held = ((name, gradients.get(name)) for name in gradients.templates.keys() & names)
         present = {name: gradient for name, gradient in held if gradient is not None}
@@ -230,13 +238,14 @@ class FrontEnd:
 
 
 class OneProcessFrontEnd(FrontEnd):
-    """For a model with no wrapper, which only applies what a larger job left unsent."""
+    """The front end of an unwrapped model in one process. It applies a larger job's residuals."""
 
     def _use_result(self, index: int) -> None:
         session = self.session
         if not self._undecided:
             session.backward_begins(session.parameters.gradients())
-            # The residuals are at the loss scale, but only a fused optimizer's gradients still are.
+            # The residuals carry the loss scale. By now the scaler has unscaled the gradients,
+            # unless the optimizer is fused, so unscale the residuals to match.
             optimizer = session.parameters.optimizers[index]
             if (scaler := calling_scaler()) and getattr(optimizer, "grad_scale", None) is None:
                 session.reducer.scale_residuals(torch.tensor(1 / scaler.get_scale(), device="cpu"))

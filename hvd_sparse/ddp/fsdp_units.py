@@ -1,4 +1,4 @@
-"""FSDP2's units of parameters, and the interception of its methods, for lack of public hooks."""
+"""Finds FSDP2's units of parameters, and intercepts its methods, since it has no public hooks."""
 
 import contextlib
 import functools
@@ -16,7 +16,7 @@ Around = Callable[[Call], Any]  # makes that call, and returns its result
 
 
 class Interception:
-    """Takes the place of one object's method, and of an earlier interception of it."""
+    """Wraps one object's method in `around`. It replaces any earlier interception of it."""
 
     def __init__(self, owner: object, method: str, around: Around) -> None:
         found = getattr(owner, method)
@@ -49,7 +49,10 @@ class Unit:
 
     @contextlib.contextmanager
     def sharing_its_divisor_with(self, nodes: int) -> Iterator[None]:
-        """A factor from `set_gradient_divide_factor` is for all ranks, and we divide by `nodes`."""
+        """Divides any factor from `set_gradient_divide_factor` by `nodes`, within the block.
+
+        The script means that factor for all ranks, and our own reduction divides by `nodes`.
+        """
         names = torch_private.FSDP_DIVISORS
         fields = vars(self._group)
         given = {name: fields[name] for name in names if fields.get(name) is not None}
@@ -64,7 +67,7 @@ class Unit:
         torch_private.fsdp_reshard(self._group)
 
     def intercept(self, **arounds: Callable[["Unit", Call], Any]) -> list[Interception]:
-        """Takes `pre_forward`, `post_forward` and `post_backward`, which reduce-scatters."""
+        """Wraps `pre_forward`, `post_forward` or `post_backward`. The last reduce-scatters."""
         return [
             Interception(self._group, method, functools.partial(around, self))
             for method, around in arounds.items()
@@ -83,7 +86,7 @@ def units_of(model: nn.Module, parameters: Mapping[str, Tensor]) -> list[Unit]:
 
 
 def intercept_passes(model: nn.Module, *, end: Around, reset: Around) -> list[Interception]:
-    """`end` surrounds FSDP's last work in a backward pass, and `reset` its `reset_iter_state()`."""
+    """Wraps FSDP's last work in a backward pass in `end`, and `reset_iter_state()` in `reset`."""
     states = _states_of(model)
     return [
         *(Interception(state, torch_private.FSDP_END_OF_BACKWARD, end) for state in states),

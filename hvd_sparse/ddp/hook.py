@@ -1,7 +1,7 @@
-"""Takes the place of DDP's allreduce, as its communication hook.
+"""The front end for DDP, whose communication hook takes the place of DDP's allreduce.
 
-The reducer has buckets of its own, which outlast DDP's. It reads a gradient as soon as that is
-final, and writes all results into DDP's buckets when the last one comes.
+The reducer has buckets of its own, which stay when DDP rebuilds its buckets. It reads a gradient as
+soon as that is final, and writes all results into DDP's buckets when DDP hands over its last one.
 """
 
 # DDP checks the hook's annotations, so this file must not postpone their evaluation.
@@ -39,12 +39,12 @@ from hvd_sparse.transport.base import Transport
 
 @dataclass
 class _HookState:
-    """DDP takes one hook for good, so a later `compress` changes what this points to."""
+    """Points the hook at a front end. DDP cannot replace a hook, so `compress` changes this."""
 
     front_end: "DdpFrontEnd"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy or a pickle of the wrapper has no hook, so this need not travel."""
+        """Pickles as an empty tuple, since a copy or a pickle of the wrapper has no hook."""
         return tuple, ()
 
 
@@ -58,7 +58,7 @@ def compression_hook(state: _HookState, bucket: GradBucket) -> torch.futures.Fut
 
 
 def check_wrapper(model: DistributedDataParallel, group: Any) -> Any:
-    """Returns the group to reduce over."""
+    """Returns the process group to reduce over, or raises if the wrapper cannot be compressed."""
     own = c10d.check_group(model.process_group)
     ranks = dist.get_process_group_ranks
     if group is not None and ranks(c10d.check_group(group)) != ranks(own):
@@ -72,14 +72,14 @@ def check_wrapper(model: DistributedDataParallel, group: Any) -> Any:
 
 
 class _BucketViews(Tensors):
-    """Each gradient's place in DDP's bucket, or until DDP has filled that, its `.grad`."""
+    """Maps each gradient to its view in DDP's bucket, or to `.grad` until DDP has filled that."""
 
     def get(self, name: str) -> Tensor | None:
         return self.values[name] if name in self.values else self.templates[name].grad
 
 
 class DdpFrontEnd(FrontEnd):
-    """Reports the backward passes of a `DistributedDataParallel` model."""
+    """Reports the backward passes of a `DistributedDataParallel` model to the session."""
 
     def __init__(
         self,
@@ -91,24 +91,27 @@ class DdpFrontEnd(FrontEnd):
         _register(model, self)
         self._wrapped = WrappedModel(model)
         super().__init__(Session(parameters, transport, options, self._wrapped))
-        self._model = weakref.proxy(model)  # which holds this object where no collector can see it
+        # The model holds this object in C++, where the garbage collector could not see a cycle.
+        self._model = weakref.proxy(model)
         self._names = {id(weight): name for name, weight in parameters.all().items()}
-        self._views = _BucketViews({}, {})  # its templates are all that DDP has ever handed over
-        self._computed: dict[str, object] = {}  # since the last reduction
+        self._views = _BucketViews({}, {})  # `templates` has every weight DDP has handed over
+        self._computed: dict[str, object] = {}  # gradients computed since the last reduction
+        # The futures that DDP waits for, each with its buffer or a sparse gradient's name.
         self._promised: list[tuple[torch.futures.Future[Tensor], Tensor | str]] = []
         self._layouts: dict[int, tuple[Tensor, list[str], list[Tensor]]] = {}  # by bucket
-        self._is_present = True
+        self._is_present = True  # False once this rank has joined
         self._is_end_queued = False
-        # Gradients may be launched ahead of DDP's bucket, but not where ranks use different
-        # parameters: they would launch at different points of the pass, which NCCL does not allow.
+        # Gradients may be launched before DDP's bucket is complete. But ranks that use different
+        # parameters would then launch at different points of the pass, which NCCL does not allow.
         self._runs_ahead = not (model.find_unused_parameters and transport.has_nccl)
-        # Tells the parameters that are frozen only for the turn of another optimizer.
+        # Tells whether a parameter is frozen only during another optimizer's turn.
         self.awaits_its_turn: Callable[[Tensor], bool] = lambda _: False
         parameters.watch(self._on_gradient)
         review = torch.compiler.disable(lambda _: self._review_last_result())
         self._handles += [weight.register_hook(review) for weight in parameters.active().values()]
 
     def on_bucket(self, bucket: GradBucket) -> torch.futures.Future[Tensor]:
+        """Takes one of DDP's buckets. The futures all complete in the call for the last one."""
         with self.session.lock:
             self.session.reducer.meter.charge("backward")
             if bucket.index() == 0:
@@ -128,7 +131,7 @@ class DdpFrontEnd(FrontEnd):
             return future
 
     def _layout_of(self, bucket: GradBucket, buffer: Tensor) -> tuple[list[str], list[Tensor]]:
-        """Returns the bucket's names and their places, which last until DDP rebuilds it."""
+        """Returns the names and views of the bucket's gradients, cached until DDP rebuilds it."""
         known = self._layouts.get(bucket.index())
         if known is None or buffer.is_sparse or not share_memory(buffer, known[0]):
             weights = bucket.parameters()
@@ -137,7 +140,7 @@ class DdpFrontEnd(FrontEnd):
             if buffer.is_sparse:
                 return names, [buffer]
             if known is not None:
-                self._layouts.clear()  # which frees the buffers of buckets that are no more
+                self._layouts.clear()  # DDP has rebuilt its buckets, so free the old buffers
             known = self._layouts[bucket.index()] = buffer, names, list(_places_in(buffer, weights))
         return known[1], known[2]
 
@@ -149,31 +152,33 @@ class DdpFrontEnd(FrontEnd):
             if self._wrapped.skips_hook and not self._is_end_queued:
                 self._is_end_queued = True
                 after_backward(lambda: after_backward(self._end_pass_without_hook))
-            # Once DDP has called, this pass is known to reduce. A static graph may add to a
-            # gradient twice, and a later hook of the script's may change it.
+            # Mark the gradient ready early only if DDP has called its hook, which shows that this
+            # pass reduces, and if the gradient is final. A static graph may add to it twice, and a
+            # later hook of the script's may change it.
             if self._promised and self._runs_ahead and not self._model.static_graph:
                 weight = self._views.templates.get(name)
                 is_final = weight is not None and count_gradient_hooks(weight) == 1
-                # DDP has yet to copy it.
+                # DDP has yet to copy this gradient, so the reducer must not overwrite it.
                 if is_final and self.session.reducer.only_reads(name):
                     self.session.grad_ready(name)
             self.session.reducer.poll()
             meter.charge("overhead")
 
     def _end_pass_without_hook(self) -> None:
-        """A node of one rank has nothing to reduce, but its session must hear of the pass."""
+        """Reports a pass that skipped DDP's hook, as in a node of one rank under local steps."""
         with self.session.lock:
             self._is_end_queued = False
-            if self._computed:  # or else the script has turned DDP's hook on again
+            if self._computed:  # empty if the script has turned DDP's hook on again
                 self._computed = {}
                 self.session.reducer.meter.charge("backward")
-                if self._wrapped.has_run_forward():  # and not the module alone, as for a diagnosis
+                # A pass through the bare module, as for a diagnosis, does not count.
+                if self._wrapped.has_run_forward():
                     self.session.backward_begins(self.session.parameters.gradients())
                     self._reduce()
                     self._results_written()
 
     def _use_result(self, index: int) -> None:
-        self._is_end_queued = False  # as a pass that raised has left it
+        self._is_end_queued = False  # a backward pass that raised may have left it set
         super()._use_result(index)
 
     def _begin_backward(self) -> None:
@@ -207,12 +212,12 @@ class DdpFrontEnd(FrontEnd):
                 self._return_unused(before)
             self._results_written()
 
-        # DDP queues the copies to `.grad` after this hook, and so between these two callbacks.
+        # DDP queues its copies to `.grad` after this hook. The nested callback runs after them.
         after_backward(lambda: after_backward(after_copies))
 
     @torch.no_grad()
     def _return_unused(self, unused_here: Mapping[str, Snapshot | None]) -> None:
-        """DDP drops the result of a parameter that no rank used, so the session takes it back."""
+        """Gives the session back the results that DDP drops: those of parameters no rank used."""
         views, unused, results = self._views, set(), {}
         for name, before in unused_here.items():
             weight, result = views.templates[name], views.values[name]
@@ -249,7 +254,10 @@ def _snapshot(weight: Tensor) -> Snapshot | None:
 
 
 def _places_in(buffer: Tensor, weights: Sequence[Tensor]) -> Iterator[Tensor]:
-    """DDP lays a gradient out as its parameter is. Its own views ignore channels last."""
+    """Yields each gradient's view in a bucket's buffer, with its parameter's strides.
+
+    That is how DDP lays the gradients out. The views that DDP itself offers ignore channels last.
+    """
     if weights[0].is_complex() and not buffer.is_complex():
         buffer = torch.view_as_complex(buffer.view(-1, 2))
     for weight, flat in zip(weights, buffer.split([w.numel() for w in weights]), strict=True):

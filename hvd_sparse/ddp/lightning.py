@@ -20,7 +20,10 @@ from hvd_sparse.training.launch_check import check_sees_all_ranks
 
 
 def _installed_callbacks() -> tuple[type, ...]:
-    """Lightning is published under two names, and each takes only its own kind of callback."""
+    """Returns the `Callback` class of each installed Lightning package.
+
+    Lightning is published under two names, and each accepts only subclasses of its own class.
+    """
     names = ("lightning.pytorch", "pytorch_lightning")
     installed = [name for name in names if importlib.util.find_spec(name.partition(".")[0])]
     if not installed:
@@ -38,10 +41,24 @@ else:
 
 
 class CompressionCallback(FrameworkCompression, Callback):
-    """Makes `trainer.fit()` compress its gradients.
+    """A Lightning callback that makes `trainer.fit()` compress its gradients.
 
-    The keywords are those of `hvd_sparse.ddp.compress`. With `checkpoint_feedback=False`,
-    checkpoints leave out the feedback, which is a file of about one float32 model for each rank.
+    Pass it to a Trainer with `strategy="ddp"`, on every rank. It saves and loads the error-feedback
+    state with each checkpoint, flushes when `staleness` or `local_steps` need that, and logs
+    `hvd_sparse/bytes_sent` and `hvd_sparse/bytes_saved`.
+
+    The keywords `exclude`, `warmup_steps`, `momentum`, `staleness`, `local_steps` and `timeout` are
+    those of `hvd_sparse.ddp.compress`, and are checked when training starts.
+
+    Args:
+        compression: the method, as in `hvd_sparse.ddp.compress`.
+        checkpoint_feedback: whether checkpoints get the error-feedback state, which is a file of
+            about one float32 model for each rank. For `runs/last.ckpt`, the files are in
+            `runs/hvd_sparse_feedback/last.ckpt/`.
+
+    Raises:
+        ValueError: from `fit()`, if an option is invalid, if the strategy reduces gradients itself
+            as FSDP and DeepSpeed do, or if several ranks were launched but Lightning sees one.
     """
 
     def __init__(
@@ -66,7 +83,7 @@ class CompressionCallback(FrameworkCompression, Callback):
             timeout=timeout,
         )
         self._checkpoints_feedback = checkpoint_feedback
-        self._trainers: list[weakref.ref[Any]] = []  # whose methods have been surrounded
+        self._trainers: list[weakref.ref[Any]] = []  # those whose methods `setup` has wrapped
         self._is_training = False
         self._load: Loader | None = None
         self._requeue: DeferredRequeue | None = None
@@ -112,7 +129,10 @@ class CompressionCallback(FrameworkCompression, Callback):
     def on_train_batch_end(
         self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        """A run that stops sooner may resume, so its checkpoint keeps the delayed gradient."""
+        """Logs the byte counts, and after the last planned step applies the delayed gradient.
+
+        A run that stops sooner may resume, so its checkpoint keeps the delayed gradient.
+        """
         ends_epoch = trainer.is_last_batch or batch_idx + 1 == trainer.num_training_batches
         is_last_epoch = trainer.current_epoch + 1 == trainer.max_epochs
         if 0 <= trainer.max_steps <= trainer.global_step or (ends_epoch and is_last_epoch):
@@ -134,7 +154,7 @@ class CompressionCallback(FrameworkCompression, Callback):
             requeue.after_training()
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        """The peers may be anywhere, so a checkpoint must not wait for their feedback."""
+        """Makes later checkpoints skip the error-feedback state, since the peers may be gone."""
         FeedbackFolders.of(trainer.strategy).exchange = self._requeue = None
         self._is_training = False
 
@@ -142,14 +162,14 @@ class CompressionCallback(FrameworkCompression, Callback):
         self._load = find_feedback(trainer, checkpoint) if trainer.state.fn == "fit" else None
 
     def _end(self, trainer: Any) -> None:
-        """It follows all callbacks, since one may have copied an average into the model."""
+        """Syncs and detaches after all callbacks, as one may copy an average into the model."""
         if self._is_training:
             self._is_training = False
             self._sync_replicas(trainer.callbacks)
             self._stop()
 
     def _tell_turns(self, module: Any) -> None:
-        """`toggle_optimizer()` keeps a record of the parameters that it has frozen."""
+        """Tells the front end which parameters `toggle_optimizer()` has frozen for one turn."""
         front_end = self.exchange and replica_of(self.exchange).front_end
         if isinstance(front_end, DdpFrontEnd):
             front_end.awaits_its_turn = lambda p: module._param_requires_grad_state.get(p)
@@ -160,7 +180,7 @@ class CompressionCallback(FrameworkCompression, Callback):
         for optimizer in trainer.optimizers:
             if any(weight.grad is not None for weight in parameters_of(optimizer)):
                 with self._at_the_last_rates():
-                    # The strategy unscales and clips, unless the closure returns no loss.
+                    # The strategy unscales and clips only if the closure returns a loss.
                     trainer.strategy.optimizer_step(optimizer, lambda: torch.zeros(()))
                 optimizer.zero_grad()
 

@@ -1,9 +1,10 @@
-"""Keeps each rank's feedback beside a Lightning checkpoint, for as long as that exists.
+"""Keeps each rank's error-feedback state beside a Lightning checkpoint, for as long as that exists.
 
-The feedback of `runs/last.ckpt` lies in `runs/hvd_sparse_feedback/last.ckpt/<32 hex digits>/`, and
-the checkpoint names that folder. The folder is written first and is new each time, so a kill at any
-moment leaves a checkpoint that finds its own feedback. Only `hvd_sparse_feedback` stands among the
-checkpoints, since Lightning takes every name there with `hpc_ckpt_` in it for one.
+The state for `runs/last.ckpt` is in `runs/hvd_sparse_feedback/last.ckpt/<32 hex digits>/`, and the
+checkpoint records that folder. Each save writes a new folder before the checkpoint, so a kill at
+any moment leaves a checkpoint that finds its own state. The folders are nested in
+`hvd_sparse_feedback` because Lightning takes any name with `hpc_ckpt_` in the checkpoints' folder
+for a checkpoint.
 """
 
 import contextlib
@@ -29,17 +30,17 @@ FEEDBACK_FOLDER = "hvd_sparse_feedback"
 FOLDER_KEY = "hvd_sparse_feedback_folder"  # in a checkpoint: a path within FEEDBACK_FOLDER
 RANKS_KEY = "hvd_sparse_feedback_ranks"
 FEEDBACK_KEY = "hvd_sparse_feedback"  # in an older checkpoint: each rank's files, as bytes
-Loader = Callable[[Callable[[str], None]], None]  # takes what loads feedback from a local folder
+Loader = Callable[[Callable[[str], None]], None]  # calls its argument with a local folder to load
 
 
 class FeedbackFolders:
-    """Stands in for a strategy's methods that save and remove a checkpoint.
+    """Wraps a strategy's methods that save and remove a checkpoint, to do the same for our state.
 
-    No callback hears a checkpoint's path, or of its removal.
+    A callback cannot do this: Lightning tells it neither a checkpoint's path nor its removal.
     """
 
     def __init__(self, strategy: Any) -> None:
-        self.exchange: GradientExchange | None = None  # whose feedback is saved
+        self.exchange: GradientExchange | None = None  # None if checkpoints get no state of ours
         self._strategy = strategy
         self._save_checkpoint = strategy.save_checkpoint
         self._remove_checkpoint = strategy.remove_checkpoint
@@ -55,7 +56,7 @@ class FeedbackFolders:
         strategy, path, name = self._strategy, str(filepath), uuid.uuid4().hex
         exchange = self.exchange if "optimizer_states" in checkpoint else None
         if exchange is not None:
-            # Only rank 0's path counts. Another's may differ, by a metric in its name.
+            # Use rank 0's path. Another rank's may differ, if a metric is part of its name.
             path, name = strategy.broadcast((_absolute(path), name))
             if not _is_reachable(path):
                 exchange = None
@@ -70,14 +71,15 @@ class FeedbackFolders:
             checkpoint[RANKS_KEY] = strategy.world_size
         self._save_checkpoint(checkpoint, filepath, *args, **options)
         if exchange is not None:
-            strategy.barrier()  # the checkpoint that names the earlier feedback is now replaced
+            strategy.barrier()  # after this, the checkpoint no longer refers to the earlier saves
         plugin = strategy.checkpoint_io
 
         def remove_earlier() -> None:
             if getattr(plugin, "_error", None) is None:
                 self._remove_saves(path, earlier)
 
-        # With AsyncCheckpointIO that is so only once its one thread has come this far, unharmed.
+        # AsyncCheckpointIO replaces the checkpoint later, on its one thread. So queue the removal
+        # behind that write, and skip it if the write has failed.
         if (writer := getattr(plugin, "_executor", None)) is not None:
             writer.submit(remove_earlier)
         else:
@@ -88,7 +90,11 @@ class FeedbackFolders:
         self._remove_saves(str(filepath), _list_saves(str(filepath)))
 
     def _remove_saves(self, path: str, saves: Sequence[str]) -> None:
-        """Rank 0 removes what it sees. A folder without an index is on another node's own disk."""
+        """Removes these saves. Only the first rank of each node acts.
+
+        Rank 0 removes all that it sees. Another node removes only the saves that have no index,
+        since those are on its own disk.
+        """
         if self._strategy.local_rank or not saves:
             return
         system, folder = url_to_fs(_folder_of(path))
@@ -97,12 +103,12 @@ class FeedbackFolders:
                 with contextlib.suppress(OSError):  # a peer may be removing it too
                     system.rm(save, recursive=True)
         if _is_local(path):
-            with contextlib.suppress(OSError):  # unless it is empty
+            with contextlib.suppress(OSError):  # it stays unless it is empty
                 os.rmdir(folder)
 
 
 def find_feedback(trainer: Any, checkpoint: dict[str, Any]) -> Loader | None:
-    """Returns what loads a checkpoint's feedback, if it has any. Every rank must call that."""
+    """Returns a loader of the checkpoint's error-feedback state, or None. All ranks must run it."""
     if saved := checkpoint.get(FEEDBACK_KEY):
         own = [saved[rank] for rank in _ranks_to_read(trainer, len(saved))]
         return functools.partial(_load_bytes, own)
@@ -126,7 +132,7 @@ def _write(exchange: GradientExchange, folder: str, strategy: Any) -> bool:
             target = f"{remote}/{path.relative_to(staged)}"
             system.makedirs(posixpath.dirname(target), exist_ok=True)
             system.put_file(str(path), target)
-    strategy.barrier()  # no checkpoint may name files that are still on their way
+    strategy.barrier()  # a checkpoint must not refer to files that are still being uploaded
     return is_saved
 
 
@@ -185,7 +191,7 @@ def _list_saves(path: str) -> list[str]:
 
 
 def _is_reachable(path: str) -> bool:
-    """A CheckpointIO plugin may take paths that only it understands."""
+    """Returns whether fsspec understands the path. A CheckpointIO plugin may have its own kind."""
     with contextlib.suppress(ValueError, ImportError):
         return bool(url_to_fs(path))
     return False

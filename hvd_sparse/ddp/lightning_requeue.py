@@ -1,7 +1,8 @@
 """Makes Lightning answer Slurm's requeue signal between two batches, on all ranks at once.
 
-Lightning's own handler saves a checkpoint wherever each rank happens to be. In the middle of a step
-there is no feedback to save. So we note the signal, let the ranks vote, and then call that handler.
+Lightning's own handler saves a checkpoint wherever each rank happens to be, but the error-feedback
+state cannot be saved in the middle of a step. So we note the signal, let the ranks vote in a status
+allreduce, and then call that handler.
 """
 
 import signal
@@ -13,7 +14,7 @@ from hvd_sparse.transport.work import Waiter, shielded
 
 
 class DeferredRequeue:
-    """Holds the signal back during one `fit`. Every rank must call each method."""
+    """Holds the requeue signal back during one `fit`. Every rank must call each method."""
 
     def __init__(self, number: int, timeout_s: float) -> None:
         self._number = number
@@ -32,12 +33,15 @@ class DeferredRequeue:
         return cls(environment.requeue_signal, timeout_s) if is_lightnings else None
 
     def after_training_batch(self) -> None:
-        """Counts the votes of the batch before, so that no batch waits for a round trip."""
+        """Counts the previous batch's votes and casts new ones, so no batch waits a round trip."""
         self._count_votes()
         self._vote()
 
     def after_validation(self) -> None:
-        """No vote comes earlier, since a faster rank may be waiting in Lightning's collectives."""
+        """Votes, and waits for the result.
+
+        No vote is held during validation: a faster rank may be waiting in Lightning's collectives.
+        """
         self._decide_now()
 
     def after_training(self) -> None:

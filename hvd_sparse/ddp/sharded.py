@@ -1,9 +1,10 @@
-"""FSDP2: a model is sharded inside each node, and its shards are reduced between the nodes.
+"""The front end for FSDP2: a model is sharded inside each node, and reduced between the nodes.
 
 FSDP's own hybrid sharding would make a dense allreduce before any hook of ours could run. So FSDP
-gets the node's mesh alone, and each rank reduces its shards with the ranks that hold the same ones.
-That happens where hybrid sharding would make its allreduce: after a unit's reduce-scatter, unless
-the script has put it off. The results are in `.grad` when FSDP ends its backward pass.
+gets the node's device mesh alone, and each rank reduces its shards with the ranks that hold the
+same ones. That happens where hybrid sharding would make its allreduce: after a unit's
+reduce-scatter, unless the script has turned gradient sync off. The results are in `.grad` when FSDP
+ends its backward pass.
 """
 
 import dataclasses
@@ -51,7 +52,7 @@ def is_sharded(model: nn.Module) -> bool:
 
 
 def check_shards(model: nn.Module, group: Any) -> Any:
-    """Returns the group to reduce over."""
+    """Returns the process group to reduce over, or raises if the model is sharded wrongly."""
     if group is None:
         raise ValueError(f"A sharded model needs group=, the ranks with the same shard:{_EXAMPLE}")
     peers = set(dist.get_process_group_ranks(c10d.check_group(group))) - {dist.get_rank()}
@@ -71,7 +72,10 @@ def check_shards(model: nn.Module, group: Any) -> Any:
 
 
 def _agree_on_shard(model: nn.Module, waiter: Waiter) -> int:
-    """Different shards may have one shape, so no later check would notice a wrong group."""
+    """Returns this rank's index in its device mesh, or raises if the group's ranks have others.
+
+    Different shards may have the same shape, so no later check would notice a wrong group.
+    """
     mesh: Any = next(w.device_mesh for w in model.parameters() if hasattr(w, "device_mesh"))
     own: int = mesh.mesh.flatten().tolist().index(dist.get_rank())
     label = "compress(), which every rank must call"
@@ -85,7 +89,7 @@ def _agree_on_shard(model: nn.Module, waiter: Waiter) -> int:
 
 
 class _ShardGradients(Gradients):
-    """This rank's shard of each `.grad`."""
+    """Gives the reducer this rank's shard of each `.grad`."""
 
     def __init__(self, parameters: dict[str, Tensor]) -> None:
         super().__init__({name: local_part(weight) for name, weight in parameters.items()})
@@ -105,14 +109,14 @@ class _ShardGradients(Gradients):
 
 
 class _Shards(Parameters):
-    """Parameters of which this rank holds a part."""
+    """The parameters of a sharded model, of which this rank holds a part."""
 
     def gradients(self) -> Gradients:
         return _ShardGradients(self.active())
 
 
 class _ShardedModel(Model):
-    """A model that `fully_shard` has sharded, as a session sees it."""
+    """The session's view of a model that `fully_shard` has sharded."""
 
     is_sharded = True
 
@@ -120,7 +124,7 @@ class _ShardedModel(Model):
         self._shard_index = _agree_on_shard(model, waiter)
         self.module = model
         self._weights = parameters.all()
-        self._waiter = waiter  # of the ranks that hold the same shard
+        self._waiter = waiter  # for the ranks that hold the same shard
         self._buffers = model.named_buffers
         self.has_first_weights = waiter.transport.size == 1
         self.units = fsdp_units.units_of(model, parameters.all())
@@ -143,13 +147,14 @@ class _ShardedModel(Model):
         return value
 
     def _whole_mesh(self) -> Any:
-        """With tensor parallelism, only the weights that it splits know it."""
+        """Returns the largest mesh. With tensor parallelism, only the split weights have it."""
         meshes: list[Any] = [
             w.device_mesh for w in self._weights.values() if hasattr(w, "device_mesh")
         ]
         return max(meshes, key=lambda mesh: mesh.size())
 
     def _axes(self) -> list[Waiter]:
+        """Returns a waiter for each dimension of the device mesh that has several ranks."""
         groups = [group for group in self._whole_mesh().get_all_groups() if group.size() > 1]
         transports = [c10d.shared_transport(group, self._waiter.timeout_s) for group in groups]
         return [dataclasses.replace(self._waiter, transport=transport) for transport in transports]
@@ -159,7 +164,7 @@ class _ShardedModel(Model):
         self._reshard()
 
     def share_first_weights(self) -> None:
-        """Gives every node the first one's weights, once. It needs every rank, and waits."""
+        """Broadcasts the first node's weights, once. Every rank must call it, and it waits."""
         if not self.has_first_weights:
             self._reshard()
             broadcast_weights(self._waiter, {**self._weights, **self.buffers()})
@@ -173,20 +178,20 @@ class _ShardedModel(Model):
 
 @dataclasses.dataclass
 class _Pass:
-    """What has happened since the last backward pass ended."""
+    """Records what has happened since the last backward pass ended."""
 
     # Each unit's forward calls that the backward pass has not come through yet.
     calls: Counter[Unit] = dataclasses.field(default_factory=Counter)
     # The shards that FSDP has just added to, and the stream on which it did.
     added: dict[str, Any] = dataclasses.field(default_factory=dict)
-    used: dict[str, Any] = dataclasses.field(default_factory=dict)  # the same, once we took them
-    ready: set[str] = dataclasses.field(default_factory=set)  # which the reducer may be sending
-    reopened: set[str] = dataclasses.field(default_factory=set)  # got more after they were ready
+    used: dict[str, Any] = dataclasses.field(default_factory=dict)  # the same, after `_take`
+    ready: set[str] = dataclasses.field(default_factory=set)  # marked ready, so maybe launched
+    reopened: set[str] = dataclasses.field(default_factory=set)  # added to after they were ready
     is_finish_queued: bool = False
 
 
 class ShardedFrontEnd(FrontEnd):
-    """Reports the backward passes of a model that `fully_shard` has sharded."""
+    """Reports to the session the backward passes of a model that `fully_shard` has sharded."""
 
     def __init__(
         self, model: nn.Module, parameters: Parameters, transport: Transport, options: Options
@@ -198,7 +203,8 @@ class ShardedFrontEnd(FrontEnd):
         self._weights = parameters.all()
         self._nodes = transport.size
         self._gradients = Gradients({})  # of the reduction that has begun
-        # Sums within the node that may not cross to the others yet. The script cannot see them.
+        # Gradients that are summed within the node, but may not be sent to other nodes yet. They
+        # are kept out of `.grad`, so the script cannot see them.
         self._held_back: dict[str, Tensor] = {}
         self._pass = _Pass()
         shards.watch(self._on_gradient)
@@ -232,8 +238,9 @@ class ShardedFrontEnd(FrontEnd):
         if not is_in_backward() and (
             self._pass.is_finish_queued or self.session.reducer.is_pending
         ):
-            self._drop_pass()  # it raised
-        # Only now are the weights sure to be loaded. An evaluation may run on one node alone.
+            self._drop_pass()  # the last backward pass raised, and never finished
+        # Only at a forward pass are the weights sure to be loaded. One without gradients must not
+        # wait for the other nodes, since an evaluation may run on one node alone.
         if torch.is_grad_enabled():
             self._model.share_first_weights()
             self.session.before_forward()
@@ -245,7 +252,10 @@ class ShardedFrontEnd(FrontEnd):
         return post_forward()
 
     def _watch_output(self, output: Any) -> None:
-        """A reentrant checkpoint has a backward pass of its own, so we wait for the output's."""
+        """Hooks the model's output, so that `_finish_pass` follows the outermost backward pass.
+
+        A reentrant checkpoint runs a nested backward pass, which ends too early.
+        """
         for leaf in tree_leaves(vars(output) if dataclasses.is_dataclass(output) else output):
             if isinstance(leaf, Tensor) and leaf.requires_grad:
                 leaf.register_hook(lambda _: self._queue_finish())
@@ -254,11 +264,11 @@ class ShardedFrontEnd(FrontEnd):
         with self.session.lock:
             if is_in_backward() and not self._pass.is_finish_queued:
                 self._pass.is_finish_queued = True
-                # FSDP may queue its own last work later, and that runs between these two.
+                # FSDP may queue its own last work later. The nested callback runs after that.
                 after_backward(lambda: after_backward(self._finish_pass))
 
     def _on_gradient(self, name: str) -> None:
-        """FSDP calls a shard's hooks after its reduce-scatter, and on the same stream."""
+        """Notes a shard's stream. FSDP calls this after the reduce-scatter, on that stream."""
         self._pass.added[name] = device_of(self._weights[name].device).stream()
 
     def _around_post_backward(self, unit: Unit, post_backward: Call) -> None:
@@ -291,7 +301,7 @@ class ShardedFrontEnd(FrontEnd):
             self.session.reducer.meter.charge("overhead")
 
     def _swap_with_held_back(self, names: Collection[str]) -> None:
-        """FSDP adds to whatever is in `.grad`."""
+        """Swaps each `.grad` with its held-back sum, since FSDP adds to whatever is in `.grad`."""
         for name in names:
             weight = self._weights[name]
             gradient, weight.grad = weight.grad, self._held_back.pop(name, None)
@@ -299,7 +309,7 @@ class ShardedFrontEnd(FrontEnd):
                 self._held_back[name] = gradient
 
     def _take(self, name: str, stream: Any) -> None:
-        """Counts a shard's new gradient, and what was held back of it, into this reduction."""
+        """Adds a shard's new gradient, and its held-back sum, to the present reduction."""
         reducer, weight = self.session.reducer, self._weights[name]
         reducer.meter.charge(*(("backward", name) if reducer.is_pending else ("forward",)))
         if not reducer.is_pending:
@@ -343,7 +353,7 @@ class ShardedFrontEnd(FrontEnd):
     @torch.no_grad()
     def _finish_pass(self) -> None:
         with self.session.lock:
-            for name, stream in self._pass.added.items():  # of shards that are in none of our units
+            for name, stream in self._pass.added.items():  # shards that are in none of our units
                 self._take(name, stream)
             finished, self._pass = self._pass, _Pass()
             if not finished.used:
@@ -351,8 +361,8 @@ class ShardedFrontEnd(FrontEnd):
             self.session.reducer.meter.charge("backward")
             self._reduce_pass(finished)
             if finished.reopened:
-                # A graph from before the last backward pass called some units once more. Those
-                # parts are reduced as a further pass of an accumulation would be.
+                # A graph from before the last backward pass has run some units once more, after
+                # they were marked ready. Reduce those gradients as a further accumulation pass.
                 self._review_last_result()
                 for name in sorted(finished.reopened):
                     self._take(name, finished.used[name])
@@ -360,22 +370,21 @@ class ShardedFrontEnd(FrontEnd):
 
     def _reduce_pass(self, finished: _Pass) -> None:
         reducer, weights = self.session.reducer, self._weights
-        # FSDP has not done this after set_is_last_backward(False).
+        # Wait for FSDP's streams. After set_is_last_backward(False), FSDP has not done so itself.
         for where, stream in {(weights[name].device, on) for name, on in finished.used.items()}:
             device_of(where).follow(stream)
-        idle = {}  # each `.grad` that this rank has not added to, as it is
+        idle = {}  # a copy of each `.grad` that this rank has not added to
         for name in self._gradients.templates.keys() - finished.used.keys():
             gradient = self._gradients.get(name)
             idle[name] = None if gradient is None else gradient.clone()
 
-        # Collectives match by order, so this one goes where all ranks have launched the same ones.
+        # Collectives match by order, so this one must start where all ranks have launched the same
+        # ones: before the reduction, or with overlap, after it.
         usage = None if self._overlaps else self._share_usage(finished)
         self._reduce()
         usage = usage or self._share_usage(finished)
         unused = {}
-        if (
-            idle or finished.reopened
-        ):  # otherwise the answer cannot matter, and we do not wait for it
+        if idle or finished.reopened:  # otherwise the counts cannot matter, so do not wait
             *users, reopened = (
                 reducer.waiter().wait(usage, list(idle), "unused parameters").tolist()
             )
@@ -403,7 +412,7 @@ class ShardedFrontEnd(FrontEnd):
                 self._gradients.dense(name).copy_(before)
 
     def _share_usage(self, finished: _Pass) -> Work[Tensor]:
-        """Starts to count the ranks that used each shard, and those that have reopened any."""
+        """Starts an allreduce that counts the ranks that used each shard, or reopened any."""
         flags = [*(name in finished.used for name in self._weights), bool(finished.reopened)]
         counts = torch.tensor(flags, dtype=torch.int32, device="cpu")
         return self.session.reducer.waiter().transport.allreduce("hvd_sparse.usage", counts)

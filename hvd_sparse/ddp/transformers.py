@@ -20,17 +20,21 @@ except ModuleNotFoundError as error:
         name=error.name,
     ) from error
 
-FEEDBACK_FOLDER = "hvd_sparse_feedback"  # inside a checkpoint's
+FEEDBACK_FOLDER = "hvd_sparse_feedback"  # a subfolder of each checkpoint
 
 
 class TrainerCompression(FrameworkCompression, TrainerCallback):
-    """The callback that `compress` adds to a Trainer."""
+    """The callback that `compress` adds to a Trainer and returns. Do not construct it yourself.
+
+    A script may call its `stats` and `set_compression`.
+    """
 
     def __init__(self, trainer: Trainer) -> None:
         super().__init__()
         self._trainer = trainer
         self._resumed_from: str | None = None
-        # No callback hears which checkpoint is loaded, or runs before older ones are deleted.
+        # Wrap two private methods, because a callback is not told which checkpoint is loaded, and
+        # does not run before older checkpoints are deleted.
         trainer._load_optimizer_and_scheduler = functools.partial(
             self._load, trainer._load_optimizer_and_scheduler
         )
@@ -43,7 +47,7 @@ class TrainerCompression(FrameworkCompression, TrainerCallback):
 
         for method in ("evaluate", "predict", "_save_checkpoint", "_load_best_model"):
             surround(trainer, method, before=lambda: sync() if trainer.is_in_train else None)
-        # Another callback may copy an average into the model.
+        # Sync after the callbacks too, since one may copy an average into the model.
         surround(trainer.callback_handler, "on_train_end", before=sync, after=sync)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
@@ -52,7 +56,7 @@ class TrainerCompression(FrameworkCompression, TrainerCallback):
         if checkpoint is not None:
             folder = Path(checkpoint, FEEDBACK_FOLDER)
             is_saved = [folder.is_dir()]
-            if args.world_size > 1:  # rank 0 decides, or a node that lacks it would go on alone
+            if args.world_size > 1:  # rank 0 decides, or a node that lacks the folder goes on alone
                 dist.broadcast_object_list(is_saved)
             if is_saved[0]:
                 scaler = self._trainer.accelerator.scaler
@@ -65,7 +69,10 @@ class TrainerCompression(FrameworkCompression, TrainerCallback):
         self._note_rates(self._trainer.optimizer)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        """A run that stops sooner may resume, so its checkpoint keeps the delayed gradient."""
+        """Applies the delayed gradient after the last planned step.
+
+        A run that stops sooner may resume, so its checkpoint keeps the delayed gradient.
+        """
         if state.global_step >= state.max_steps:
             self._flush()
 
@@ -77,7 +84,7 @@ class TrainerCompression(FrameworkCompression, TrainerCallback):
         if "loss" in logs or "train_loss" in logs:
             counts = self._byte_counts()
             logs.update(counts)
-            state.log_history[-1].update(counts)  # a copy, which the Trainer has already made
+            state.log_history[-1].update(counts)  # the Trainer has already copied `logs` there
 
     def _flush(self) -> None:
         trainer = self._trainer
@@ -110,9 +117,27 @@ def compress(
     local_steps: int = 1,
     timeout: float | Default | None = Default.DEFAULT,
 ) -> TrainerCompression:
-    """Makes `trainer.train()` compress its gradients. Every rank must call it.
+    """Makes `trainer.train()` compress its gradients.
 
-    The keywords are those of `hvd_sparse.ddp.compress`. A second call replaces them.
+    Every rank must call it before `train()`. A second call replaces the settings. The Trainer then
+    saves and loads the error-feedback state with each checkpoint, flushes when `staleness` or
+    `local_steps` need that, and logs `hvd_sparse/bytes_sent` and `hvd_sparse/bytes_saved`.
+
+    The keywords `exclude`, `warmup_steps`, `momentum`, `staleness`, `local_steps` and `timeout` are
+    those of `hvd_sparse.ddp.compress`, and are checked when training starts.
+
+    Args:
+        trainer: a `transformers.Trainer` that uses DDP, or runs in one process.
+        compression: the method, as in `hvd_sparse.ddp.compress`.
+
+    Returns:
+        The callback that was added to the Trainer, which has `stats` and `set_compression`.
+
+    Raises:
+        TypeError: if `trainer` is not a Trainer.
+        RuntimeError: if it is already training.
+        ValueError: if it uses DeepSpeed, its own FSDP or tensor parallelism, or if several ranks
+            were launched but it sees one.
     """
     _check_trainer(trainer)
     callback: TrainerCompression | None = trainer.pop_callback(TrainerCompression)
@@ -127,7 +152,7 @@ def compress(
         local_steps=local_steps,
         timeout=timeout,
     )
-    # As the first, it adds to a log before that is reported, and flushes before a model is saved.
+    # Our callback goes first, to add to a log before it is reported, and to flush before a save.
     trainer.callback_handler.callbacks.insert(0, callback)
     return callback
 

@@ -1,4 +1,4 @@
-"""A `DistributedDataParallel` wrapper, as a session sees it."""
+"""Gives a session access to a `DistributedDataParallel` wrapper, for local steps."""
 
 import weakref
 from collections import defaultdict
@@ -20,10 +20,10 @@ def named_weights(module: nn.Module) -> dict[str, Tensor]:
 
 
 class WrappedModel(Model):
-    """Keeps DDP's own collectives off the network while the nodes step by themselves.
+    """The session's view of a DDP wrapper. It turns DDP's collectives off during local steps.
 
-    The buffers are then broadcast at each sync, and not in each forward pass. Where every node is
-    one rank, DDP is also spared the copies into its buckets.
+    The buffers are then broadcast at each sync, and not in each forward pass. If every node has one
+    rank, DDP's gradient sync is turned off too, which saves the copies into its buckets.
     """
 
     module: nn.Module
@@ -32,7 +32,7 @@ class WrappedModel(Model):
         self._wrapper = weakref.ref(wrapper)  # a script may drop it, and go on with the module
         self.module = wrapper.module
         self._ignored = set(wrapper.parameters_to_ignore)
-        self._turned_off: list[str] = []  # of the wrapper's attributes
+        self._turned_off: list[str] = []  # the wrapper's flags that we have set to False
         self.skips_hook = False
 
     def weights(self, parameters: Parameters) -> dict[str, Tensor]:
@@ -64,7 +64,10 @@ class WrappedModel(Model):
         self.skips_hook = "require_backward_grad_sync" in self._turned_off
 
     def has_run_forward(self) -> bool:
-        """Tells whether the wrapper has run since the last call. It clears this flag if it has."""
+        """Returns whether the wrapper has run a forward pass since the last call.
+
+        With gradient sync off, DDP clears `require_forward_param_sync` in each forward pass.
+        """
         wrapper = self._wrapper()
         if wrapper is None or wrapper.require_forward_param_sync:
             return False
@@ -72,7 +75,10 @@ class WrappedModel(Model):
         return True
 
     def share_buffers(self) -> None:
-        """DDP's own broadcast would change their versions, which a backward pass may check."""
+        """Broadcasts rank 0's buffers, through `.data`.
+
+        DDP's own broadcast would change their version counters, which a backward pass may check.
+        """
         if (wrapper := self._wrapper()) is None:
             return
         kinds = defaultdict(list)
@@ -91,7 +97,7 @@ class WrappedModel(Model):
             setattr(wrapper, name, on)
 
     def _plain_state(self) -> Any:
-        """A copy or a pickle of the wrapper has no hook, so it must reduce as plain DDP does."""
+        """Returns the wrapper's state with its flags on: a copy has no hook, so it must reduce."""
         wrapper = self._wrapper()
         assert wrapper is not None
         self._turn(wrapper, on=True)

@@ -1,6 +1,6 @@
-"""A drop-in for `horovod.torch`: `import hvd_sparse.torch as hvd`.
+"""The front end for Horovod, a drop-in for `horovod.torch`: `import hvd_sparse.torch as hvd`.
 
-It replaces the names imported here. Every other public name is Horovod's own.
+The names imported here replace Horovod's or add to them. Every other public name is Horovod's own.
 """
 
 # ruff: noqa: E402

@@ -1,4 +1,4 @@
-"""`op=hvd.Adasum`, which is not a sum, and so stays with Horovod's own wrapper."""
+"""Supports `op=hvd.Adasum`. It is not a sum, so Horovod's own optimizer wrapper reduces it."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -15,7 +15,10 @@ from hvd_sparse.transport.horovod import needs_staging
 
 
 class _Meter:
-    """A Horovod compressor that counts what goes through another, and stages it if need be."""
+    """A Horovod compressor that wraps another one and counts the bytes that it sends.
+
+    It also moves a GPU tensor to the host if Horovod was built without GPU support.
+    """
 
     def __init__(self, compression: Any) -> None:
         self.steps = self._bytes_sent = self._dense_bytes = self._collectives = 0
@@ -46,14 +49,16 @@ def wrap(
     passes: int,
     process_set: Any,
 ) -> Any:
+    """Converts `optimizer` in place to Horovod's Adasum optimizer, with our added methods."""
     meter = _Meter(compression)
     plain_class: Any = type(optimizer)
 
     def take_over(self: Any, _groups: object) -> None:
         vars(self).update(vars(optimizer))
-        vars(self).pop("step", None)  # an LR scheduler's, which steps the plain optimizer
+        vars(self).pop("step", None)  # an LR scheduler's wrapper, which calls the plain step
 
-    # Horovod builds a new optimizer from the groups alone. This class's brings the rest along.
+    # Horovod builds a new optimizer from the parameter groups alone. With this class's `__init__`,
+    # the new one also gets the old one's state and other attributes.
     members = {
         "__init__": take_over,
         "stats": lambda _: meter.stats(),
@@ -66,13 +71,13 @@ def wrap(
     wrapped = hvd.DistributedOptimizer(
         template, named_parameters, meter, passes, op=hvd.Adasum, process_set=process_set
     )
-    own_class = type(wrapped)  # made for this optimizer alone
+    own_class = type(wrapped)  # Horovod made this class for this optimizer alone
     horovods_step, horovods_zero_grad = own_class.step, own_class.zero_grad
     horovods_send = own_class._allreduce_grad_async
     is_stepping = False
 
     def send(self: Any, parameter: Tensor) -> Any:
-        """A hook would have to wait for the copy to the host, so it leaves that to `step`."""
+        """Launches an allreduce, but leaves it to `step` if a hook would wait for a host copy."""
         if is_stepping or not needs_staging(parameter):
             return horovods_send(self, parameter)
         return None, None
@@ -81,7 +86,8 @@ def wrap(
         nonlocal is_stepping
         self._opt_called = True  # for LR schedulers
         loss = closure() if closure is not None else None
-        # Horovod starts together all that it has no entry for. The others it sends one at a time.
+        # Horovod launches together all parameters that have no entry, but those with an empty entry
+        # one at a time. So drop the empty entries that `send` has left.
         self._handles = {p: entry for p, entry in self._handles.items() if entry[0] is not None}
         is_stepping = True
         try:
@@ -93,21 +99,22 @@ def wrap(
 
     def zero_grad(self: Any, *args: Any, **kwargs: Any) -> None:
         if self._handles:
-            horovods_zero_grad(self)  # raises
+            horovods_zero_grad(self)  # raises Horovod's error for a call before step()
         plain_class.zero_grad(self, *args, **kwargs)
 
     mark_as_wrapped(step)
     own_class._allreduce_grad_async = send
     own_class.step = step
     own_class.zero_grad = zero_grad
-    # Horovod's hooks know `wrapped`, and an earlier scheduler knows `optimizer`. They become one.
+    # Horovod's hooks hold `wrapped`, and an earlier scheduler holds `optimizer`. Giving both the
+    # same attributes and class makes them act as one object.
     optimizer.__dict__ = wrapped.__dict__
     optimizer.__class__ = own_class
     return optimizer
 
 
 def _skip_feedback(_optimizer: object, directory: object) -> None:
-    """Adasum leaves no feedback to save or load."""
+    """Does nothing, because Adasum has no error-feedback state to save or load."""
 
 
 def _flush_nothing(_optimizer: object, *, step: bool = True) -> bool:

@@ -1,4 +1,4 @@
-"""Checks the arguments that `DistributedOptimizer` has from Horovod, in Horovod's words."""
+"""Checks the arguments that `DistributedOptimizer` shares with Horovod, with the same errors."""
 
 import functools
 import gc
@@ -19,6 +19,7 @@ from hvd_sparse.sync.parameters import Parameters
 
 
 def read_compression(compression: Any, names: Sequence[str]) -> Rules:
+    """Parses `compression=`. `HVD_SPARSE_COMPRESSION` overrides Horovod's `none` and `fp16`."""
     is_horovods = compression is hvd.Compression.none or compression is hvd.Compression.fp16
     if is_horovods and read_variable(SPEC_VARIABLE):
         compression = None
@@ -37,7 +38,10 @@ def _say_nothing_is_compressed() -> None:
 
 
 def warn_of_ddp(parameters: Parameters) -> None:
-    """A parameter does not know its wrapper, so this looks through all objects, once."""
+    """Warns if a `DistributedDataParallel` wrapper also reduces these parameters.
+
+    A parameter does not know its wrapper, so this searches all live objects. Call it only once.
+    """
     if not (dist.is_available() and dist.is_initialized()):
         return
     own = set(map(id, parameters.all().values()))

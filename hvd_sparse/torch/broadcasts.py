@@ -1,4 +1,4 @@
-"""Broadcasts that take any dtype and memory format, and leave the replicas identical."""
+"""Broadcasts of parameters and optimizer state, which accept any dtype and memory format."""
 
 import contextlib
 import zlib
@@ -25,7 +25,18 @@ _STAND_INS_BY_BYTES = {1: torch.uint8, 2: torch.float16, 4: torch.int32, 8: torc
 
 
 def broadcast_parameters(params: Mapping[str, Any] | Iterable[Any], root_rank: int) -> None:
-    """Gives every rank the root's `state_dict()`, `named_parameters()` or `parameters()`."""
+    """Overwrites every rank's tensors with those of the root rank.
+
+    Every rank must call it, and it waits for all. Unlike Horovod's function, it also accepts
+    bfloat16, complex and channels-last tensors.
+
+    Args:
+        params: a model's `state_dict()`, `named_parameters()` or `parameters()`.
+        root_rank: the rank whose values all ranks get.
+
+    Raises:
+        ValueError: if `params` is not such a collection, or holds something other than a tensor.
+    """
     if isinstance(params, Mapping):
         pairs = sorted(params.items())
     elif isinstance(params, Iterable) and not isinstance(params, (Tensor, str)):
@@ -41,7 +52,8 @@ def broadcast_parameters(params: Mapping[str, Any] | Iterable[Any], root_rank: i
         target = tensor.detach()
         staged = (target.cpu() if needs_staging(target) else target).contiguous()
         wire = torch.view_as_real(staged) if staged.is_complex() else staged
-        if wire.dtype not in _SENT_AS_THEY_ARE:  # as a type of the same size, so shapes are checked
+        # Send any other dtype as one of the same size, so that Horovod still checks the shapes.
+        if wire.dtype not in _SENT_AS_THEY_ARE:
             wire = wire.view(_STAND_INS_BY_BYTES[wire.element_size()])
         label = index if name is None else name
         handle, pins = enqueue_pinned(
@@ -56,7 +68,7 @@ def broadcast_parameters(params: Mapping[str, Any] | Iterable[Any], root_rank: i
 
 @dataclass(frozen=True)
 class _Blank:
-    """Stands for one of the root's tensors."""
+    """Describes one of the root's tensors, so that another rank can allocate room for it."""
 
     like: Tensor  # on the meta device
     on_host: bool
@@ -68,13 +80,24 @@ class _Blank:
 def broadcast_optimizer_state(
     optimizer: torch.optim.Optimizer, root_rank: int, model: torch.nn.Module | None = None
 ) -> None:
-    """Gives every rank the root's optimizer state and options, whatever it had before.
+    """Replaces every rank's optimizer state and hyperparameters with those of the root rank.
 
-    `model` tells which parameters have sparse gradients.
+    Every rank must call it, and it waits for all. It also copies the root's place in the warm-up,
+    and the state of any optimizer that this one wraps. Unlike Horovod's function, it changes no
+    weight. Like Horovod's, it leaves zeros in `.grad` if the root has no state yet.
+
+    Args:
+        optimizer: a plain optimizer, or a `DistributedOptimizer`.
+        root_rank: the rank whose state all ranks get.
+        model: the optimizer's model. It only tells which parameters have sparse gradients.
+
+    Raises:
+        ValueError: on every rank, if `root_rank` is out of range, or if the ranks' optimizers
+            differ in their groups or their parameters' shapes.
     """
     is_root = hvd.rank() == root_rank
     optimizers, all_hooks = optimizers_within(optimizer), hooks_within(optimizer)
-    with torch.inference_mode(False):  # the optimizer will update what is made here
+    with torch.inference_mode(False):  # the optimizer will update these tensors in place
         has_state, saves_more = _compare(optimizer, optimizers, root_rank)
         if not has_state:
             _create_state(optimizer, model)
@@ -97,7 +120,10 @@ def hooks_within(optimizer: torch.optim.Optimizer) -> list[GradientHooks]:
 
 
 def _copy_state(optimizer: torch.optim.Optimizer, root_rank: int) -> None:
-    """Not through `load_state_dict()`, which would cast the state on the other ranks alone."""
+    """Gives one optimizer the root's `state` and the options of its `param_groups`.
+
+    It avoids `load_state_dict()`, which would cast the state on every rank but the root.
+    """
     parameters, groups = parameters_of(optimizer), optimizer.param_groups
     state = getattr(optimizer, "state", {})
     own = [dict(state.get(parameter, {})) for parameter in parameters]
@@ -113,7 +139,7 @@ def _copy_state(optimizer: torch.optim.Optimizer, root_rank: int) -> None:
 
 
 def _broadcast(trees: list[Any], owners: Sequence[Tensor], root_rank: int) -> list[Any]:
-    """Returns the root's containers. A tensor from a device goes to its owner's device."""
+    """Returns the root's `trees`. A tensor from a GPU goes to the device of its tree's owner."""
     outlines = tree_map_only(Tensor, _outline, trees)
     outlines = hvd.broadcast_object(outlines, root_rank, "hvd_sparse.optimizer")
     if hvd.rank() != root_rank:
@@ -126,10 +152,10 @@ def _broadcast(trees: list[Any], owners: Sequence[Tensor], root_rank: int) -> li
 def _compare(
     optimizer: torch.optim.Optimizer, optimizers: Sequence[Any], root_rank: int
 ) -> tuple[bool, bool]:
-    """Raises on every rank unless all have the same parameters.
+    """Checks that all ranks' optimizers have the same parameters, or raises on every rank.
 
-    Tells whether the root has any state, and whether any `state_dict()` holds more than `state`
-    and `param_groups` do, as a wrapper's may.
+    Returns whether the root has any state, and whether any rank's `state_dict()` holds more than
+    `state` and `param_groups` do, as a wrapper optimizer's may.
     """
     shapes = [[tuple(p.shape) for p in group["params"]] for group in optimizer.param_groups]
     saved = optimizer.state_dict()
@@ -171,7 +197,10 @@ def _allocate(outline: Any, parameter: Tensor) -> Any:
 
 
 def _create_state(optimizer: torch.optim.Optimizer, model: torch.nn.Module | None) -> None:
-    """Steps on zero gradients and leaves them there, as Horovod does, so that training matches."""
+    """Creates the optimizer's state with a step on zero gradients, which changes no weight.
+
+    As under Horovod, the zeros stay in any `.grad` that was None, so that training matches.
+    """
     modules = model.modules() if model is not None else ()
     sparse = {id(p) for layer in modules if getattr(layer, "sparse", 0) for p in layer.parameters()}
     parameters = parameters_of(optimizer)
@@ -181,9 +210,9 @@ def _create_state(optimizer: torch.optim.Optimizer, model: torch.nn.Module | Non
         is_sparse = id(parameter) in sparse or isinstance(optimizer, torch.optim.SparseAdam)
         if is_sparse and parameter.grad is not None:
             parameter.grad = parameter.grad.to_sparse(1)
-    # Before wrapping there is no need to step, since Horovod's wrapper would drop that state again.
+    # An unwrapped optimizer needs no step, since Horovod's wrapper would drop that state again.
     is_wrapped = type(optimizer).__module__ == hvd.DistributedOptimizer.__module__
-    is_ours = isinstance(optimizer, Distributed)  # which keeps the weights by itself
+    is_ours = isinstance(optimizer, Distributed)  # our `step` restores the weights by itself
     try:
         if is_wrapped and not isinstance(optimizer, torch.optim.LBFGS):
             with (

@@ -1,4 +1,4 @@
-"""What `DistributedOptimizer` adds to an optimizer's class."""
+"""The methods that `DistributedOptimizer` adds to an optimizer's class."""
 
 import contextlib
 import functools
@@ -25,7 +25,8 @@ if TYPE_CHECKING:
 else:
     _Optimizer = object
 
-# These methods are hidden from torch.compile. A decorator would import that in every job.
+# `distributed_class` hides these methods from torch.compile. A decorator would import the compiler
+# in every job.
 UNCOMPILED = ("synchronize", "_before_update", "_after_update", "_end_step", "_evaluate")
 SCALER_ORDER = """Use this order:
     scaler.scale(loss).backward()
@@ -38,7 +39,7 @@ SCALER_ORDER = """Use this order:
 
 @contextlib.contextmanager
 def keeping_weights(optimizer: torch.optim.Optimizer) -> Iterator[None]:
-    """For a step that is only meant to create the optimizer's state."""
+    """Restores the weights on exit, for a step that should only create the optimizer's state."""
     parameters = parameters_of(optimizer)
     weights = [parameter.detach().clone() for parameter in parameters]
     try:
@@ -50,8 +51,12 @@ def keeping_weights(optimizer: torch.optim.Optimizer) -> Iterator[None]:
 
 
 class Distributed(_Optimizer):
-    """Stands between the optimizer's own class and the outer one, `distributed_class`."""
+    """The optimizer that `DistributedOptimizer` returns: the original one, with these methods too.
 
+    Its `step()` reduces the gradients over the ranks, and then updates the weights as usual.
+    """
+
+    # `distributed_class` puts this class between an outer class and the optimizer's own.
     _plain_class: type[torch.optim.Optimizer]
     _session: Session
     _gradient_hooks: GradientHooks
@@ -61,19 +66,26 @@ class Distributed(_Optimizer):
     _has_stepped = False
 
     def synchronize(self) -> None:
-        """Waits until every `.grad` holds the reduced gradient. A second call changes nothing."""
+        """Waits until every `.grad` holds the reduced gradient. A second call changes nothing.
+
+        `step()` does this by itself. To unscale or clip the gradients, call it first on every rank,
+        and then call `step()` within `skip_synchronize()`.
+
+        Raises:
+            StallError: after `timeout`. Another call goes on waiting, and nothing is lost.
+            ExchangeError: if a peer or the transport has failed.
+            DisagreementError: if the ranks differ in their settings or their step.
+            RuntimeError: if the script changed gradients that NCCL was already summing in place.
+        """
         self._scaler_synchronized = False
         self._gradient_hooks.synchronize()
 
     def flush(self, *, step: bool = True, derived: Any = ()) -> bool:
-        """Applies the gradient that `staleness=1` still holds, and tells whether there was one.
+        """Applies the gradient that `staleness=1` still holds, or with `local_steps`, syncs now.
 
-        Every rank must call it, between two steps. With `step=False` it only sets every `.grad`,
-        as `synchronize()` does, so that the script can unscale or clip before its own `step()`.
-
-        With `local_steps` it syncs now, which makes the replicas identical. That leaves no
-        gradient, so with `step=False` it returns False. It also averages `derived`: any modules or
-        tensors that the script computes from the weights, such as a moving average.
+        Every rank must call it, between two steps. With `step=False` it only sets every `.grad`, in
+        place of `backward()` and `synchronize()`. See `hvd_sparse.ddp.GradientExchange.flush` for
+        the arguments, the result and the errors.
         """
         hooks, parameters = self._gradient_hooks, self._session.parameters
         if step and self._has_scaler and self._session.reducer.has_deferred:
@@ -91,7 +103,11 @@ class Distributed(_Optimizer):
 
     @contextlib.contextmanager
     def skip_synchronize(self) -> Iterator[None]:
-        """For a `step()` that follows the script's own `synchronize()`."""
+        """Returns a context in which `step()` does not reduce the gradients.
+
+        Use it on every rank, for a `step()` that follows your own `synchronize()`. If that call is
+        missing, `step()` warns and reduces anyway.
+        """
         before, self._skips_synchronize = self._skips_synchronize, True
         try:
             yield
@@ -99,33 +115,61 @@ class Distributed(_Optimizer):
             self._skips_synchronize = before
 
     def set_backward_passes_per_step(self, passes: int) -> None:
+        """Sets how many backward passes accumulate before the gradients are reduced.
+
+        Call it on every rank, between two steps.
+
+        Args:
+            passes: the new `backward_passes_per_step`.
+
+        Raises:
+            ValueError: if `passes` is not positive.
+        """
         self._gradient_hooks.set_passes(check_passes(passes))
 
     def set_compression(self, compression: Any) -> None:
-        """Takes what `compression=` takes. Every rank must call it alike, between two steps.
+        """Changes the compression method. The residuals carry over to the new one.
 
-        What is still unsent carries over to the new method.
+        Every rank must call it with the same value, between two steps. It accepts whatever
+        `compression=` does. See `hvd_sparse.ddp.GradientExchange.set_compression` for details.
         """
         session = self._session
         with session.lock:
             session.set_compression(read_compression(compression, session.parameters.names()))
 
     def stats(self) -> Stats:
-        """It reads all the residuals, so a script that is short of time calls it now and then."""
+        """Returns this rank's statistics, such as the bytes that it has sent.
+
+        Any rank may call it alone. It reads all the residuals, so avoid calling it in every step.
+        See `hvd_sparse.ddp.GradientExchange.stats` for details.
+        """
         with self._session.lock:
             return self._session.stats()
 
     def save_feedback(self, directory: Folder) -> None:
-        """Saves what `state_dict()` leaves out. Every rank must call it, between two steps."""
+        """Saves the error-feedback state, which `state_dict()` leaves out, in `directory`.
+
+        Every rank must call it, between two steps. On a rank outside the process set it does
+        nothing. See `hvd_sparse.ddp.GradientExchange.save_feedback` for details.
+        """
         if self._gradient_hooks.current_transport() is not None:
             self._session.save_feedback(directory)
 
     def load_feedback(self, directory: Folder) -> None:
-        """Loads what `save_feedback` saved. Every rank must call it, between two steps."""
+        """Loads the error-feedback state that `save_feedback` wrote to `directory`.
+
+        Every rank must call it, between two steps. On a rank outside the process set it does
+        nothing. See `hvd_sparse.ddp.GradientExchange.load_feedback` for details.
+        """
         if self._gradient_hooks.current_transport() is not None:
             self._session.load_feedback(directory)
 
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
+        """Clears the gradients as the plain optimizer does, with the same arguments.
+
+        Raises:
+            AssertionError: after `backward()`, until `step()` or `synchronize()` has run.
+        """
         if self._session.reducer.is_pending:
             raise AssertionError(
                 "optimizer.zero_grad() was called after loss.backward() but before"
@@ -144,9 +188,9 @@ class Distributed(_Optimizer):
         self._gradient_hooks.optimizer_state_was_loaded()
 
     def step(self, *args: Any, **kwargs: Any) -> Any:
-        """Creates the state, with no exchange and no change of weights.
+        """Creates the optimizer's state, without reducing gradients or changing weights.
 
-        Scripts never get here: the outer class's `step` is `_reduce_and_step`. Horovod's
+        Scripts never get here: the outer class's `step` calls `_reduce_and_step`. Horovod's
         `broadcast_optimizer_state` does, through `super`, on ranks that have no state.
         """
         with keeping_weights(self):
@@ -155,7 +199,7 @@ class Distributed(_Optimizer):
 
     def _reduce_and_step(self, *args: Any, **kwargs: Any) -> Any:
         self._opt_called = True  # for LR schedulers
-        if self._session.sync.is_retry:  # the update is done, and only the wait goes on
+        if self._session.sync.is_retry:  # step() updated the weights, and then its sync stalled
             return self._end_step()
         replaced = replace_closure(args, kwargs, lambda closure: lambda: self._evaluate(closure))
         args, kwargs = replaced or (args, kwargs)
@@ -165,6 +209,7 @@ class Distributed(_Optimizer):
         return result
 
     def _before_update(self, *, has_closure: bool) -> None:
+        """Reduces the gradients unless that is done, and warns of a misused `skip_synchronize`."""
         hooks = self._gradient_hooks
         if not self._has_stepped:
             self._has_stepped = True
@@ -207,7 +252,7 @@ class Distributed(_Optimizer):
         self._gradient_hooks.after_step()
 
     def _evaluate(self, closure: Callable[[], Any]) -> Any:
-        """An optimizer may call its closure several times in a step."""
+        """Runs the closure and reduces its gradients. One step may do this several times."""
         hooks = self._gradient_hooks
         self._session.restore_optimizers()
         loss = closure()
@@ -216,9 +261,9 @@ class Distributed(_Optimizer):
         else:
             hooks.synchronize()
         hooks.before_step()
-        self._session.gradients_are_final(0)  # only now do the ranks agree on the step
+        self._session.gradients_are_final(0)  # only after the reduction do ranks agree on the step
         if isinstance(self, torch.optim.LBFGS) and not self._session.reducer.is_alone:
-            return self._reduced_loss(loss)  # its line search must turn alike on every rank
+            return self._reduced_loss(loss)  # its line search must decide alike on every rank
         return loss
 
     def _reduced_loss(self, loss: Any) -> Any:
@@ -232,13 +277,15 @@ class Distributed(_Optimizer):
 
     @property
     def _step_supports_amp_scaling(self) -> bool:
-        """`GradScaler.step` reads this before it looks for inf.
+        """Returns the plain optimizer's flag of this name, and first reduces the gradients.
 
-        That is the moment to reduce, so that all ranks find the same and skip the same steps.
+        `GradScaler.step` reads the flag just before it looks for inf. Reducing at that moment makes
+        all ranks find the same values, and so skip the same steps.
         """
         hooks = self._gradient_hooks
         self._has_scaler = True
-        # Gradients that the script assigned count only then, since a debugger may read this too.
+        # A debugger may read this property too, so gradients that the script assigned to `.grad`
+        # are reduced only if the reader is a scaler.
         if self._session.reducer.is_pending or (not self._skips_synchronize and calling_scaler()):
             self._scaler_synchronized |= hooks.synchronize(is_explicit=False)
         if hooks.changed_early and hooks.has_result:
@@ -257,6 +304,7 @@ class Distributed(_Optimizer):
 
     @property
     def backward_passes_per_step(self) -> int:
+        """How many backward passes accumulate before the gradients are reduced."""
         return self._gradient_hooks.passes
 
     @backward_passes_per_step.setter
@@ -264,29 +312,30 @@ class Distributed(_Optimizer):
         self._gradient_hooks.passes = check_passes(passes)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        """A copy or a pickle is the plain optimizer: hooks and peers do not travel."""
+        """Makes a copy or a pickle the plain optimizer, since hooks and peers cannot be copied."""
         return object.__new__, (self._plain_class,), self.__getstate__()
 
 
 def hooks_of(optimizer: object) -> GradientHooks | None:
-    """Returns None unless it is a `DistributedOptimizer`."""
+    """Returns the gradient hooks of a `DistributedOptimizer`, or None for any other optimizer."""
     return vars(optimizer).get("_gradient_hooks")
 
 
 def distributed_class(plain_class: type[Any]) -> type[Any]:
-    """The class that an optimizer of `plain_class` is converted to."""
+    """Returns the class to which an optimizer of `plain_class` is converted."""
 
     @functools.wraps(plain_class.step)  # GradScaler reads the signature
     def step(self: Distributed, *args: Any, **kwargs: Any) -> Any:
         return self._reduce_and_step(*args, **kwargs)
 
-    # Or else torch would wrap it, and step hooks would run twice.
+    # Otherwise torch would wrap `step` again, and step hooks would run twice.
     mark_as_wrapped(step)
     members = {
         "step": step,
         "_plain_class": plain_class,
         **{name: torch.compiler.disable(getattr(Distributed, name)) for name in UNCOMPILED},
-        # By this, Horovod's broadcast_optimizer_state knows that step() would wait for the peers.
+        # Horovod's broadcast_optimizer_state takes this module name to mean that step() would wait
+        # for the peers, and so calls the base class's step().
         "__module__": hvd.DistributedOptimizer.__module__,
     }
     return type(plain_class.__name__, (Distributed, plain_class), members)

@@ -1,4 +1,4 @@
-"""`horovod.torch.elastic`, with a `TorchState` that knows of compression."""
+"""A drop-in for `horovod.torch.elastic`, whose `TorchState` also commits the residuals."""
 
 import copy
 from collections.abc import Iterable
@@ -29,10 +29,10 @@ def _copy_of(state: dict[str, Any]) -> dict[str, Any]:
 
 
 class _ModelHandler(_state.ModelStateHandler):  # type: ignore[misc]
-    """Horovod's handler of a model, with our broadcast."""
+    """Saves, restores and syncs a model as Horovod's handler does, but with our broadcast."""
 
     def save(self) -> None:
-        with unwatched():  # a commit holds every node's own weights
+        with unwatched():  # under local steps, each node commits its own weights, so do not warn
             super().save()
 
     def sync(self) -> None:
@@ -41,7 +41,7 @@ class _ModelHandler(_state.ModelStateHandler):  # type: ignore[misc]
 
 
 class _OptimizerHandler(_state.OptimizerStateHandler):  # type: ignore[misc]
-    """Horovod's handler of an optimizer, with our broadcast and the feedback."""
+    """Handles an optimizer as Horovod does, but with our broadcast and the error-feedback state."""
 
     _commits: list[tuple[Session, dict[str, Any]]]
 
@@ -59,7 +59,8 @@ class _OptimizerHandler(_state.OptimizerStateHandler):  # type: ignore[misc]
     def restore(self) -> None:
         with torch.inference_mode(False):
             super().restore()
-            super().save()  # the optimizer now uses the commit's own tensors, and will change them
+            # Copy the commit again: the optimizer now holds its tensors, and will change them.
+            super().save()
         for session, state in self._commits:
             session.load_state_dict(_copy_of(state))
 
@@ -68,9 +69,18 @@ class _OptimizerHandler(_state.OptimizerStateHandler):  # type: ignore[misc]
 
 
 class TorchState(_horovod.TorchState):  # type: ignore[misc]
-    """Horovod's `TorchState`, for bfloat16 and channels-last models too.
+    """The state that an elastic job commits, restores after a failure, and gives to new workers.
 
-    A commit also holds each optimizer's feedback and its place in the warm-up.
+    It is used as Horovod's `TorchState` is: every rank makes one, passes it to a function decorated
+    with `hvd.elastic.run`, and calls `commit()` at the same steps. Unlike Horovod's, it accepts
+    bfloat16 and channels-last models, and a commit also holds each optimizer's error-feedback state
+    and its place in the warm-up. A lost worker's residuals are lost with it.
+
+    Args:
+        model: the model, or None.
+        optimizer: the optimizer, or None.
+        **kwargs: more state, which becomes attributes: further models, optimizers, an
+            `ElasticSampler`, or plain values such as `step=0`.
     """
 
     def __init__(self, model: Any = None, optimizer: Any = None, **kwargs: Any) -> None:
@@ -86,12 +96,16 @@ class TorchState(_horovod.TorchState):  # type: ignore[misc]
                 handler.keep_feedback()
 
     def save(self) -> None:
+        """Copies the state in memory, for `restore()`. Every rank calls it, through `commit()`."""
         _come_to_rest(handler.value for handler in self._handlers.values())
         super().save()
 
 
 def _come_to_rest(values: Iterable[Any]) -> None:
-    """A sync that ends later would change the weights after the model's handler has copied them."""
+    """Finishes any open sync of local steps, for each optimizer among `values`.
+
+    A sync that ended later would change the weights after the model's handler has copied them.
+    """
     for value in values:
         for hooks in hooks_within(value) if isinstance(value, torch.optim.Optimizer) else ():
             hooks.session.sync.come_to_rest()

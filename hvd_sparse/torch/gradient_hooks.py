@@ -1,9 +1,12 @@
-"""Takes gradients from their hooks to the session, for a script that calls `synchronize()`.
+"""Passes gradients from their autograd hooks to the session, under Horovod.
 
-Each gradient is reduced exactly once. A hook shows that `backward()` has made a new one, but a
-script may also assign to `.grad` or write into it. So a snapshot is kept of each result. If the
-tensors have changed since, they are either new, or only clipped or unscaled. The ranks can tell
-which: the same change to the same result leaves the same bits on all of them.
+Each gradient must be reduced exactly once. A hook shows that `backward()` has made a new one, but a
+script may also assign to `.grad` or write into it. So we keep a snapshot of each result (the
+reduced gradients). If the tensors have changed since, they are either new gradients, or the result
+after clipping or unscaling. A checksum tells which: the same change to the same result leaves the
+same bits on all ranks.
+
+A snapshot holds a tensor's version counter, and may hold a *probe*, a sample of its values.
 """
 
 import warnings
@@ -28,9 +31,9 @@ from hvd_sparse.transport.diagnose import list_names
 
 
 class GradientHooks:
-    """Reports an optimizer's gradients to its session.
+    """Reports an optimizer's gradients to its session, and decides when to reduce them.
 
-    `find_transport` gives the ranks as they are now, which an elastic job changes.
+    `find_transport` returns the transport of the present ranks, which an elastic job changes.
     """
 
     def __init__(
@@ -46,25 +49,30 @@ class GradientHooks:
         self._parameters = parameters
         self._reducer = self.session.reducer
         self.passes = passes
-        self._overlaps = self.session.sync.overlaps  # until the script proves to change gradients
-        self.changed_early: list[str] = []  # between their last backward pass and the reduction
+        self._overlaps = self.session.sync.overlaps  # off once the script changes a gradient early
+        self.changed_early: list[str] = []  # changed after backward(), before the reduction
         self.gradients = Gradients({})  # the latest step's
         self._find_transport = find_transport
         self._is_elastic = is_elastic
         self._passes_done: Counter[str] = Counter()
-        self._complete: dict[str, Snapshot] = {}  # after their last backward pass
-        self._comparisons: dict[str, Callable[[], bool]] = {}  # with those, as the step began
+        self._complete: dict[str, Snapshot] = {}  # each gradient after its last backward pass
+        # Each tells whether a gradient differed from that snapshot when the reduction began.
+        self._comparisons: dict[str, Callable[[], bool]] = {}
         self._has_probe = False
-        self._is_in_backward = False  # for the trace of a rank that has no peer to reduce with
-        self._result: dict[str, Snapshot] | None = None  # until a step or zero_grad() ends it
+        self._is_in_backward = False  # so that a rank with no peers still traces its backward pass
+        self._result: dict[str, Snapshot] | None = None  # until step() or zero_grad() drops it
         self.watch()
 
     def watch(self) -> None:
+        """Hooks any new parameters, if this rank has peers or an elastic job may give it some."""
         if self._reducer.transport is not None and (not self._reducer.is_alone or self._is_elastic):
             self._parameters.watch(self._on_gradient)
 
     def current_transport(self) -> Transport | None:
-        """Notices a restart, and raises if the transport is not running."""
+        """Returns the transport, a new one after a restart, or None outside the process set.
+
+        Raises `NotInitializedError` if Horovod is not running.
+        """
         sync = self.session.sync
         transport = sync.compressing.transport
         is_current = transport is not None and transport.is_running()
@@ -80,15 +88,16 @@ class GradientHooks:
     @property
     def has_result(self) -> bool:
         """Whether gradients were reduced, and neither used nor dropped since."""
-        return self._result is not None and self.has_gradients()  # model.zero_grad() tells nobody
+        return self._result is not None and self.has_gradients()  # no hook sees model.zero_grad()
 
     def has_gradients(self) -> bool:
         return any(parameter.grad is not None for parameter in self._parameters.all().values())
 
     def synchronize(self, *, is_explicit: bool = True, probes: bool = True) -> bool:
-        """Makes every `.grad` hold the reduced gradient, and tells whether it had to.
+        """Makes every `.grad` hold the reduced gradient. Returns False if they already did.
 
-        A result needs no `probes` if a step will use it before the script can touch it.
+        `is_explicit` says that the script itself asked. The result needs no `probes` if a step will
+        use it before the script can touch it.
         """
         with self.session.lock:
             self.current_transport()
@@ -98,7 +107,7 @@ class GradientHooks:
             return True
 
     def synchronize_if_forgotten(self) -> bool:
-        """For a script that says that it has synchronized. Tells whether it had not."""
+        """Reduces if the script forgot to call `synchronize()`. Returns whether it forgot."""
         with self.session.lock:
             if not self._reducer.is_pending:
                 if self._result is not None or self._reducer.is_alone or not self.has_gradients():
@@ -111,7 +120,7 @@ class GradientHooks:
             return True
 
     def before_join(self) -> None:
-        """Before this rank joins, waits for all that the peers count on it for."""
+        """Finishes every reduction in which the peers count on this rank, so that it can join."""
         if self._reducer.is_announced:
             self.synchronize()
         self.settle(before_join=True)
@@ -173,19 +182,25 @@ class GradientHooks:
 
     @property
     def _is_lone_node(self) -> bool:
-        """It reduces no gradient, but its local steps must still count the passes that it drops."""
+        """Whether this rank is a node by itself, under local steps.
+
+        It reduces no gradient, but a backward pass that it drops still counts as a skipped step.
+        """
         return self.session.sync.lets_replicas_differ and self._reducer.is_alone
 
     def _has_peers(self) -> bool:
         try:
             self.current_transport()
         except NotInitializedError:
-            return False  # a backward pass needs no transport; step() will say that it does
+            return False  # backward() needs no transport; step() will raise this error
         return not self._reducer.is_alone
 
     @torch.no_grad()
     def _is_result_gone(self, first: str | None) -> bool:
-        """Whether the script has zeroed the result. Autograd has just added to the `first`."""
+        """Returns whether the script has zeroed or replaced the last result.
+
+        Autograd has just added to the gradient of `first`, so its values prove nothing.
+        """
         if first is None:  # the script has written gradients of its own over it
             return True
         weights = self._parameters.all()
@@ -198,8 +213,10 @@ class GradientHooks:
         return not any(map(snapshots.has_values, others)) if others else not held
 
     def _begin(self, first: str | None = None) -> None:
+        """Discards any unused result, and begins a reduction. `first` is the hook that fired."""
         if self._reducer.has_result:
-            # After zero_grad(), a step() with no new gradient takes the dropped pass's place.
+            # A dropped pass counts as a skipped step. But if the script calls zero_grad() and then
+            # step() with no new gradient, that step takes the pass's place.
             is_new = first is not None or any(
                 map(snapshots.has_values, self._present_gradients().values())
             )
@@ -209,11 +226,13 @@ class GradientHooks:
         self._complete = {}
         self._comparisons = {}
         self._has_probe = False
-        if not self._reducer.is_announced:  # or else it has asked about these very gradients
+        # If `_is_alike_on_all_ranks` has announced this step, it must keep the same gradients.
+        if not self._reducer.is_announced:
             self.gradients = self._parameters.gradients()
         self.session.backward_begins(self.gradients)
 
     def _count_pass(self, name: str, gradient: Tensor) -> None:
+        """Counts a backward pass for one gradient. The last pass may also mark it ready."""
         if name in self._complete:
             raise AssertionError(
                 "Gradients were computed more than backward_passes_per_step times before call to"
@@ -230,10 +249,12 @@ class GradientHooks:
             return
         if not self._reducer.is_announced and self._reducer.plan is not None:
             self.gradients.templates.update(self._parameters.active())
-        # Even without overlap, so that the script's unnamed ops get the same numbers on all ranks.
+        # Announce the step here even without overlap. Horovod names the script's unnamed ops by
+        # counting calls, and the count must be the same on all ranks.
         self._reducer.announce()
         launches_early = self._reducer.is_announced and self._overlaps
-        # One probe is cheap, and on the host all are. An allreduce in place would spoil it.
+        # One probe is cheap on any device, and on the host all are. A gradient that the allreduce
+        # overwrites in place gets none, since it would look changed.
         if launches_early:
             probes = not self._has_probe and self._reducer.only_reads(name)
         else:
@@ -266,9 +287,10 @@ class GradientHooks:
         reducer.meter.charge("overhead")
 
     def _compare_with_backward(self, replaced_by_us: Collection[str]) -> None:
+        """Starts to compare each gradient with its snapshot from the backward pass."""
         complete = self._complete
-        self._complete = {}  # after an interrupted wait, some gradients hold their results
-        # The views of one buffer share a version, which each later gradient has moved on.
+        self._complete = {}  # compare once: after an interrupted wait, some hold their results
+        # Views of one buffer share a version counter, which each later gradient has advanced.
         self._comparisons |= {
             name: then.compare(self.gradients.get(name), by_version=not is_view(then.gradient))
             for name, then in complete.items()
@@ -276,12 +298,15 @@ class GradientHooks:
         }
 
     def _notice_early_changes(self, *, has_sent: bool, was_summing: bool) -> None:
-        """After the reduction, whose wait for the device covers the probes'."""
+        """Warns or raises if the script changed gradients that may have been launched.
+
+        Call it after the reduction, which has waited for the device, so the probes need no wait.
+        """
         comparisons, self._comparisons = self._comparisons, {}
         self.changed_early = [name for name, differed in comparisons.items() if differed()]
         if not (self.changed_early and self._overlaps):
             return
-        self._overlaps = False  # when a gradient is launched is each rank's own business
+        self._overlaps = False  # the ranks need not agree on when a gradient is launched
         names = list_names(self.changed_early)
         fault = f"The gradients of {names} were changed between backward() and synchronize()."
         remedy = (
@@ -308,15 +333,15 @@ class GradientHooks:
 
     @torch.no_grad()
     def _holds_result(self, *, is_explicit: bool) -> bool:
+        """Returns whether `.grad` still holds the last result, even if clipped or unscaled."""
         result = self._result
         if result is None or self._reducer.is_pending:
             return False
         if not (now := self._present_gradients()):
             return False
         is_changed = any(n not in result or result[n].differs_from(now[n]) for n in now)
-        if (
-            self._reducer.result.is_finite and not is_changed
-        ):  # after an overflow, a probe is too little
+        # After an overflow, the probes are not enough to show that nothing has changed.
+        if self._reducer.result.is_finite and not is_changed:
             return True
         if snapshots.were_zeroed(result.values(), now.values()):
             return False

@@ -1,4 +1,4 @@
-"""`join`, for ranks with uneven data."""
+"""`join`, which lets a rank that has run out of data wait while the others train on."""
 
 import itertools
 import time
@@ -25,15 +25,30 @@ _numbers = itertools.count()
 
 
 def register(hooks: GradientHooks) -> None:
+    """Makes `join` serve this optimizer, for as long as the optimizer lives."""
     _registered[next(_numbers)] = hooks
 
 
 def join(device: int = -1) -> int:
-    """Says that this rank has run out of data, and waits until all have.
+    """Tells the other ranks that this one has run out of data, and waits until all have.
 
-    Meanwhile the others reduce without compression. Returns the rank that joined last.
+    Every rank must call it after its last step. Meanwhile the others reduce without compression,
+    and keep their residuals for later. A rank that has joined takes no steps, so afterwards
+    broadcast the parameters and the optimizer's state from the rank that this returns. The wait has
+    no timeout, but Ctrl-C interrupts it.
+
+    Args:
+        device: the GPU on which Horovod makes the zeros that this rank contributes, or -1 for the
+            host. It is ignored if gradients are reduced over NCCL.
+
+    Returns:
+        The rank that joined last.
+
+    Raises:
+        RuntimeError: if an optimizer uses `local_steps` with other ranks.
+        HorovodInternalError: if a peer or the transport has failed.
     """
-    # Of all collectives, a rank that has joined can serve only an allreduce.
+    # A rank that has joined can serve only allreduces, so our other collectives must end first.
     all_hooks = list(_registered.values())
     strategies = [hooks.session.sync for hooks in all_hooks]
     if any(each.lets_replicas_differ and not each.compressing.is_alone for each in strategies):
@@ -43,7 +58,7 @@ def join(device: int = -1) -> int:
     for transport in horovod_transport.running_transports():
         wait_for_background(transport)
     if any(each.reducer.transport and each.reducer.transport.has_nccl for each in strategies):
-        device = -1  # Horovod makes all its zeros on one device, and our status is on the host
+        device = -1  # Horovod makes all zeros on one device, and our status allreduce is on the CPU
     is_known = horovod.__version__ == HOROVOD_VERSION
     last_rank = _join_asleep(device) if is_known else int(hvd.join(device))
 
@@ -51,13 +66,16 @@ def join(device: int = -1) -> int:
     open_handles = _gather("hvd_sparse.join", len(horovod_transport.open_handles()))
     keep_common_deferred_gradients(all_hooks)
     if is_known and not any(open_handles):
-        # Horovod names an unnamed op by a count of this process's calls, which now differs by rank.
+        # Horovod names unnamed ops by counting calls. The count now differs by rank, so reset it.
         mpi_ops.mpi_lib.horovod_torch_reset()
     return last_rank
 
 
 def keep_common_deferred_gradients(all_hooks: Sequence[GradientHooks]) -> None:
-    """Needs every rank. A deferred gradient that some have applied, or lack, is dropped by all."""
+    """Drops each deferred gradient on all ranks, unless all hold the same one.
+
+    Some ranks may have applied it already, or may never have had it. Every rank must call this.
+    """
     for hooks in all_hooks:
         hooks.settle()
     reducers = [hooks.session.reducer for hooks in all_hooks]
@@ -77,7 +95,7 @@ def _gather(name: str, value: object) -> list[Any]:
 
 
 def _join_asleep(device: int) -> int:
-    """Horovod's own `join` spins, and does not see Ctrl-C."""
+    """Joins as `hvd.join` does, but sleeps. Horovod's own wait spins, and does not see Ctrl-C."""
     with torch.inference_mode(False):
         last_rank = torch.tensor(-1, dtype=torch.int32, device="cpu")
     try:

@@ -1,4 +1,4 @@
-"""`init`, which notices a job that has fallen apart into lone processes, and `should_stop`."""
+"""`init`, which also notices a launch that left each process alone, and `should_stop`."""
 
 import os
 import sys
@@ -16,9 +16,19 @@ from hvd_sparse.transport.horovod import transport_of
 
 
 def init(comm: Any = None, process_sets: Any = None) -> None:
-    """Start Horovod, with the arguments of Horovod's own `init`. Every rank must call it.
+    """Starts Horovod, and checks that the launched processes have found each other.
 
-    Raises RuntimeError if a launcher started several tasks, but each finds itself alone.
+    Every rank must call it. A second call with no arguments changes nothing. It warns if this
+    process runs alone in a Slurm job of several tasks. `HVD_SPARSE_LAUNCH_CHECK=0` turns off the
+    checks of the launch.
+
+    Args:
+        comm: as in Horovod, an mpi4py communicator or a list of ranks. The default is all ranks.
+        process_sets: as in Horovod, a list of `hvd.ProcessSet` to register, or `"dynamic"`.
+
+    Raises:
+        RuntimeError: if a launcher started several tasks but each finds itself alone, or if Horovod
+            cannot start again after a shutdown.
     """
     checks = is_enabled(SWITCH) and not horovod_shutdown.is_usable() and _is_whole_world(comm)
     horovod_shutdown.init(comm, process_sets)
@@ -42,9 +52,18 @@ def init(comm: Any = None, process_sets: Any = None) -> None:
 
 
 def should_stop() -> bool:
-    """Tell whether any rank has had SIGTERM or SIGUSR1. Every rank must call it, at the same steps.
+    """Tells whether the job has been asked to stop, with the same answer on every rank.
 
-    From the first call on, these signals no longer end the process. Once true, it stays true.
+    Every rank must call it at the same steps, and it waits for all. From the first call on, SIGTERM
+    and SIGUSR1 no longer end the process, so the script can save before it exits.
+
+    Returns:
+        True once any rank has had one of these signals, or has seen the file named in
+        `HVD_SPARSE_STOP_FILE`. It then stays true.
+
+    Raises:
+        RuntimeError: if Horovod is not running, or if the first call is not on the main thread.
+        StallError: if some rank does not call it within `HVD_SPARSE_TIMEOUT`, or else 1800 s.
     """
     transport = transport_of(hvd.global_process_set)
     assert transport is not None  # Every rank is in that set.

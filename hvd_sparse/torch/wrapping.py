@@ -1,4 +1,4 @@
-"""`DistributedOptimizer`, which converts an optimizer in place."""
+"""`DistributedOptimizer`, which converts an optimizer in place so that it reduces gradients."""
 
 import functools
 import os
@@ -40,26 +40,43 @@ def DistributedOptimizer(
     local_steps: int = 1,
     timeout: float | Default | None = Default.DEFAULT,
 ) -> Distributed:
-    """Makes `optimizer` reduce its gradients over the ranks, compressed, and returns it.
+    """Makes `optimizer` reduce its gradients over the ranks with compression, and returns it.
 
-    It takes the arguments of `horovod.torch.DistributedOptimizer`, and these:
+    Every rank must call it with the same settings, or the first step raises `DisagreementError`.
+    The optimizer is converted in place, so its state, hooks and schedulers carry on. A second call
+    replaces the settings, and keeps the error-feedback state.
+
+    The keywords `exclude`, `warmup_steps`, `momentum`, `staleness`, `local_steps` and `timeout` are
+    those of `hvd_sparse.ddp.compress`. Here, `timeout` defaults to `HVD_SPARSE_TIMEOUT`, or else to
+    1800 seconds.
 
     Args:
-        compression: a spec such as `"topk:0.01"`, a dict of specs by parameter glob in which the
-            first match wins, or one of Horovod's compressors. The default is
-            `HVD_SPARSE_COMPRESSION`, or else `"quant:4"`.
-        warmup_steps: how many steps stay uncompressed at first. By default, a strong method's
-            first steps travel in 4 bits.
-        exclude: globs of parameter names that stay uncompressed.
-        momentum: `"auto"` applies the method's recipe, which may cap the optimizer's momentum
-            during `step()` and decay the residual. `"keep"` does neither.
-        staleness: with 1, a step after the warm-up applies the gradient of the step before, so that
-            the exchange overlaps a whole step. Call `flush()` after the last one.
-        local_steps: with H above 1, each node steps by itself, and every H steps the nodes exchange
-            their weights' changes, compressed. Call `flush()` before you evaluate or save.
-            With `staleness=1` too, that exchange overlaps the next step.
-        timeout: seconds of waiting before `StallError`, or None. The default is
-            `HVD_SPARSE_TIMEOUT`, or else 1800.
+        optimizer: the optimizer to convert.
+        named_parameters: `model.named_parameters()`, whose names globs and saved state refer to.
+            Without it, parameters are named after their place in `param_groups`.
+        compression: as in `hvd_sparse.ddp.compress`, or one of Horovod's compressors, which get no
+            error feedback. `HVD_SPARSE_COMPRESSION` overrides `hvd.Compression.none` and
+            `hvd.Compression.fp16`, except under Adasum.
+        backward_passes_per_step: how many backward passes accumulate before each reduction.
+        op: `hvd.Average`, `hvd.Sum` or `hvd.Adasum`. Adasum keeps Horovod's behaviour, and
+            refuses a lossy spec, `staleness` and `local_steps`.
+        gradient_predivide_factor: with `hvd.Average`, gradients are divided by it before the sum,
+            and multiplied by it afterwards. It affects only Horovod's compressors.
+        num_groups: a deprecated form of `groups`.
+        groups: how many groups to split the parameters into, or a list of lists of parameters. With
+            a spec, each group is one bucket. With a Horovod compressor, a group's allreduces start
+            together.
+        sparse_as_dense: whether to make sparse gradients dense before they are reduced.
+        process_set: the ranks to reduce over. It must already be registered.
+
+    Returns:
+        The same optimizer, which now also has `synchronize`, `skip_synchronize`, `flush`, `stats`,
+        `set_compression`, `set_backward_passes_per_step`, `save_feedback` and `load_feedback`.
+
+    Raises:
+        TypeError: if `optimizer` is not an optimizer, or `process_set` is not a process set.
+        ValueError: if an argument is invalid, if two do not work together, or if Horovod is not
+            running.
     """
     if not hasattr(optimizer, "param_groups"):
         raise TypeError(f"DistributedOptimizer wraps an optimizer, not {type(optimizer).__name__}.")
@@ -95,14 +112,14 @@ def DistributedOptimizer(
     is_elastic = os.environ.get("HOROVOD_ELASTIC") == "1"
     hooks = GradientHooks(parameters, find_transport, options, passes, is_elastic=is_elastic)
 
-    # In place, so that its state, its hooks and a scheduler that was made for it all carry on.
+    # Convert the optimizer in place, so that its state, its hooks and its scheduler carry on.
     if earlier:
         earlier.settle()
         hooks.session.take_over(earlier.session)
         earlier.session.detach()
     else:
         if is_wrapped_by_scheduler(vars(optimizer).get("step")):
-            del vars(optimizer)["step"]  # it would hide ours, and call the plain step
+            del vars(optimizer)["step"]  # a scheduler's wrapper, which would bypass our step
         optimizer.__class__ = distributed_class(type(optimizer))
     vars(optimizer).update(
         _session=hooks.session,

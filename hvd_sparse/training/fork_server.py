@@ -1,4 +1,7 @@
-"""Imported only by multiprocessing's fork server, which it makes survive with its rank."""
+"""Makes multiprocessing's fork server survive the stop signals that its rank catches.
+
+Only the fork server imports this module. See `workers.protect_loaders`.
+"""
 
 import os
 

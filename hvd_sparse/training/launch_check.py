@@ -14,11 +14,11 @@ FRESH_STORE = "TORCH_DISABLE_SHARE_RDZV_TCP_STORE"
 
 
 def several_tasks() -> Tasks | None:
-    """The tasks that were launched with this process, or None if it was started alone."""
+    """Returns the tasks that were launched with this process, or None if it was started alone."""
     if (tasks := launched_tasks()) and tasks.size > 1:
         return tasks
-    # Other launchers set only one of these. A batch script may export WORLD_SIZE for its later
-    # steps, so that one needs a RANK beside it.
+    # Launchers that `launched_tasks` does not know set only a size. A batch script may export
+    # WORLD_SIZE for its later steps, so that variable counts only with a RANK beside it.
     sizes = ["OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE", "HOROVOD_SIZE"] * (tasks is None)
     for variable in sizes + ["WORLD_SIZE"] * ("RANK" in os.environ):
         if (size := read_variable(variable)).isdecimal() and int(size) > 1:
@@ -39,6 +39,7 @@ def check_sees_all_ranks(framework: str, seen_ranks: int, remedy: str) -> None:
 
 
 def warn_if_restarts_may_hang() -> None:
+    """Logs a warning, once for each node, if torchrun will reuse its store after a restart."""
     may_restart = read_variable("TORCHELASTIC_MAX_RESTARTS") not in ("", "0")
     shares_store = read_variable("TORCHELASTIC_USE_AGENT_STORE") == "True"
     if may_restart and shares_store and read_variable("LOCAL_RANK") == "0":

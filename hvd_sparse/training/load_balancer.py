@@ -1,10 +1,11 @@
-"""Times each rank's own work, and has all ranks change their shares at the same batch.
+"""Times each rank's own work, and makes all ranks change their shares at the same batch.
 
-Batches are numbered in the order in which the script trains on them. A loader draws them earlier,
-by a lead that may differ between the ranks. After a window of batches, each rank starts an
-allreduce of its timing and its *horizon*, the first batch that it will not draw before it has read
-the result. New shares begin at the furthest horizon. So no drawn batch changes, and the result
-has usually arrived before anyone needs it.
+A rank's *share* is its number of samples in a global batch. Batches are numbered in the order in
+which the script trains on them. A loader prefetches, so it draws them earlier, by a *lead* that may
+differ between the ranks. After a window of batches, each rank starts an allreduce of its timing and
+its *horizon*, the first batch that it will not draw before it has read the result. New shares begin
+at the furthest horizon. So no drawn batch changes, and the result has usually arrived before anyone
+needs it.
 """
 
 import contextlib
@@ -29,7 +30,7 @@ from hvd_sparse.transport.handshake import Terms, agree, digest32
 from hvd_sparse.transport.work import Work, drive, shielded
 
 WINDOW_BATCHES = 16
-TRAVEL_BATCHES = 2  # drawn while the timings are on their way
+TRAVEL_BATCHES = 2  # batches that may be drawn while the timings' allreduce is in flight
 _PHASE = "the batch sampler, which every rank must use alike"
 
 _logger = logging.getLogger("hvd_sparse")
@@ -37,19 +38,22 @@ _numbers: weakref.WeakKeyDictionary[Transport, Iterator[int]] = weakref.WeakKeyD
 
 
 class _Timings(NamedTuple):
-    """All ranks' timings on their way."""
+    """The allreduce of all ranks' timings while it is in flight, and this rank's horizon."""
 
     collective: Work[torch.Tensor]
     horizon: int
 
 
 class LoadBalancer:
-    """Knows the shares of each batch. Every rank must construct it, and that waits for all."""
+    """Decides the ranks' shares of each batch. Every rank must construct it, and that waits."""
 
     def __init__(
         self, reducer: Reducer, terms: Terms, samples: int, ceiling: int, speeds: Sequence[float]
     ) -> None:
-        """`speeds` are a first guess. `samples` is the size of a whole batch."""
+        """Checks that all ranks have the same `terms`, and divides a batch of `samples`.
+
+        `ceiling` is this rank's largest share, and `speeds` are a first guess for all ranks.
+        """
         self._reducer = reducer
         waiter = reducer.waiter()
         self._transport = waiter.transport
@@ -65,13 +69,13 @@ class LoadBalancer:
         self.shares = apportion(samples, speeds, self._ceilings)  # as of the latest trained batch
         self._next_shares = self.shares
         self._next_shares_from = 0
-        self._trained = 0  # batches
+        self._trained = 0  # the number of batches trained on
         self._timings: _Timings | None = None
         self._window_s: list[float] = []
-        self._worked_s: float | None = None  # the clock at the batch before, if that was timed
+        self._worked_s: float | None = None  # time less waits at the last batch, if it was timed
 
     def draw(self, samples: int, *, lead: int) -> Shares:
-        """Divides a batch that comes after `lead` others, which are drawn but not trained on."""
+        """Returns the shares of a batch. `lead` earlier ones are drawn but not yet trained on."""
         number = self._trained + lead
         if self._timings is not None and number >= self._timings.horizon:
             self._decide(self._timings)
@@ -79,13 +83,16 @@ class LoadBalancer:
         return shares if samples == sum(shares) else apportion(samples, shares, shares)
 
     def note_training(self, place: object, *, lead: int, is_regular: bool) -> None:
-        """For each batch, at one point of its step. `place` must be alike on all ranks.
+        """Times a batch, and sends the timings after a full window.
 
-        A batch is regular if it is whole, and directly follows another.
+        Call it once for each batch, always at the same point of the step. `place` identifies the
+        batch, and must be the same on all ranks. Only regular batches are timed: those that have
+        the full size, and directly follow another.
         """
         number = self._trained
         self._trained += 1
-        # This skips the same batches on a rank that has read the result and on one that has not.
+        # No batch is timed from the start of the allreduce until the new shares begin. So a rank
+        # that has read the result skips the same batches as one that has not.
         if (
             self._timings is not None
             or number < self._next_shares_from
@@ -106,13 +113,14 @@ class LoadBalancer:
         self._worked_s = None
         nanoseconds = [max(math.ceil(1e9 * s), 1) for s in (lower_quartile_s, median_s)]
         with shielded():
-            # Integers, so that all ranks read the same bits.
+            # The timings are sent as integers, so that all ranks read the same bits.
             rows = torch.zeros(self._transport.size, 4, dtype=torch.int64, device="cpu")
             rows[self._transport.rank] = rows.new_tensor([digest, horizon, *nanoseconds])
             self._timings = _Timings(self._transport.allreduce(self._name, rows), horizon)
             drive(self._timings.collective)
 
     def _decide(self, timings: _Timings) -> None:
+        """Waits for all ranks' timings, and sets the next shares and the batch where they begin."""
         with self._waiting():
             rows = self._reducer.waiter().wait(timings.collective, (), _PHASE).tolist()
         digests, horizons, *_ = zip(*rows, strict=True)

@@ -23,24 +23,36 @@ Loss = TypeVar("Loss", Tensor, float)
 class _Drawn(NamedTuple):
     """A batch that a loader has taken, and that the script has yet to train on."""
 
-    position: int  # in its epoch
-    weight: float
-    is_whole: bool
+    position: int  # the batch's index in its epoch
+    weight: float  # the factor that `weigh` applies
+    is_whole: bool  # it is not an epoch's short last batch
 
 
 class LoadBalancingBatchSampler(Sampler[list[int]]):
-    """Shares each global batch out among the ranks by their measured speed.
+    """A batch sampler that divides each global batch among the ranks by their measured speed.
 
-    Pass it to a `DataLoader` as `batch_sampler`, and pass each batch's loss through `weigh`. The
-    global batches follow from the seed and the epoch alone, whatever the ranks and their shares.
+    Every rank must make one. Pass it to a `DataLoader` as `batch_sampler`, and pass each batch's
+    loss through `weigh`. The global batches depend only on the seed and the epoch, not on the ranks
+    or their shares. After 16 batches at the same shares, the ranks compare their times, and all
+    change their shares together if that promises a step that is at least 5% shorter.
+
+    The first iteration waits for all ranks. It raises `DisagreementError` if their settings differ,
+    and `ValueError` if their `max_share` values add up to less than a global batch, or if the
+    loader has `in_order=False`.
 
     Args:
-        dataset: it is only asked for its length.
-        global_batch_size: the samples of one batch, on all ranks together.
+        dataset: a map-style dataset. The sampler reads only its length.
+        global_batch_size: the number of samples in one batch, over all ranks together.
         exchange: what `hvd_sparse.ddp.compress` or `hvd.DistributedOptimizer` returned.
         max_share: the most samples that this rank's memory holds. It may differ between ranks.
         shuffle: whether `seed` and `set_epoch` choose the order, as in `DistributedSampler`.
+        seed: the seed of that order. It must be the same on all ranks.
         drop_last: whether to leave out an epoch's last batch if it is short.
+
+    Raises:
+        TypeError: if `dataset` has no indices, or `exchange` is anything else or uses Adasum.
+        ValueError: if a number is invalid, if a batch has fewer samples than there are ranks, or
+            with FSDP2 or `local_steps`.
     """
 
     def __init__(
@@ -76,29 +88,50 @@ class LoadBalancingBatchSampler(Sampler[list[int]]):
         self._shuffle = bool(shuffle)
         self._drop_last = bool(drop_last)
         self.epoch = 0
-        self._position = 0  # the epoch's batches that were trained on
-        self._resumes = False  # the next pass starts from that position
+        self._position = 0  # how many of this epoch's batches were trained on
+        self._resumes = False  # whether the next iteration starts from that position
         self._saved_shares: Shares = ()
-        self._balancer: LoadBalancer | None = None  # made late, as a constructor must not wait
-        self._drawn: deque[_Drawn] = deque()  # each pass has its own
+        self._balancer: LoadBalancer | None = None  # made on first use, since that waits for all
+        self._drawn: deque[_Drawn] = deque()  # each iteration makes a new one
 
     @property
     def shares(self) -> Shares:
-        """Each rank's samples in a whole batch. It is empty until a batch was drawn or loaded."""
+        """Each rank's number of samples in a full batch. Empty until the first draw or a load."""
         return self._balancer.shares if self._balancer else self._saved_shares
 
     def set_epoch(self, epoch: int) -> None:
-        """Chooses the order of the next pass. A loaded position in this same epoch is kept."""
+        """Sets the epoch, which chooses the order of the next iteration.
+
+        Every rank must call it with the same value. If `load_state_dict` has loaded a position in
+        this same epoch, the next iteration still resumes from there.
+
+        Args:
+            epoch: the epoch's number, from 0.
+
+        Raises:
+            ValueError: if `epoch` is not a whole number, 0 or more.
+        """
         if _whole_number("epoch", epoch, 0) != self.epoch:
             self.epoch = int(epoch)
             self._position = 0
             self._resumes = False
 
     def weigh(self, loss: Loss) -> Loss:
-        """Turns the mean loss of this rank's samples into its part of the global batch's mean.
+        """Scales this rank's loss so that the reduced gradient is the global batch's mean.
 
-        Every rank must call it once for each batch, before `backward()`, since that is how the
-        sampler follows a loader that prefetches. `weigh(1.0)` gives the factor, for several losses.
+        Every rank must call it once for each batch, before `backward()`, also for a batch that it
+        accumulates or skips. That is how the sampler follows a loader that prefetches.
+
+        Args:
+            loss: the mean loss of this rank's samples. For several losses, pass 1.0, and multiply
+                each of them by the result.
+
+        Returns:
+            `loss` times this rank's share, divided by the ranks' mean share.
+
+        Raises:
+            RuntimeError: if it is called more often than batches were drawn, or if the ranks have
+                restarted or compression was set up again since the sampler was made.
         """
         if not self._drawn or self._balancer is None:
             raise RuntimeError(
@@ -116,12 +149,26 @@ class LoadBalancingBatchSampler(Sampler[list[int]]):
         return loss * batch.weight
 
     def state_dict(self) -> dict[str, Any]:
-        """It is alike on all ranks, and counts only the batches that were weighed."""
+        """Returns the epoch, the position in it, the shares, and the settings that fix the order.
+
+        It is the same on all ranks, so one rank may save it. The position counts only the batches
+        that were passed to `weigh`, and not those that a loader has prefetched.
+        """
         place = {"epoch": self.epoch, "position": self._position, "shares": list(self.shares)}
         return {**self._order(), **place}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Every rank must call it. The next pass goes on from there, with any number of ranks."""
+        """Makes the next iteration resume after the last batch that was weighed before the save.
+
+        Every rank must call it. The number of ranks may differ from that of the save.
+
+        Args:
+            state: what `state_dict()` returned.
+
+        Raises:
+            ValueError: if `state` is anything else, or was saved with another dataset length,
+                `global_batch_size`, `shuffle` or `seed`.
+        """
         if not isinstance(state, Mapping) or not self.state_dict().keys() <= state.keys():
             raise ValueError(f"Pass what the sampler's state_dict() returned, not {state!r:.80}.")
         for name, own in self._order().items():
@@ -141,7 +188,7 @@ class LoadBalancingBatchSampler(Sampler[list[int]]):
         self._drawn = deque()
 
     def __len__(self) -> int:
-        """The batches of a whole epoch."""
+        """Returns the number of batches in a whole epoch."""
         whole, rest = divmod(self._samples, self._batch_size)
         return whole + bool(rest and not self._drop_last)
 
@@ -150,7 +197,7 @@ class LoadBalancingBatchSampler(Sampler[list[int]]):
         _check_loader()
         first = self._position if self._resumes else 0
         if first >= len(self):
-            self._resumes = False  # no weigh() will say so
+            self._resumes = False  # no batch is left, so weigh() will not clear it
         balancer = self._balancer = self._balancer or self._meet_the_ranks()
         drawn = self._drawn = deque()
         order = self._shuffled()
@@ -174,11 +221,12 @@ class LoadBalancingBatchSampler(Sampler[list[int]]):
             own = batch[start : start + shares[self._transport.rank]].tolist()
             weight = len(own) * len(shares) / len(batch)
             drawn.append(_Drawn(position, weight, len(batch) == self._batch_size))
-            # The peers wait for a rank that has no sample, so it repeats one, with no weight.
+            # A rank with no sample must still take part in the reduction, so it repeats one sample
+            # with a weight of zero.
             yield own or batch[:1].tolist()
 
     def _order(self) -> dict[str, int]:
-        """What fixes an epoch's global batches."""
+        """Returns the settings that fix an epoch's global batches."""
         return {
             "len(dataset)": self._samples,
             "global_batch_size": self._batch_size,
@@ -207,7 +255,10 @@ class LoadBalancingBatchSampler(Sampler[list[int]]):
 
 
 def _check_loader() -> None:
-    """A sampler is not told its DataLoader, so this looks at the one that is drawing from it."""
+    """Raises if the `DataLoader` that is drawing from the sampler has `in_order=False`.
+
+    A sampler is not told its loader, so this finds it on the call stack.
+    """
     for frame, _ in traceback.walk_stack(None):
         if is_unordered_loader(frame):
             raise ValueError(

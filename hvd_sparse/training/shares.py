@@ -1,30 +1,33 @@
-"""Divides a batch among ranks of unequal speed. It only computes, so all ranks divide alike."""
+"""Divides a batch among ranks of unequal speed. Pure functions, so all ranks divide alike."""
 
 import heapq
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-LEAST_GAIN = 0.05  # of a step; new shapes cost a recompilation or a new search for kernels
+# The fraction of a step that new shares must save. New batch shapes cost a recompilation or a new
+# search for kernels.
+LEAST_GAIN = 0.05
 Shares = tuple[int, ...]  # each rank's count of samples
 
 
 class Timing(NamedTuple):
-    """A rank's own work on one batch, over a window of batches."""
+    """The time of a rank's own work on one batch, as measured over a window of batches."""
 
     lower_quartile_s: float
     median_s: float
 
 
 def apportion(samples: int, speeds: Sequence[float], ceilings: Sequence[int]) -> Shares:
-    """The shares that end soonest. Each is at least one, unless there are fewer samples than ranks.
+    """Returns the shares with which the slowest rank finishes soonest.
 
-    This is D'Hondt's method: each further sample goes to the rank that would finish it first.
+    Each share is at least one, unless there are fewer samples than ranks. This is D'Hondt's method:
+    each further sample goes to the rank that would finish it first.
     """
     ranks = range(len(speeds))
     if samples < len(ranks):
         return tuple(int(rank < samples) for rank in ranks)
-    # A start from below, which leaves few samples to hand out one by one.
+    # Start from an underestimate, which leaves few samples to hand out one by one.
     seconds = (samples - len(ranks)) / math.fsum(speeds)
     shares = [min(max(int(seconds * speeds[rank]), 1), ceilings[rank]) for rank in ranks]
     ends = [((shares[rank] + 1) / speeds[rank], rank) for rank in ranks]
@@ -40,14 +43,14 @@ def apportion(samples: int, speeds: Sequence[float], ceilings: Sequence[int]) ->
 
 
 def rebalance(shares: Shares, timings: Sequence[Timing], ceilings: Sequence[int]) -> Shares:
-    """Returns the same shares, unless others promise a clearly shorter step.
+    """Returns new shares if they promise a clearly shorter step, and otherwise the same ones.
 
-    It takes all time to grow with the share. A fixed cost makes it move too little, never too
-    far, and the next window moves on.
+    It assumes that a rank's time is proportional to its share. A fixed cost in each step makes it
+    move the shares too little, never too far, and the next window moves them further.
     """
     speeds = [share / timing.median_s for share, timing in zip(shares, timings, strict=True)]
     proposed = apportion(sum(shares), speeds, ceilings)
     promised_s = max(share / speed for share, speed in zip(proposed, speeds, strict=True))
-    # By the quartile, so that the noisier the times are, the more a change must promise.
+    # Compare with the lower quartile, so that the noisier the times, the more a change must save.
     present_s = max(timing.lower_quartile_s for timing in timings)
     return proposed if promised_s <= (1 - LEAST_GAIN) * present_s else shares

@@ -1,4 +1,4 @@
-"""`should_stop`, which turns a signal to any rank into one answer on all."""
+"""`should_stop`, which turns a signal to any rank into the same answer on all ranks."""
 
 import contextlib
 import os
@@ -21,7 +21,7 @@ _FILE_VARIABLE = "HVD_SPARSE_STOP_FILE"
 
 @dataclass
 class _Status:
-    """What this process has been told."""
+    """This process's state: whether it was asked to stop, and the handlers that we replaced."""
 
     is_asked: bool = False
     calls: int = 0
@@ -32,8 +32,8 @@ _status = _Status()
 
 
 def should_stop(find_transport: Callable[[], Transport], timeout_s: float) -> bool:
-    """Whether any rank has been asked to stop. It needs every rank."""
-    _listen()  # first, since finding the transport may wait
+    """Returns whether any rank has been asked to stop. Every rank must call it, and it waits."""
+    _listen()  # catch signals first, since finding the transport may wait
     transport = find_transport()
     path = os.environ.get(_FILE_VARIABLE, "")
     is_asked = _status.is_asked or os.path.exists(path)
@@ -77,7 +77,10 @@ def _acknowledge(path: str) -> None:
 
 
 def _after_fork() -> None:
-    """A child must not keep our handler: multiprocessing ends it with SIGTERM, and waits."""
+    """Gives a forked child the earlier signal handlers back.
+
+    multiprocessing ends a child with SIGTERM and then waits, so with our handler it would hang.
+    """
     for number, earlier in _status.earlier_handlers.items():
         if signal.getsignal(number) is _note:
             signal.signal(number, earlier or signal.SIG_DFL)
