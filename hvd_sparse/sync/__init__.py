@@ -1,1 +1,1 @@
-"""What happens around the reducer in a training loop: the session, and when the ranks sync."""
+"""Connects the reducer to a training loop: the session, and the strategies for when ranks sync."""

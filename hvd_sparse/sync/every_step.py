@@ -22,7 +22,7 @@ from hvd_sparse.sync.options import Options
 from hvd_sparse.sync.parameters import Gradients, Parameters
 from hvd_sparse.transport.base import Transport
 
-_UNUSED = "unused"  # its key in saved feedback
+_UNUSED = "unused"  # a key in the saved error-feedback state
 
 
 class Flushed(enum.Enum):
@@ -38,23 +38,25 @@ class EveryStep:
 
     overlaps = True  # gradients are launched during the backward pass
     lets_replicas_differ = False  # between two syncs
-    is_retry = False  # the last step() has updated the weights, and then stalled
+    is_retry = False  # the last step() updated the weights and then stalled, so the next only waits
 
     def __init__(self, parameters: Parameters, options: Options, reducer: Reducer) -> None:
         self.parameters = parameters
         self.options = options
-        self.reducer = reducer  # of the gradients
-        self.compressing = reducer  # the one that has the script's method, and reaches all ranks
+        self.reducer = reducer  # reduces the gradients
+        # The reducer that has the script's compression method, and reaches all ranks. It is
+        # `reducer` itself, except with local steps.
+        self.compressing = reducer
         self.momenta = [Momentum(optimizer, parameters.all) for optimizer in parameters.optimizers]
-        self.is_recipe_due = False  # the gradients in hand were compressed
+        self.is_recipe_due = False  # true if the current gradients were compressed
         self.announcer = notices.Announcer(parameters.optimizers)
-        self.lossy_specs: Mapping[str, Spec] = {}  # the methods that the momenta follow
+        self.lossy_specs: Mapping[str, Spec] = {}  # the methods whose recipes the momenta follow
         # The parameters whose deferred result stands for no gradient, since no rank used them.
         # Even this strategy can have such a result, from a checkpoint.
         self._unused: set[str] = set()
 
     def backward_begins(self) -> None:
-        """A backward pass has computed its first gradient."""
+        """Is called when a backward pass has computed its first gradient."""
 
     def before_reduction(self) -> None:
         """Settles which ranks the gradients reach. It may be called several times."""
@@ -64,32 +66,33 @@ class EveryStep:
         self._follow_plan(is_due=result.is_compressed)
 
     def gradients_are_reduced(self, *, may_skip_step: bool) -> None:
-        """`.grad` holds them. Unless this is within `step()`, the script may yet skip that."""
+        """Is called once `.grad` holds the result. Within `step()`, `may_skip_step` is false."""
 
     def before_step(self, optimizer_index: int) -> None:
-        """An optimizer is about to update its parameters."""
+        """Is called just before an optimizer updates its parameters."""
 
     def after_step(self, optimizer_index: int, *, was_applied: bool) -> None:
-        """That optimizer has had its turn, even if a `GradScaler` skipped it."""
+        """Is called after an optimizer's step, even one that a `GradScaler` skipped."""
 
     def optimizer_state_was_loaded(self) -> None:
         self.announcer.is_resuming = True
 
     def withhold(self, unused: Set[str], results: Mapping[str, Tensor], idle: Set[str]) -> set[str]:
-        """Takes back the `results` of parameters that no rank used, which get no gradient.
+        """Returns to the residuals the `results` of parameters that no rank used.
 
-        `idle` are those whose optimizer has no turn. Returns any that get their result anyway.
+        Such parameters get no gradient. `idle` names those whose optimizer has no used parameter at
+        all. Returns the names that should get their result anyway.
         """
         if self.reducer.result.is_finite:
             self.reducer.add_residuals(results)
         return set()
 
     def discard(self, names: Collection[str] | None, *, restores: bool, skips_step: bool) -> None:
-        """The script has dropped the latest result, of these parameters or of all."""
+        """Rolls back the latest result, of these parameters or of all, which the script dropped."""
         self.reducer.rollback(names, restores=restores)
 
     def flush(self, gradients: Gradients, derived: Mapping[str, Tensor]) -> Flushed:
-        """Puts a deferred result into `.grad`. What is `derived` from the weights needs nothing."""
+        """Puts a deferred result into `.grad`. Only local steps use the `derived` tensors."""
         reducer = self.reducer
         if not reducer.has_deferred:
             return Flushed.NOTHING
@@ -125,7 +128,7 @@ class EveryStep:
         self.compressing.set_compression(rules)
 
     def set_transport(self, transport: Transport | None) -> None:
-        """Every rank must call it, as when an elastic job has restarted."""
+        """Switches transports, as when an elastic job has restarted. Every rank must call it."""
         self.reducer.set_transport(transport)
 
     def check_successor(self, parameters: Parameters, options: Options) -> None:
@@ -140,21 +143,21 @@ class EveryStep:
         self._take_settings(dict(state["settings"]))
 
     def to_save(self) -> tuple[Reducer, Extras]:
-        """Returns the reducer that a checkpoint holds, and what it holds besides. It may wait."""
+        """Returns the reducer to save in a checkpoint, and what to save beside it. It may wait."""
         return self.reducer, Extras(self._settings())
 
     def was_saved(self) -> None:
-        """All ranks have written what `to_save` gave them."""
+        """Is called once all ranks have written what `to_save` returned."""
 
     def check_saved(self, own: Mapping[str, Any]) -> None:
         """Raises if `resume` could not use this rank's own part of a checkpoint."""
 
     def resume(self, saved: Saved) -> None:
-        """Goes on from a checkpoint. Every rank must call it."""
+        """Resumes from a checkpoint. Every rank must call it."""
         settings = saved.state["position"].settings
         self._take_settings(settings)
         if LOCAL_STEPS in settings:
-            # Unsent changes of the weights have no place among gradients.
+            # Those residuals are of pseudo-gradients, and must not be added to gradients.
             notices.warn_of_lost_local_state(self.reducer.waiter().transport.rank)
             saved.state["position"].settings, saved.state["position"].saved_ranks = {}, 0
             saved.state["order"], saved.state["feedback"] = [], {}
@@ -172,7 +175,7 @@ class EveryStep:
         self._unused = set(settings.pop(_UNUSED, ()))
 
     def _follow_plan(self, *, is_due: bool) -> None:
-        """Lets the optimizers follow the methods in force, and tells the user of new ones."""
+        """Gives the optimizers the recipes of the current methods, and logs any new methods."""
         reducer = self.compressing
         if reducer.plan is not None and self.lossy_specs is not reducer.lossy_specs:
             self._follow(reducer.lossy_specs)

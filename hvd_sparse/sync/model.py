@@ -1,4 +1,4 @@
-"""What a front end knows of its model beyond the parameters."""
+"""The interface through which a session reaches the model, beyond its trained parameters."""
 
 from torch import Tensor, nn
 
@@ -8,7 +8,7 @@ from hvd_sparse.sync.parameters import Parameters
 
 
 class Model:
-    """The callbacks through which a session reaches the model. Horovod's front end has no model."""
+    """Callbacks that a front end overrides. Horovod's has no model, and keeps these defaults."""
 
     module: nn.Module | None = None
     is_sharded = False
@@ -22,26 +22,26 @@ class Model:
         return value
 
     def buffers(self) -> dict[str, Tensor]:
-        """Returns the buffers that differ between nodes for as long as the parameters do."""
+        """Returns the buffers that can differ between nodes while the parameters do."""
         return {}
 
     def broadcast_buffers(self) -> dict[str, Tensor]:
-        """Returns the buffers in which all nodes take the first one's values at a sync."""
+        """Returns the buffers that a sync broadcasts from the first node to the others."""
         return {}
 
     def shard(self) -> Shard | None:
-        """Returns this rank's place in a sharded model. It needs every rank, and may wait."""
+        """Returns this rank's place in a sharded model. Every rank must call it; it may wait."""
         return None
 
     def may_join(self) -> bool:
-        """Whether a rank that runs out of data would go on serving the others."""
+        """Tells whether a rank that runs out of data would join, as under DDP's `Join`."""
         return False
 
     def confine_to(self, nodes: Nodes | None) -> None:
-        """Keeps the model's own collectives within these nodes, or with None, lets them out."""
+        """Keeps the model's own collectives within each node. None lifts the restriction."""
 
     def share_buffers(self) -> None:
-        """The nodes are syncing. Every rank calls it, and it may wait."""
+        """Broadcasts the `broadcast_buffers` at a sync. Every rank calls it, and it may wait."""
 
     def parameters_were_replaced(self) -> None:
-        """The session has overwritten them, at a sync or from a checkpoint."""
+        """Is called after a sync, or the load of a checkpoint, has overwritten the parameters."""

@@ -1,4 +1,4 @@
-"""What rank 0 tells the user about the compression in effect."""
+"""Logs the compression in effect, and warns of problems with it. Only rank 0 does so."""
 
 import logging
 import sys
@@ -20,12 +20,12 @@ _logger = logging.getLogger("hvd_sparse")
 
 
 class Announcer:
-    """Describes each new plan, and warns of what is amiss with it."""
+    """Logs a line that describes each new plan, and warns of likely mistakes."""
 
     def __init__(self, optimizers: Sequence[Optimizer]) -> None:
         self.is_resuming = any(map(_has_momentum_buffers, optimizers))
-        self.has_feedback = False  # from a checkpoint, or from an earlier session
-        self._channel = ""  # of the latest plan
+        self.has_feedback = False  # error-feedback state came from a checkpoint or earlier session
+        self._channel = ""  # identifies the latest plan
         self._line = ""
         self._has_warned_of_nvlink = False
 
@@ -41,7 +41,7 @@ class Announcer:
         if plan.transport.rank or self._line == before:
             return
         _log(self._line, is_first=not before)
-        is_resuming = self.is_resuming or plan.step > 1  # one may be a dummy step
+        is_resuming = self.is_resuming or plan.step > 1  # the first may be a dummy step
         if is_resuming and not (self.has_feedback or before):
             _warn_of_missing_feedback(reducer.config, reducer.lossy_specs)
         if reducer.lossy_specs and plan.is_on_nvlink and not self._has_warned_of_nvlink:
@@ -59,7 +59,7 @@ def warn_of_lost_local_state(rank: int) -> None:
 
 
 def _has_momentum_buffers(optimizer: Optimizer) -> bool:
-    """SGD counts no steps, so only these show that it has taken some."""
+    """Tells whether SGD has taken steps. It keeps no count, so only its buffers show that."""
     states = (state for state in optimizer.state.values() if isinstance(state, dict))
     buffers = (state.get("momentum_buffer") for state in states)
     return any(isinstance(held, Tensor) and not held.is_sparse and held.any() for held in buffers)

@@ -15,8 +15,10 @@ from hvd_sparse.sync.options import Options
 from hvd_sparse.sync.parameters import Parameters
 from hvd_sparse.sync.script_changes import step_counter
 
-MOST_TURNS_OF_OTHERS = 16  # in a row, unless the script has shown that it takes more
-_DISCARDS = "discards"  # their key in saved feedback
+# Other optimizers may take this many turns in a row before a late gradient is given up, or more if
+# the script has taken more before.
+MOST_TURNS_OF_OTHERS = 16
+_DISCARDS = "discards"  # a key in the saved error-feedback state
 
 
 class _Discards(NamedTuple):
@@ -27,7 +29,7 @@ class _Discards(NamedTuple):
     before_that: int = 0
 
     def is_refusal(self, *, was_anothers_turn: bool) -> bool:
-        """Tells whether the latest is one more than the script's habit explains."""
+        """Tells whether the latest drop goes beyond the script's habit, and so is deliberate."""
         count, *earlier = self
         if was_anothers_turn:
             return count == max(MOST_TURNS_OF_OTHERS, 2 * max(earlier)) + 1
@@ -35,13 +37,13 @@ class _Discards(NamedTuple):
 
 
 class OneStepStale(EveryStep):
-    """Has the reducer defer each result, and sees that it reaches the step that it belongs to."""
+    """Has the reducer defer each result, and delivers it to the right optimizer's next step."""
 
     overlaps = False  # the previous step's buckets are in flight during the backward pass
 
     def __init__(self, parameters: Parameters, options: Options, reducer: Reducer) -> None:
         super().__init__(parameters, options, reducer)
-        self._unused_before: Set[str] = set()  # in the pass whose result is in `.grad`
+        self._unused_before: Set[str] = set()  # unused in the pass whose result is in `.grad`
         self._counter = step_counter()
         self._steps_at_backward = self._counter.steps
         self._discards = [_Discards() for _ in parameters.optimizers]
@@ -57,7 +59,10 @@ class OneStepStale(EveryStep):
         super().after_reduction(result)
 
     def withhold(self, unused: Set[str], results: Mapping[str, Tensor], idle: Set[str]) -> set[str]:
-        """A late result belongs to the pass before, which may have used the parameter."""
+        """Also lets a late result through if its own pass, the previous one, used the parameter.
+
+        If that parameter's optimizer is idle, the result is deferred again until its turn.
+        """
         result, due = self.reducer.result, set[str]()
         if result.is_late:
             due = set(results).difference(self._unused_before, result.empty)
@@ -71,8 +76,9 @@ class OneStepStale(EveryStep):
     def discard(self, names: Collection[str] | None, *, restores: bool, skips_step: bool) -> None:
         """Keeps the late gradient for its optimizer's turn, unless the script has refused it.
 
-        A script that drops a result as a spike would drop it again in every step. One that drops a
-        pass in another optimizer's turn, or before each of its own steps, has not looked at it.
+        A refused gradient must go: a script that drops it as a spike would drop it in every step.
+        But a script that drops a pass in another optimizer's turn, or before each of its own steps,
+        has not looked at the gradient.
         """
         was_anothers_turn = self._counter.steps > self._steps_at_backward
         for index, wrapper in enumerate(self.parameters.wrappers):

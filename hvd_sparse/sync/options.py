@@ -1,4 +1,4 @@
-"""The options that both front ends take, and what the reducer's settings must be for them."""
+"""Checks the options that both front ends take, and derives the reducer's settings from them."""
 
 import dataclasses
 import functools
@@ -21,14 +21,14 @@ from hvd_sparse.transport.membership import Membership
 
 @dataclass(frozen=True)
 class Options:
-    """What a script has asked for. `config` holds all that is the reducer's business."""
+    """The options that a script has passed. `config` holds those that concern the reducer."""
 
     config: Config
     momentum: str = "auto"
     staleness: int = 0
     local_steps: int = 1
     script_state: ScriptState = dataclasses.field(default_factory=ScriptState)
-    membership: Membership | None = None  # with `lighthouse=`
+    membership: Membership | None = None  # set only if the script passed `lighthouse=`
 
     def __post_init__(self) -> None:
         rules = self.config.rules
@@ -82,7 +82,7 @@ class Options:
 
     @property
     def _looks_ahead(self) -> bool:
-        """That recipe is for late gradients. With local steps, only the syncs are late."""
+        """Whether to use the look-ahead recipe for late gradients. Local steps have none."""
         return bool(self.staleness) and self.momentum == "auto" and self.local_steps == 1
 
     def _obstacle_to_local_steps(self) -> str:

@@ -1,4 +1,4 @@
-"""Parameters by name, their hooks, and their gradients as the reducer sees them."""
+"""Names and hooks the parameters, and presents their gradients to the reducer."""
 
 import weakref
 from collections import Counter
@@ -18,11 +18,12 @@ SAMPLED_VALUES = 256
 
 
 class Gradients(Tensors):
-    """The `.grad` of each parameter."""
+    """Presents the `.grad` of each parameter as the reducer's `Tensors`."""
 
     def __init__(self, parameters: Mapping[str, Tensor]) -> None:
         super().__init__(parameters, {})
-        # Those that autograd or the reducer made. Any other may be a view of the script's buffer.
+        # The gradients that autograd or the reducer allocated, which are safe to free. Any other
+        # may be a view of a buffer of the script's.
         self.disposable: dict[str, weakref.ref[Tensor]] = {}
 
     def get(self, name: str) -> Tensor | None:
@@ -34,9 +35,10 @@ class Gradients(Tensors):
 
 
 class Parameters:
-    """A fixed set of named parameters, and the optimizers that update them.
+    """Holds a fixed set of named parameters, and the optimizers that update them.
 
-    An optimizer may hold only this rank's share of what its entry in `wrappers` holds.
+    `wrappers` has an entry for each optimizer, by default the optimizer itself. If the work is
+    sharded over ranks, the wrapper holds all parameters, and the optimizer only this rank's share.
     """
 
     def __init__(
@@ -55,15 +57,15 @@ class Parameters:
         return self._named
 
     def names(self) -> list[str]:
-        """All that a glob may be meant for."""
+        """Returns every name that a pattern in `compression` or `exclude` may refer to."""
         return list(self._named)
 
     def active(self) -> dict[str, Tensor]:
-        """Those whose gradients are reduced."""
+        """Returns the parameters whose gradients are reduced."""
         return {name: weight for name, weight in self.all().items() if weight.requires_grad}
 
     def outside_optimizers(self) -> dict[str, Tensor]:
-        """Frozen ones that the script has named, and that `all` leaves out."""
+        """Returns the frozen parameters that the script has named, which `all` may leave out."""
         return {}
 
     def gradients(self) -> Gradients:
@@ -74,7 +76,7 @@ class Parameters:
         return [name for name, weight in self.all().items() if id(weight) in held]
 
     def shapes(self) -> dict[str, list[int]]:
-        """Those of this rank's parts."""
+        """Returns the shape of this rank's part of each parameter."""
         return {name: list(local_part(weight).shape) for name, weight in self.all().items()}
 
     def shares_an_optimizer_with(self, others: "Parameters") -> bool:
@@ -82,7 +84,7 @@ class Parameters:
         return any(id(optimizer.state) in own for optimizer in others.optimizers)
 
     def clear_gradients(self, *sources: Gradients) -> None:
-        """Does as `zero_grad()` does, but a tensor that the script put there stays in place."""
+        """Acts like `zero_grad()`, but zeroes in place any `.grad` that the script assigned."""
         for name, parameter in self.active().items():
             gradient = parameter.grad
             made = (source.disposable[name]() for source in sources if name in source.disposable)
@@ -100,7 +102,7 @@ class Parameters:
         return {name: rates[id(p)] for name, p in self.all().items() if id(p) in rates}
 
     def count_steps(self) -> int | None:
-        """By the optimizers' own count, where they keep one."""
+        """Returns the optimizers' own count of their steps, or None if they keep none."""
         states = [state for optimizer in self.optimizers for state in optimizer.state.values()]
         counts = (held.get("step") for held in (*states, *self._groups()) if isinstance(held, dict))
         numbers = (n.item() if isinstance(n, Tensor) and n.numel() == 1 else n for n in counts)
@@ -113,7 +115,7 @@ class Parameters:
             if id(parameter) in self._hooks or not can_train or parameter.is_inference():
                 continue
             was_trainable = parameter.requires_grad
-            parameter.requires_grad_(True)  # a frozen one needs its hook when it thaws
+            parameter.requires_grad_(True)  # a frozen one is hooked too, as it may be unfrozen
             hook = _make_hook(weakref.WeakMethod(on_gradient), name)
             self._hooks[id(parameter)] = parameter.register_post_accumulate_grad_hook(hook)
             parameter.requires_grad_(was_trainable)
@@ -126,9 +128,10 @@ class OptimizerParameters(Parameters):
     """Follows one optimizer's groups, so parameters may be added, frozen and thawed at any time."""
 
     def __init__(self, optimizer: Optimizer, named_parameters: Iterable[Any] | None) -> None:
-        # Without a cycle, a dropped optimizer lets go of its hooks at once, and so on all ranks.
+        # The proxy avoids a reference cycle. So a dropped optimizer's hooks are removed at once,
+        # and therefore at the same point on all ranks.
         super().__init__([weakref.proxy(optimizer)], {})
-        self._names: dict[int, tuple[str, Tensor]] = {}  # the tensor keeps its id from reuse
+        self._names: dict[int, tuple[str, Tensor]] = {}  # holding the tensor reserves its id
         self._places: set[str] = set()
         self._once_trainable: set[str] = set()
         if named_parameters is not None:
@@ -148,7 +151,10 @@ class OptimizerParameters(Parameters):
         return [*self.all(), *(name for name, _ in self._names.values())]
 
     def active(self) -> dict[str, Tensor]:
-        """Also master weights that need no gradient, but are given one. Frozen ones are not."""
+        """Returns the trainable parameters, and master weights whose `.grad` the script sets.
+
+        A parameter that was once trainable and is now frozen is left out, even if it has a `.grad`.
+        """
         found = {}
         for name, parameter in self.all().items():
             if parameter.requires_grad:
@@ -162,13 +168,13 @@ class OptimizerParameters(Parameters):
         return {name: weight for name, weight in self._frozen.items() if not weight.requires_grad}
 
     def _name_by_place(self, parameter: Tensor, name: str) -> None:
-        while name in self._places:  # the place was once another's
+        while name in self._places:  # another parameter once had this position
             name += "+"
         self._places.add(name)
         self._names[id(parameter)] = name, parameter
 
     def _take_names(self, pairs: list[Any]) -> None:
-        # The wording is Horovod's where scripts may match it.
+        # These errors begin with Horovod's wording, since scripts may match on it.
         if not all(isinstance(pair, tuple) and len(pair) == 2 for pair in pairs):
             raise ValueError(
                 "named_parameters should be a sequence of tuples (name, parameter)."
@@ -193,7 +199,8 @@ class OptimizerParameters(Parameters):
 class LastStepHook:
     """Calls a method just before an optimizer's update, after all of the script's own hooks.
 
-    It holds the method weakly, and leaves a step with a closure to whoever has wrapped that.
+    It holds the method weakly. In a step with a closure it does nothing: the front end wraps the
+    closure, and calls the method itself.
     """
 
     def __init__(self, optimizer: Optimizer, method: Callable[[int], None], index: int) -> None:
@@ -214,7 +221,7 @@ class LastStepHook:
         return len(self._hooks or ()) <= 1
 
     def come_last(self) -> None:
-        """The script may have added a hook. Not for use while the optimizer runs its hooks."""
+        """Moves the hook behind any that the script has added. Do not call it while hooks run."""
         if self.handle is not None and next(reversed(self._hooks), None) != self.handle.id:
             self._hooks.move_to_end(self.handle.id)
 
@@ -227,14 +234,14 @@ class LastStepHook:
 def replace_closure(
     args: tuple[Any, ...], kwargs: dict[str, Any], wrap: Callable[[Any], Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
-    """The arguments of a `step()` with their closure wrapped, or None if there is none."""
+    """Returns the arguments of a `step()` with the closure wrapped, or None if there is none."""
     if callable(kwargs.get("closure")):
         return args, {**kwargs, "closure": wrap(kwargs["closure"])}
     return ((wrap(args[0]), *args[1:]), kwargs) if args and callable(args[0]) else None
 
 
 def sample_of(tensor: Tensor) -> Tensor:
-    """A few hundred evenly spaced values, as a view where that is possible."""
+    """Returns a few hundred evenly spaced values, as a view where that is possible."""
     values = values_of(tensor)
     while not values.is_contiguous() and values.dim() > 1:  # so that nothing large is copied
         values = values[len(values) // 2]
@@ -246,7 +253,7 @@ def parameters_of(optimizer: Optimizer) -> list[Tensor]:
 
 
 def optimizers_within(optimizer: Any) -> list[Any]:
-    """An optimizer, and then those that it wraps, as Lookahead and Accelerate do."""
+    """Returns an optimizer, followed by those that it wraps, as Lookahead and Accelerate do."""
     found = [optimizer]
     for outer in found:
         for value in vars(outer).values():

@@ -1,4 +1,4 @@
-"""Ties saved feedback to the optimizer state that it was saved beside."""
+"""Checks that loaded error-feedback state was saved at the same step as the optimizer's state."""
 
 import warnings
 from collections.abc import Mapping
@@ -39,7 +39,8 @@ class StepCounts:
     """Relates the optimizers' own counts of their steps to ours."""
 
     dummy: int = 0  # steps that only created an optimizer's state
-    # The counts beside which the loaded feedback was saved, until they have been compared.
+    # The optimizers' counts when the loaded state was saved, kept until `fit_the_saved` checks
+    # them.
     saved: dict[str, int] = field(default_factory=dict)
 
     def real_steps(self, parameters: Parameters) -> int | None:
@@ -47,9 +48,9 @@ class StepCounts:
         return None if counted is None else max(counted - self.dummy, 0)
 
     def fit_the_saved(self, parameters: Parameters) -> bool:
-        """Tells whether the loaded feedback was saved at the optimizer's step, and warns if not.
+        """Tells whether the loaded state was saved at the optimizer's step, and warns if not.
 
-        Ask before the feedback is first used, and not as it loads: a script may load, or
+        Call it just before that state is first used, and not as it loads: a script may load, or
         broadcast, the optimizer's state afterwards.
         """
         saved, self.saved = self.saved, {}

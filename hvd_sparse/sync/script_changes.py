@@ -35,9 +35,9 @@ from hvd_sparse.torch_private import (
     version_of,
 )
 
-UNUSUAL = 0.5  # of the usual factor, below which the residual follows
+UNUSUAL = 0.5  # the residual is scaled if an edit's factor is below this share of the usual one
 DRIFT = 1.25  # the most that the usual factor moves in a step, so that it tracks a median
-HABIT_STEPS = 16  # a script that rewrites its weights this often clamps or averages them
+HABIT_STEPS = 16  # rewrites that come more often are taken for clamping or averaging, not a load
 SAMPLED_WEIGHTS = 4
 Names = tuple[str, ...]
 Lookup = Callable[[str], Tensor | None]
@@ -45,20 +45,21 @@ Lookup = Callable[[str], Tensor | None]
 
 @dataclass
 class _Watched:
-    """Tensors on one device. Each vector has a value for each of them."""
+    """A group of watched gradients on one device. Each tensor has an entry for each of them."""
 
     names: Names
     device: torch.device
-    usual: Tensor | None  # the factors, once a step has shown them
-    sizes: Tensor | None = None  # of the result, until the step has been compared with it
-    may_differ_from_one: bool = False  # in `usual`
+    usual: Tensor | None  # the usual factors, or None until a step has shown them
+    sizes: Tensor | None = None  # magnitudes as reduced, kept until `factors` compares them
+    may_differ_from_one: bool = False  # false while all of `usual` is known to be 1
 
 
 class GradientEdits:
     """Measures by what factor the script changes each of one optimizer's reduced gradients.
 
     A factor that is the same in every step, as in steady clipping or a division by the batch size,
-    will meet the residual too when that arrives. So only a fall far below the usual one counts.
+    will also be applied to the residual when a later step sends it. So the residual is scaled only
+    when a factor falls far below the usual one.
     """
 
     def __init__(self) -> None:
@@ -67,9 +68,9 @@ class GradientEdits:
         self._loaded: Mapping[str, float] = {}
 
     def note_result(self, templates: Mapping[str, Tensor], gradient_of: Lookup | None) -> None:
-        """Call it when the gradients are reduced, with the parameters that have residuals.
+        """Records the reduced gradients' magnitudes, for the parameters that have residuals.
 
-        Leave `gradient_of` out if the script will have no chance to change them.
+        Pass None for `gradient_of` if the script will have no chance to change the gradients.
         """
         if templates and (names := tuple(templates)) != self._names:
             self.load_state_dict(self.state_dict())
@@ -85,7 +86,11 @@ class GradientEdits:
     def factors(
         self, gradient_of: Lookup, unscaled_by: Tensor | None
     ) -> list[tuple[Tensor, Names]]:
-        """Call it as the optimizer reads the gradients. Returns the residuals' factors."""
+        """Returns the factors by which to scale the residuals, each group with its names.
+
+        Call it just before the optimizer reads the gradients. `unscaled_by` is the loss scale that
+        a `GradScaler` has divided them by, which does not count as an edit.
+        """
         found = []
         for watched in self._watched:
             before, watched.sizes = watched.sizes, None
@@ -109,7 +114,7 @@ class GradientEdits:
         return found
 
     def state_dict(self) -> dict[str, float]:
-        """The usual factors, by name."""
+        """Returns the usual factors, by the parameter's name."""
         usual = dict(self._loaded)
         for watched in self._watched:
             if watched.usual is not None:
@@ -135,7 +140,7 @@ class GradientEdits:
 
 
 def _sizes(watched: _Watched, gradient_of: Lookup) -> Tensor:
-    """Each gradient's magnitudes: a row of samples on the host, and on a GPU the largest.
+    """Returns each gradient's magnitudes: a row of samples on the host, and on a GPU the largest.
 
     A GPU reads all its gradients in a few calls, where a sample would take a call for each.
     """
@@ -151,27 +156,27 @@ def _sizes(watched: _Watched, gradient_of: Lookup) -> Tensor:
 
 @functools.lru_cache(maxsize=1024)
 def _places(count: int) -> Tensor:
-    """The stride is odd, so that it does not keep to one column."""
+    """Returns the indices to sample. The stride is odd, so that they are not all in one column."""
     return torch.arange(SAMPLED_VALUES, device="cpu") * (count // SAMPLED_VALUES | 1) % count
 
 
 def _compare_samples(before: Tensor, after: Tensor, gradients: Iterable[Tensor | None]) -> Tensor:
-    """The factor of each row's largest value, among those that no mask has zeroed."""
+    """Returns the factor by which each row's largest sample has changed, ignoring masked ones."""
     edits = after.amax(1) / before.where(after > 0, 0.0).amax(1)
     have_vanished = (edits.isnan() & (before.amax(1) > 0)).tolist()
     for index, (has_vanished, gradient) in enumerate(zip(have_vanished, gradients, strict=True)):
         if has_vanished and (gradient is None or not values_of(gradient).any()):
             edits[index] = 0
-    # A sample may have missed all that counts, as in an embedding. The other tensors then tell.
+    # Samples can miss every nonzero value, as in an embedding. Then use the other tensors' median.
     return edits.where(~edits.isnan(), edits.nanmedian())
 
 
 class WeightRewrites:
-    """Tells whether the script has gone back to other weights since the last step.
+    """Detects that the script has gone back to other weights, such as a checkpoint's.
 
-    It has if it loaded the optimizer's state or wrote to most of the weights, and a sample shows
-    that they have really changed. Loading the present state, or swapping in an average for an
-    evaluation and swapping it out again, changes nothing.
+    It has if, since the last step, it loaded the optimizer's state or wrote to most of the weights,
+    and a sample shows that they have really changed. Loading the present state, or swapping in an
+    average for an evaluation and swapping it out again, does not count.
     """
 
     def __init__(self) -> None:
@@ -179,13 +184,14 @@ class WeightRewrites:
         self._versions: list[tuple[Tensor, int]] = []
         self._sampled: list[Tensor] = []
         self._sample: Tensor
-        self._sample_device: torch.device  # which the weights may leave
+        self._sample_device: torch.device  # remembered, since the script may move the weights
         self._has_loaded = False
-        # What happens after the very first step may well happen after each.
+        # Steps since the script last rewrote the weights. It starts as None, not infinity: a
+        # rewrite after the very first step may well be one that follows every step.
         self._quiet_steps: float | None = None
 
     def note_step(self, weights: Iterable[Tensor]) -> None:
-        """With no weights, nothing counts as going back until the next call."""
+        """Records the weights after a step. With none, detection is off until the next call."""
         self._versions = [(weight, version_of(weight)) for weight in weights]
         self._has_loaded = False
         if self._versions:
@@ -198,10 +204,11 @@ class WeightRewrites:
         self._has_loaded = True
 
     def has_gone_back(self, *, before_flush: bool = False, may_flush: bool = False) -> bool:
-        """It answers once for each step, and waits for a GPU only after a load or a rare write.
+        """Tells whether the script has gone back. Only the first call after a step can say so.
 
-        A rank may miss a write, such as a broadcast, until the next agreement tells it. A flush has
-        no agreement, so there the sample alone decides, unless it had changed a step earlier too.
+        It waits for a GPU only after a load or a rare write. A rank may miss a write, such as a
+        broadcast, until the next agreement tells it. A flush has no agreement, so there the sample
+        alone decides, unless the sample had also changed one step earlier.
         """
         versions, self._versions = self._versions, []
         if not versions:
@@ -219,12 +226,15 @@ class WeightRewrites:
         return is_suspect and bool(changed.value())
 
     def has_loaded_others(self) -> bool:
-        """Whether a load has gone back. A save asks only this, since it may be of an average."""
+        """Tells whether the script has loaded the optimizer's state, and the weights changed.
+
+        A save asks only this, since the script may have swapped in averaged weights to save them.
+        """
         return bool(self._versions and self._has_loaded and self._compare().value())
 
     def _compare(self) -> Reading:
         now, device = self._take_sample(), device_of(self._sample_device)
-        if now.shape != self._sample.shape:  # a weight has been resized, which is no going back
+        if now.shape != self._sample.shape:  # resizing a weight is not going back
             return device.read(now.new_zeros((), dtype=torch.bool))
         return device.read((now != self._sample).any())
 
@@ -248,16 +258,16 @@ step_counter = functools.cache(_StepCounter)
 
 
 class _ScalerWatch:
-    """Wraps `GradScaler.scale`, to note which backward passes go through its results.
+    """Wraps `GradScaler.scale`, to note which backward passes start from a scaled loss.
 
     A scaler leaves no mark on the gradients, and a new one shows itself only at `step()`. That is
-    too late, since the residuals join a gradient while it is still scaled.
+    too late, since the residuals are added to a gradient while it is still scaled.
     """
 
     def __init__(self) -> None:
         self.clock = itertools.count()
         self.last_uses: weakref.WeakKeyDictionary[GradScaler, int] = weakref.WeakKeyDictionary()
-        self._passes: dict[int, list[GradScaler]] = {}  # those that are running, by their id
+        self._passes: dict[int, list[GradScaler]] = {}  # the running passes' scalers, by pass
         plain = GradScaler.scale
 
         @functools.wraps(plain)
@@ -273,12 +283,15 @@ class _ScalerWatch:
         GradScaler.scale = scale  # type: ignore[assignment, method-assign]
 
     def in_this_pass(self) -> list[GradScaler]:
-        """A reentrant checkpoint runs a pass of its own within the one that was scaled."""
+        """Returns the scalers of the running backward pass, or of a pass that encloses it.
+
+        Reentrant activation checkpointing runs a pass of its own within the one that was scaled.
+        """
         own, passes = backward_pass_number(), dict(self._passes)
         return passes.get(max((number for number in passes if number <= own), default=-1), [])
 
     def forget_passes(self, scaler: GradScaler) -> None:
-        """Call it at the scaler's step, since a pass that raised has not taken itself out."""
+        """Forgets this scaler's passes at its step, since one that raised is still listed."""
         for number, scalers in dict(self._passes).items():
             if scaler in scalers:
                 self._passes.pop(number, None)
@@ -297,14 +310,16 @@ _scaler_watch = functools.cache(_ScalerWatch)
 
 
 class LossScale:
-    """Knows the loss scale at which one set of residuals is held."""
+    """Tracks the loss scale of one set of residuals, so that they can follow a `GradScaler`."""
 
     def __init__(self) -> None:
         self._watch = _scaler_watch()
         self.scaler: GradScaler | None = None  # of the latest backward pass
-        self.held: Tensor | None = None  # None until a step or a save has told
-        self._was_seen: bool | None = None  # the scaler, in the pass since the last step, if any
-        # The scaled pass may be out of our sight: autograd.grad()'s, or a pipeline's last stage's.
+        self.held: Tensor | None = None  # the residuals' scale, once a step or a load has shown it
+        # Whether this step's backward pass showed a scaler, or None before that pass.
+        self._was_seen: bool | None = None
+        # Whether the last step had a scaler that no backward pass showed. The loss may be scaled in
+        # a pass that we do not see, such as autograd.grad()'s or a pipeline's last stage's.
         self._is_scaled_unseen = False
         self._stepped_at = next(self._watch.clock)
 
@@ -319,11 +334,11 @@ class LossScale:
         return self._move_to(self.scaler)
 
     def catch_up(self) -> Tensor | None:
-        """Does the same between two steps, for the scale that the next pass is likely to have."""
+        """Does as `begin_pass` between steps, assuming that the scaler stays the same."""
         return None if self.scaler is None else self._move_to(self.scaler)
 
     def note_step(self, optimizers: Iterable[object]) -> None:
-        """Call it within a step of these, which shows what scaler the gradients really had."""
+        """Records which scaler the gradients really had. Call it within the optimizers' step."""
         was_seen, self._was_seen = self._was_seen, None
         scaler = calling_scaler() or (self.scaler if was_seen else self._unscaler_of(optimizers))
         if scaler is None and was_seen is None:
@@ -347,7 +362,7 @@ class LossScale:
             self._is_scaled_unseen = state["is_unseen"]
 
     def _guess(self) -> GradScaler | None:
-        """The last step's scaler, unless another, or none, has scaled a loss in its place."""
+        """Returns the last step's scaler if it is still in use, or else any used since."""
         uses = self._watch.last_uses
         # A subclass with a `scale` of its own is never seen, and counts as always in use.
         if self.scaler is not None and uses.get(self.scaler, math.inf) > self._stepped_at:
@@ -356,7 +371,7 @@ class LossScale:
         return max(recent, key=recent.__getitem__, default=None)
 
     def _unscaler_of(self, optimizers: Iterable[object]) -> GradScaler | None:
-        """For a script that calls `unscale_`, and then the optimizer's own `step()`."""
+        """Finds the scaler of a script that calls `unscale_` and then the optimizer's `step()`."""
         own = set(map(id, optimizers))
         scalers = self._watch.last_uses.copy()
         return next((s for s in scalers if has_unscaled_any(s, own)), None)
@@ -372,7 +387,7 @@ class LossScale:
 
 
 def _scale_of(scaler: GradScaler | None) -> Tensor:
-    """A GPU's scale stays there, since reading it would wait for the device."""
+    """Returns the loss scale, or 1. A GPU's scale stays there, since reading it would wait."""
     scale = None if scaler is None else scale_tensor(scaler)
     if scale is not None and device_of(scale.device).is_async:
         return scale.clone()
@@ -380,12 +395,12 @@ def _scale_of(scaler: GradScaler | None) -> Tensor:
 
 
 def calling_scaler() -> GradScaler | None:
-    """The enabled scaler from whose `step` we were called, if any."""
+    """Returns the enabled scaler whose `step` is on the call stack, if any."""
     return _scaler_call().get("self")
 
 
 def is_scaler_skipping() -> bool:
-    """Whether the calling scaler will skip this step. It unscales, as the scaler would do next."""
+    """Tells whether the calling scaler will skip this step. It unscales first, as that would."""
     if not (call := _scaler_call()):
         return False
     scaler, optimizer = call["self"], call["optimizer"]
@@ -395,7 +410,7 @@ def is_scaler_skipping() -> bool:
 
 
 def _scaler_call() -> dict[str, Any]:
-    """The variables of an enabled scaler's `step`."""
+    """Returns the local variables of an enabled scaler's `step` on the call stack, or nothing."""
     frame: FrameType | None = inspect.currentframe()
     while frame is not None and frame.f_code is not GradScaler.step.__code__:
         frame = frame.f_back

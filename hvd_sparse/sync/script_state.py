@@ -1,4 +1,4 @@
-"""The dict that a script passes as `state=`, which goes into checkpoints and to joining nodes."""
+"""Wraps the dict that a script passes as `state=`, for checkpoints and for nodes that join."""
 
 from collections.abc import Mapping, MutableMapping
 from typing import Any

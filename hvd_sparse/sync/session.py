@@ -5,9 +5,9 @@ In the order of a step, they are:
     before_forward, backward_begins, grad_ready (for each), backward_done, results_written
     before_step, (the script's hooks and closure), gradients_are_final, after_update, after_step
 
-If the script drops a result, `discard` takes the place of the second line. The session passes each
-event on to its sync strategy. It also has the residuals follow what the script does to gradients,
-weights and the loss scale, which is the same under every strategy.
+A "result" is the reduced gradients of one backward pass. If the script drops one, `discard` takes
+the place of the second line. The session passes each event on to its sync strategy. Under every
+strategy, it also adjusts the residuals when the script changes gradients, weights or loss scale.
 """
 
 import dataclasses
@@ -44,19 +44,19 @@ from hvd_sparse.torch_private import local_part
 from hvd_sparse.transport.base import Transport
 from hvd_sparse.transport.work import shielded
 
-# Their keys in saved feedback.
+# Keys in the saved error-feedback state.
 LOSS_SCALE, USUAL_EDITS, SCALER = "loss_scale", "usual_edits", "scaler"
 
 
 class Progress(NamedTuple):
-    """How far training has come. It belongs to the optimizer's state, and travels with that."""
+    """How far training has come. It is broadcast together with the optimizer's state."""
 
     position: Position
     counts: resuming.StepCounts
 
 
 class Session:
-    """Keeps one rank's parameters like the others'. `model` tells what else the replica has."""
+    """Keeps one rank's parameters in sync with the other ranks'. A front end drives it."""
 
     def __init__(
         self,
@@ -88,17 +88,22 @@ class Session:
             for index, optimizer in enumerate(parameters.optimizers)
         ]
         self._hidden: list[tuple[Tensor, Tensor | None]] = []
-        self._weights_at_discard: dict[str, Snapshot] = {}  # of those with no step since
+        # Snapshots of the weights whose result was discarded, kept until their next step.
+        self._weights_at_discard: dict[str, Snapshot] = {}
         self._is_detached = False
 
     # The backward pass.
 
     def before_forward(self) -> None:
-        """A front end reports it if its backward pass must know which ranks gradients reach."""
+        """Settles which ranks the gradients will reach, for a front end that must know early."""
         self.sync.before_reduction()
 
     def backward_begins(self, tensors: Tensors, *, is_present: bool = True) -> None:
-        """A rank that is not present has joined, and only serves the others' reduction."""
+        """Begins a reduction of these tensors.
+
+        `is_present` is false on a rank that has joined: it has run out of data, and only takes part
+        in the others' reduction.
+        """
         reducer, parameters = self.reducer, self.parameters
         self._check_loaded_feedback()
         if reducer.has_result:
@@ -116,7 +121,7 @@ class Session:
         reducer.begin(tensors, learning_rates=rates, skips_overflow=self.has_scaler)
 
     def grad_ready(self, name: str) -> None:
-        """This gradient will not change before `backward_done`."""
+        """Marks a gradient as ready. It must not change before `backward_done`."""
         if self.sync.overlaps:
             self.reducer.mark_ready(name)
 
@@ -132,11 +137,15 @@ class Session:
     def parameters_were_unused(
         self, unused: Set[str], results: Mapping[str, Tensor], idle: Set[str]
     ) -> set[str]:
-        """No rank used these, so they should get no gradient. See `EveryStep.withhold`."""
+        """Takes back the results of parameters that no rank used. See `EveryStep.withhold`."""
         return self.sync.withhold(unused, results, idle)
 
     def results_written(self, *, is_exposed: bool = True, is_in_step: bool = False) -> None:
-        """Every `.grad` holds its result. Unless it is exposed, the script cannot change it."""
+        """Notes that every `.grad` holds its result, and measures it to detect later edits.
+
+        `is_exposed` is false if the script gets no chance to change the gradients before the step.
+        `is_in_step` is true within `step()`, which the script can then no longer skip.
+        """
         self.sync.gradients_are_reduced(may_skip_step=not is_in_step)
         self.order_hooks()
         lossy = self.sync.lossy_specs if self.reducer.result.is_lossy else {}
@@ -152,11 +161,11 @@ class Session:
     def discard(
         self, names: Collection[str] | None = None, *, is_gone: bool = True, skips_step: bool = True
     ) -> bool:
-        """No step has used the latest result, of these parameters or of all.
+        """Rolls back the latest result, of these parameters or of all, since no step used it.
 
-        The residuals from before it are restored, unless that could count them twice: if the
-        result may still be in `.grad`, or if the weights keep changing with no step that we see.
-        Returns whether the weights do.
+        The residuals from before it are restored, unless that could count them twice: if the result
+        may still be in `.grad` (`is_gone` is false), or if the weights keep changing with no step
+        that we see. Returns whether the weights have changed in that way.
         """
         weights, before = self.parameters.all(), self._weights_at_discard
         now = {name: local_part(weights[name]) for name in (weights if names is None else names)}
@@ -171,12 +180,15 @@ class Session:
     def before_step(
         self, optimizer_index: int = 0, *, uses_result: bool = True, undecided: Collection[str] = ()
     ) -> None:
-        """`undecided` are other optimizers' parameters, whose results may yet be discarded."""
+        """Commits the result that this optimizer is about to apply.
+
+        `undecided` names other optimizers' parameters, whose results may yet be discarded.
+        """
         if uses_result:
             self.reducer.commit(except_for=undecided)
             weights = self._weights_at_discard
             self._weights_at_discard = {n: weights[n] for n in weights.keys() & undecided}
-            # A retry only goes on waiting. Its gradients have been applied.
+            # A retried step() only resumes its wait, and must not apply its gradients again.
             self._hide_gradients(
                 self.parameters.all() if self.sync.is_retry else self.reducer.result.empty
             )
@@ -185,7 +197,11 @@ class Session:
         self.sync.before_step(optimizer_index)
 
     def gradients_are_final(self, optimizer_index: int) -> None:
-        """A hook reports this, after the script's own. After a closure, the front end must."""
+        """Scales the residuals as the script scaled the gradients, and applies the recipe.
+
+        Our step hook calls it, after the script's own hooks. In a step with a closure, the front
+        end must call it once the closure has returned.
+        """
         parameters, loss_scale = self.parameters, self.loss_scale
         optimizer = parameters.optimizers[optimizer_index]
         loss_scale.note_step([optimizer, parameters.wrappers[optimizer_index]])
@@ -201,7 +217,7 @@ class Session:
             momentum.lower()
 
     def restore_optimizers(self) -> None:
-        """Gives the script its own momenta and gradients back, as for a closure."""
+        """Restores the lowered momenta and hidden gradients, after an update or for a closure."""
         for momentum in self.sync.momenta:
             if momentum.is_lowered:
                 momentum.restore()
@@ -210,7 +226,7 @@ class Session:
             parameter.grad = gradient
 
     def after_update(self) -> None:
-        """The optimizer has returned, or raised."""
+        """Cleans up after the optimizer's update, whether that returned or raised."""
         self.restore_optimizers()
         has_feedback = self.reducer.result.is_lossy or self.reducer.has_deferred
         with torch.no_grad():
@@ -221,7 +237,10 @@ class Session:
         self.order_hooks()
 
     def scaler_steps(self, optimizer_index: int = 0) -> None:
-        """Within `GradScaler.step`. If replicas differ, one may skip a step that others take."""
+        """Counts a step that `GradScaler.step` is about to skip. Call it from within that.
+
+        With local steps, one node may skip a step that others take, but all must count it.
+        """
         if self.sync.lets_replicas_differ and is_scaler_skipping():
             self.sync.before_step(optimizer_index)
             self.sync.after_step(optimizer_index, was_applied=False)
@@ -238,7 +257,7 @@ class Session:
         return self.loss_scale.scaler is not None
 
     def flush(self, gradients: Gradients, derived: Any = ()) -> Flushed:
-        """Finishes what the strategy has put off. Every rank must call it."""
+        """Finishes a delayed gradient or an open sync interval. Every rank must call it."""
         if self.reducer.has_deferred and not self.reducer.is_pending:
             self._notice_going_back(before_flush=True)
             self._rescale(self.loss_scale.catch_up())
@@ -248,11 +267,11 @@ class Session:
         return flushed
 
     def has_joined(self) -> None:
-        """This rank takes no more steps. It will be given newer weights, which is no going back."""
+        """Notes that this rank has joined. Getting newer weights is then not going back."""
         self.rewrites.note_step(())
 
     def optimizer_state_was_created(self) -> None:
-        """The optimizer has counted a step that moved nothing, and only created its state."""
+        """Notes that the optimizer has counted a dummy step, which only created its state."""
         self._counts.dummy = 1
 
     def optimizer_state_was_loaded(self) -> None:
@@ -266,7 +285,8 @@ class Session:
         return Progress(self.reducer.position, self._counts)
 
     def optimizer_state_was_broadcast(self, roots: Progress) -> None:
-        if roots.position.step > self.reducer.position.step:  # it catches up, as after a join
+        """Adopts the root rank's progress, once the optimizer has received that rank's state."""
+        if roots.position.step > self.reducer.position.step:  # catching up is not going back
             self.rewrites.note_step(())
         self.rewrites.note_load()
         self.reducer.go_to(roots.position)
@@ -286,7 +306,7 @@ class Session:
         return self.sync.stats()
 
     def take_over(self, earlier: "Session") -> None:
-        """Replaces the session that these parameters had, and goes on with its error feedback."""
+        """Inherits the error-feedback state of these parameters' previous session, if it can."""
         is_at_rest = not (earlier.is_detached or earlier.reducer.is_announced)
         if is_at_rest and self.sync.lets_replicas_differ and earlier.sync.lets_replicas_differ:
             earlier.sync.come_to_rest()
@@ -306,7 +326,7 @@ class Session:
         return self._is_detached
 
     def detach(self) -> None:
-        """Leaves the parameters and optimizers alone from now on."""
+        """Removes the session's hooks from the parameters and the optimizers."""
         self._is_detached = True
         self.parameters.unwatch()
         for hook in self._step_hooks:
@@ -316,7 +336,7 @@ class Session:
     # Saved state.
 
     def state_dict(self) -> dict[str, Any]:
-        """Returns views of what the optimizer's `state_dict()` leaves out. It may wait."""
+        """Returns views of the state that the optimizer's `state_dict()` lacks. It may wait."""
         own = {"script": self._script_state(), "counts": self._counts.state_dict()}
         return self.sync.state_dict() | own
 
@@ -326,7 +346,7 @@ class Session:
         self._counts.load_state_dict(state["counts"])
 
     def save_feedback(self, directory: saving.Folder) -> None:
-        """Writes the same state to files. Every rank must call it."""
+        """Writes the error-feedback state to files. Every rank must call it."""
         if not self.reducer.is_announced:
             with torch.no_grad():
                 if self.rewrites.has_loaded_others():
@@ -335,7 +355,7 @@ class Session:
         with shielded():
             self._check_loaded_feedback()
             reducer, extras = self.sync.to_save()
-            if reducer is self.reducer:  # it holds gradients
+            if reducer is self.reducer:  # its residuals are of gradients, not pseudo-gradients
                 extras = extras._replace(
                     settings=extras.settings | self._script_state(),
                     optimizer_steps=resuming.count_steps_by_name(self.parameters),
@@ -347,7 +367,10 @@ class Session:
         self.sync.was_saved()
 
     def load_feedback(self, directory: saving.Folder, scaler: Any = None) -> None:
-        """Every rank must call it. With local steps, `scaler` gets this node's own loss scale."""
+        """Loads what `save_feedback` wrote. Every rank must call it.
+
+        With local steps, `scaler` gets the loss scale that this node saved.
+        """
         with shielded():
             shapes, shard = self.parameters.shapes(), self._model.shard()
             saved = saving.load(
@@ -364,14 +387,17 @@ class Session:
         self.order_hooks()
 
     def _script_state(self) -> dict[str, Any]:
-        """Returns what has been learned of the script, as JSON values alike on all ranks."""
+        """Returns the loss scale and the usual gradient edits, as JSON alike on all ranks."""
         usual = {name: edit for edits in self._edits for name, edit in edits.state_dict().items()}
         edits = [*map(usual.get, self.reducer.order)] if usual else None
         state = {LOSS_SCALE: self.loss_scale.state_dict(), USUAL_EDITS: edits}
         return {key: value for key, value in state.items() if value is not None}
 
     def _load_script_state(self, state: Mapping[str, Any]) -> None:
-        """Call it once the reducer has the state that belongs to it, whatever the weights."""
+        """Loads what `_script_state` returned. Load the reducer's matching state first.
+
+        The weights may be loaded before or after: that does not count as going back.
+        """
         pairs = zip(self.reducer.order, state.get(USUAL_EDITS, ()), strict=False)
         usual = {name: edit for name, edit in pairs if edit is not None}
         for optimizer, edits in zip(self.parameters.wrappers, self._edits, strict=True):
@@ -381,12 +407,13 @@ class Session:
         self.rewrites.note_step(())
 
     def _check_loaded_feedback(self) -> None:
+        """Drops loaded error-feedback state that was saved at another step of the optimizer."""
         if self._counts.saved and not self._counts.fit_the_saved(self.parameters):
             self.reducer.start_afresh()
             self.sync.announcer.has_feedback = False
 
     def _hide_gradients(self, names: Collection[str]) -> None:
-        """Even for zeros that stand for no result, the optimizer would decay the weights."""
+        """Sets these gradients to None for the update. Even zeros would let the weights decay."""
         parameters = self.parameters.all() if names else {}
         for name in parameters.keys() & names:
             if (gradient := parameters[name].grad) is not None:
@@ -398,6 +425,7 @@ class Session:
             self.reducer.scale_residuals(factor)
 
     def _notice_going_back(self, *, before_flush: bool = False) -> None:
+        """Clears the residuals on all ranks if the script has gone back to other weights."""
         may_flush = self.reducer.config.defers_results
         with torch.no_grad():
             if self.rewrites.has_gone_back(before_flush=before_flush, may_flush=may_flush):

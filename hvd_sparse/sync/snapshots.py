@@ -16,7 +16,11 @@ _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class Snapshot(NamedTuple):
-    """A tensor as it was. `GradScaler` and `.data` leave its version alone, hence the probe."""
+    """Records a tensor's identity and version, to tell later whether it has changed.
+
+    `GradScaler` and writes through `.data` leave the version as it is. To catch those, a snapshot
+    can also hold a probe, which is a sample of the values.
+    """
 
     gradient: Tensor
     version: int
@@ -27,11 +31,14 @@ class Snapshot(NamedTuple):
         return cls(gradient, version_of(gradient), _probe(gradient) if probes else None)
 
     def differs_from(self, gradient: Tensor | None) -> bool:
-        """With a probe, it waits for the device."""
+        """Tells whether the tensor has changed. With a probe, it waits for the device."""
         return self.compare(gradient)()
 
     def compare(self, gradient: Tensor | None, *, by_version: bool = True) -> Callable[[], bool]:
-        """Looks now, and returns what tells whether it differed. Only that waits for the device."""
+        """Compares now, and returns a function that tells whether the tensor had changed.
+
+        Only that function waits for the device.
+        """
         if gradient is not self.gradient or (by_version and version_of(gradient) != self.version):
             return lambda: True
         if (before := self.probe) is None:
@@ -64,7 +71,7 @@ def were_zeroed(snapshots: Iterable[Snapshot], gradients: Iterable[Tensor]) -> b
 
 
 def checksum(gradients: Mapping[str, Tensor]) -> int:
-    """Of the bits, which integers sum alike on every device."""
+    """Returns a checksum of the tensors' bits. It sums integers, so all devices agree on it."""
     sums = []
     for name, gradient in gradients.items():
         values = values_of(gradient).resolve_conj().resolve_neg()

@@ -1,1 +1,1 @@
-"""Moves bytes between ranks, over Horovod, torch.distributed or within one process."""
+"""Moves bytes between ranks, over Horovod, torch.distributed or TCP, or within one process."""

@@ -1,4 +1,4 @@
-"""A torch.distributed process group as a `Transport`.
+"""Implements `Transport` on a torch.distributed process group.
 
 c10d matches collectives by the order of the calls, but a later phase of ours becomes due at a
 different moment on each rank. So each collective has a ticket in a queue, reserved at a point that
@@ -6,8 +6,8 @@ all ranks pass in the same order, and is launched only after those before it. Gl
 a process group for each phase, so that one bucket's second phase does not hold up the next
 bucket's first. NCCL gets one, since several communicators at once can deadlock.
 
-A stream can be put behind NCCL's work before that has run. So there a collective counts as done as
-soon as it is launched, and a hook queues all phases of a bucket at once.
+A CUDA stream can be made to wait for NCCL's work before that has run. So on NCCL a collective
+counts as done as soon as it is launched, and a hook queues all phases of a bucket at once.
 """
 
 import contextlib
@@ -40,13 +40,14 @@ from hvd_sparse.transport.nccl import Nccl
 from hvd_sparse.transport.work import Work, failed
 
 HOST_QUEUES = 4  # the phases of an allreduce across nodes of several ranks
-_NEVER = timedelta(days=20)  # our own waits have the deadline, and can be resumed
+_NEVER = timedelta(days=20)  # for Gloo, since `Waiter` has the deadline, and can be resumed
 _CLOSED = (
     "its connections have been closed. Call it before destroy_process_group(), and use only what"
     " the model's latest compress() returned."
 )
 
-# Yields each c10d work that it launches, and whether that was its last.
+# A generator that makes one collective's c10d calls. It yields each work, and whether it is the
+# last.
 Calls = Generator[tuple[Any, bool], None, None]
 
 
@@ -56,10 +57,11 @@ class _Ticket(Work[Tensor]):
     def __init__(self, queue: "_Queue") -> None:
         self.queue = queue
         self.calls: Calls | None = None  # None while it is only reserved
-        self.work: Any = None  # c10d's, of the latest call
+        self.work: Any = None  # the c10d work of the latest call
         self.output: Tensor
-        self.on_its_stream: Callable[[], Any] = contextlib.nullcontext  # which made the tensor
-        self.is_launched = False  # or has failed, or was cancelled: it holds up no later ticket
+        # Enters the stream that produced the input tensor.
+        self.on_its_stream: Callable[[], Any] = contextlib.nullcontext
+        self.is_launched = False  # also true after a failure or a cancel, so later tickets go on
 
     def try_to_launch(self) -> bool:
         if self.queue.backend is None:
@@ -73,7 +75,7 @@ class _Ticket(Work[Tensor]):
         return self.is_launched
 
     def drop_work(self) -> None:
-        """Keeps only the outcome of work that is complete."""
+        """Drops the c10d work, which must be complete, and keeps any error that it had."""
         try:
             self._is_complete()
         except RuntimeError as error:
@@ -118,7 +120,8 @@ class _Queue:
         self.is_on_streams = is_on_streams
         self.last_work = Mark()
         self.waiting: deque[_Ticket] = deque()
-        # Gloo's threads would need the GIL to free a tensor, and at exit that aborts the process.
+        # Keeps tensors alive while Gloo uses them. If one of its threads dropped the last
+        # reference, it would need the GIL, and at exit that aborts the process.
         self._in_flight: deque[_Ticket] = deque()
         self._tickets: weakref.WeakSet[_Ticket] = weakref.WeakSet()
         self._lock = threading.RLock()
@@ -150,7 +153,7 @@ class _Queue:
 
 
 class C10dTransport(Transport):
-    """The ranks of a group, on the connections that `connect` makes."""
+    """A transport over process groups of our own, which `connect` makes."""
 
     is_ordered = True
 
@@ -160,11 +163,13 @@ class C10dTransport(Transport):
         super().__init__(rank, ranks)
         self.nccl = nccl
         self.has_nccl = nccl is not None
-        self.connections: closing.Connections | None = None  # A simulation has none.
+        self.connections: closing.Connections | None = None  # stays None in a simulation
         if dist.is_initialized():
             self.job_size = dist.get_world_size()
         self._reserved: dict[str, _Ticket] = {}
-        self._outputs: dict[str, Tensor] = {}  # of allgathers, by name, with the input in its place
+        # The allgather outputs that `allgather_input` has allocated, by name. Each contains its
+        # input.
+        self._outputs: dict[str, Tensor] = {}
         self._host_queues = self._device_queues = [_Queue(backend) for backend in gloos]
         if nccl is not None:
             self._device_queues = [_Queue(nccl, is_on_streams=True)]
@@ -201,7 +206,7 @@ class C10dTransport(Transport):
     def allgather(
         self, name: str, sent: Tensor, incoming: Sequence[int] | None = None
     ) -> Work[Tensor]:
-        """Gathers by an alltoall, which takes one hop and unequal lengths."""
+        """Gathers with an alltoall, which needs only one hop and allows unequal lengths."""
         splits = [len(sent)] * self.size
         output = self._outputs.pop(name, None)
 
@@ -291,16 +296,16 @@ class C10dTransport(Transport):
             return failed(_CLOSED)
         device = device_of(sent.device)
         ticket.on_its_stream = functools.partial(device.on, device.stream())
-        # A proxy, or each ticket's tensors would wait for the collector of cycles.
+        # The proxy avoids a reference cycle, which would keep tensors alive until a collection.
         ticket.calls = calls(weakref.proxy(ticket))
         ticket.queue.advance()
         return ticket
 
 
 def connect(group: Any, timeout_s: float, tensors: Iterable[Tensor] = ()) -> C10dTransport:
-    """Gives a group's ranks connections of our own. Every rank must call it, and it waits.
+    """Makes new connections among a group's ranks. Every rank must call it, and it waits.
 
-    NCCL connects the GPUs that hold `tensors` now, and any other at its first collective.
+    NCCL connects at once for the GPUs that hold `tensors`, and for others at their first use.
     """
     rank, ranks = group.rank(), dist.get_process_group_ranks(group)
     has_nccl = "nccl" in dist.get_backend_config(group)
@@ -308,7 +313,7 @@ def connect(group: Any, timeout_s: float, tensors: Iterable[Tensor] = ()) -> C10
     # Before torch 2.10, the groups of one split_group share a store, so their keys name the ranks.
     if len(ranks) < dist.get_world_size():
         store = PrefixStore(hashlib.sha256(repr(ranks).encode()).hexdigest(), store)
-    # All versions meet under these keys, so that their agreement can name a mismatch.
+    # These keys never change, so that different releases can connect and report their mismatch.
     store = PrefixStore(f"hvd_sparse/{store.add(f'hvd_sparse/transports/{rank}', 1)}", store)
     transport = connect_through(store, rank, ranks, timeout_s, has_nccl=has_nccl)
     assert transport.connections is not None
@@ -329,7 +334,7 @@ def connect_through(
     address: str | None = None,
 ) -> C10dTransport:
     """Connects ranks that meet in `store`. They listen on `address`, or else where Gloo chooses."""
-    closing.sweep()  # The peers may finish these barriers while all connect.
+    closing.sweep()  # Starts closing unused connections, which can finish while the ranks connect.
     earlier = sockets.connections()
     gloos = [
         _connect_gloo(PrefixStore(str(index), store), rank, ranks, timeout_s, address)
@@ -340,11 +345,11 @@ def connect_through(
     nccl = None
     if has_nccl:
         options = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
-        # Nothing of ours waits for a dense step, so there torch's watchdog must end a hang.
+        # No `Waiter` waits for an uncompressed step on NCCL, so torch's watchdog must end a hang.
         torch_private.with_timeout(options, _as_duration(2 * timeout_s))
         backend = dist.ProcessGroupNCCL(PrefixStore("nccl", store), rank, len(ranks), options)
         nccl = Nccl(backend, timeout_s)
-    closing.sweep(gives_up=True)  # The peers have just shown that they are past their old work.
+    closing.sweep(gives_up=True)  # By connecting, the peers showed that their old work is over.
     transport = C10dTransport(rank, ranks, gloos, nccl)
     transport.connections = closing.Connections(
         transport, transport.queues, Heartbeat(store, rank, ranks, opened), _as_duration(timeout_s)
@@ -385,7 +390,7 @@ def _alltoall(ticket: _Ticket, sent: Tensor, splits: Sequence[int], counts: Sequ
 def _swap(
     ticket: _Ticket, sent: Tensor, rank: int, counts: Sequence[int], output: Tensor | None
 ) -> Any:
-    """Two ranks' allgather, in which each sends its rows once and to the other alone."""
+    """Launches an allgather of two ranks, in which each sends its rows only to the other."""
     ticket.output = sent.new_empty((sum(counts), *sent.shape[1:])) if output is None else output
     halves = ticket.output.split(list(counts))
     if halves[rank].data_ptr() != sent.data_ptr():
@@ -398,7 +403,7 @@ _shared_transports: weakref.WeakKeyDictionary[Any, C10dTransport] = weakref.Weak
 
 
 def check_group(group: Any) -> Any:
-    """Returns the group, or for None the default one."""
+    """Returns the group, or the default one for None. It raises if that cannot be used."""
     if not (dist.is_available() and dist.is_initialized()):
         raise NotInitializedError(
             "torch.distributed has not been initialized, or has been shut down. Call"
@@ -415,7 +420,7 @@ def check_group(group: Any) -> Any:
 
 
 def timeout_of(group: Any) -> float:
-    """A process group's own timeout in seconds, or the default group's for None.
+    """Returns a process group's own timeout in seconds, or the default group's for None.
 
     It is `DEFAULT_TIMEOUT_S` where there is no such group, or its back end has none, as with MPI.
     """
@@ -426,7 +431,7 @@ def timeout_of(group: Any) -> float:
 
 
 def shared_transport(group: Any, timeout_s: float) -> C10dTransport:
-    """Returns the group's transport for the script's own calls, which come in one order."""
+    """Returns the group's cached transport, for calls that every rank makes in the same order."""
     group = check_group(group)
     if group not in _shared_transports:
         _shared_transports[group] = connect(group, timeout_s)

@@ -29,7 +29,7 @@ _unfreed: list["Connections"] = []
 
 
 class Queue(Protocol):
-    """A process group with the collectives that wait for their turn on it."""
+    """A process group, together with the collectives that wait for their turn on it."""
 
     backend: Any
 
@@ -42,7 +42,7 @@ class Queue(Protocol):
 
 
 class Connections:
-    """The process groups of one transport, which may have to outlast it."""
+    """Owns the process groups of one transport, and keeps them until they can safely be freed."""
 
     def __init__(
         self,
@@ -55,9 +55,9 @@ class Connections:
 
         The first must be Gloo's. A peer that never closes is given up after `timeout`.
         """
-        self.is_open = True  # new collectives may start
+        self.is_open = True  # whether new collectives may start
         self.heartbeat = heartbeat
-        self.dependents: weakref.WeakSet[Connections] = weakref.WeakSet()  # they close with it
+        self.dependents: weakref.WeakSet[Connections] = weakref.WeakSet()  # closed together with it
         self._transport = weakref.ref(transport)
         self._size = transport.size
         self._queues = queues
@@ -89,8 +89,8 @@ class Connections:
     def advance(self, *, gives_up: bool = False) -> bool:
         """Takes the next step of closing, and tells whether there is nothing more to wait for.
 
-        If a peer has gone without the barriers, another may still be reading. Then the groups are
-        freed only with `gives_up`.
+        If one peer has exited without entering the barriers, another may still be reading. In that
+        case the groups are freed only if `gives_up` is true.
         """
         # Two threads that both began the barriers would leave them unmatched.
         if not self._lock.acquire(blocking=False):
@@ -122,7 +122,7 @@ class Connections:
         return True
 
     def free(self, *, is_agreed: bool) -> None:
-        """Frees all but the Gloo groups with work in flight, whose destructors would wait."""
+        """Frees the groups, except Gloo's with work in flight, whose destructors would block."""
         self.is_open = False
         self.heartbeat.stop()
         for queue in self._queues:
@@ -147,7 +147,8 @@ def close(chosen: Iterable[Connections]) -> None:
     """Frees these connections. Every rank should call it, and it waits `GRACE_S` at most."""
     own = [each for first in chosen for each in (first, *first.dependents) if not each.is_inherited]
     try:
-        _wait_briefly(lambda: all([each.advance() for each in own]))  # noqa: C419  # none is skipped
+        # With a list, `all` cannot stop early, so each one advances.
+        _wait_briefly(lambda: all([each.advance() for each in own]))  # noqa: C419
     finally:
         for each in own:
             each.is_open = False
@@ -155,17 +156,17 @@ def close(chosen: Iterable[Connections]) -> None:
 
 
 def sweep(*, gives_up: bool = False) -> None:
-    """Advances the closing of all that no transport uses any more, without waiting for a peer."""
+    """Advances the closing of all connections that are no longer used. It waits for no peer."""
     for each in list(_unfreed):
         if each.is_unused and not each.is_inherited:
             each.advance(gives_up=gives_up)
 
 
 class _GroupRecord(str):
-    """Stands in for the text in which torch records a group's back ends.
+    """Detects `destroy_process_group`, by replacing the string in which torch lists back ends.
 
-    `destroy_process_group` has no hook, and a DDP wrapper keeps the group itself alive. But that
-    call drops this record.
+    That call has no hook, and a DDP wrapper keeps the group itself alive. But the call drops the
+    group's string, which runs this object's finalizer.
     """
 
     def __init__(self, _: str) -> None:

@@ -1,4 +1,4 @@
-"""Finds out which peer is at fault. No transport says who is missing."""
+"""Guesses which peer is at fault, for error messages, since no back end says who is missing."""
 
 import contextlib
 import os
@@ -6,7 +6,7 @@ import socket
 from collections.abc import Sequence
 from pathlib import Path
 
-_EXITING_FLAG = 0x4  # PF_EXITING: its sockets close before it turns into a zombie
+_EXITING_FLAG = 0x4  # Linux's PF_EXITING. A process closes its sockets before it is a zombie.
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 
 
@@ -27,7 +27,7 @@ def own_host() -> str:
 
 
 def own_process() -> str:
-    """One word that tells peers on this host where to look for this rank, or nothing."""
+    """Returns an id by which peers on this host can find this process in /proc, or else ""."""
     try:
         process_table = f"{_BOOT_ID.read_text().strip()}-{os.stat('/proc/self/ns/pid').st_ino}"
         return f"{process_table}/{os.readlink('/proc/self')}"
@@ -36,7 +36,10 @@ def own_process() -> str:
 
 
 def blame(ranks: Sequence[int], own_index: int, processes: Sequence[str], predicate: str) -> str:
-    """A sentence about the missing peer, who is certain among two ranks or on one host."""
+    """Returns a sentence about the missing peer.
+
+    It can tell which peer that is only if there are two ranks, or if the peer is on this host.
+    """
     others = [rank for index, rank in enumerate(ranks) if index != own_index]
     sentences = [f"{'one of ' * (len(others) > 1)}{list_ranks(others)} {predicate}."]
     conditions = list(zip(ranks, map(_condition_of, processes), strict=False))
@@ -47,7 +50,7 @@ def blame(ranks: Sequence[int], own_index: int, processes: Sequence[str], predic
 
 
 def _condition_of(process: str) -> str | None:
-    """What is wrong with a peer's `own_process()`, if that can be seen from here."""
+    """Returns "stopped" or "ended" for a peer's `own_process()`, if /proc shows it to be so."""
     table, _, pid = process.partition("/")
     if not pid.isdigit() or table != own_process().partition("/")[0]:
         return None

@@ -1,12 +1,13 @@
-"""How ranks make sure that they are all there, and all doing the same thing.
+"""Checks that all ranks are present, and are doing the same thing.
 
 A status allreduce is one small allreduce, which is safe even while a rank has joined. `agree` then
-compares the terms that must be alike on all ranks. The bare op cannot wait for that, so its ranks
-send the same terms ahead of a reduction, as introductions; csrc/op/preflight.cc does so in C++.
-All that travels is JSON, never a pickle.
+compares the "terms", the settings that must be alike on all ranks. The bare op, a compressed
+allreduce with no optimizer, cannot wait for that. So its ranks send their terms ahead of a
+reduction, as "introductions"; csrc/op/preflight.cc does so in C++. All data is JSON, never a
+pickle.
 
-The names and formats of a first status allreduce and agreement never change, so that two releases
-can meet far enough to refuse each other by name.
+The names and formats of the first status allreduce and agreement never change, so that two
+different releases get far enough to report each other's version.
 """
 
 import hashlib
@@ -43,8 +44,8 @@ class StatusAllreduce(Work[list[tuple[int, int]]]):
         self._transport = transport
 
     def allow_fallback(self) -> None:
-        """Lets it complete even if a rank has joined. Call it where all ranks pass alike."""
-        if self._transport.sends_eagerly:  # any other is one that a joined rank serves
+        """Lets it complete even if a rank has joined. All ranks must call it at the same point."""
+        if self._transport.sends_eagerly:  # on other transports, a joined rank takes part
             self._transport.allow_fallback()
 
     def _advance(self) -> None:
@@ -54,7 +55,7 @@ class StatusAllreduce(Work[list[tuple[int, int]]]):
 
 
 def digest32(value: object) -> int:
-    """A hash for a status allreduce. Its sum is the count times one's own if all are equal."""
+    """Returns a hash for a status allreduce. If all ranks' match, they sum to ranks * hash."""
     return int.from_bytes(hashlib.sha256(repr(value).encode()).digest()[:4], "little")
 
 
@@ -98,18 +99,18 @@ def agree(waiter: Waiter, subject: str, terms: Terms, offer: object = None) -> l
 
 
 def introduction(terms: Terms, facts: str, *, is_new: bool) -> _native.Introduction:
-    """What the bare op sends in place of `agree`, ahead of a reduction and without waiting."""
+    """Returns what the bare op sends ahead of a reduction, since it cannot wait for `agree`."""
     return _native.Introduction(f"{json.dumps(with_release(terms))}\t{json.dumps(facts)}\n", is_new)
 
 
 def read_introductions(lines: str) -> tuple[list[Terms], list[str]]:
-    """Each rank's terms, and each rank's facts."""
+    """Parses introductions. Returns each rank's terms, and each rank's facts, which may differ."""
     fields = [line.split("\t") for line in lines.splitlines()]
     return [json.loads(terms) for terms, _ in fields], [json.loads(facts) for _, facts in fields]
 
 
 def disagreement(subject: str, terms: Sequence[Terms], ranks: Sequence[int]) -> DisagreementError:
-    """The same error on every rank, given every rank's terms."""
+    """Returns an error that lists the terms that differ. It is the same on every rank."""
     differences = []
     for label in dict.fromkeys(label for own_terms in terms for label in own_terms):
         ranks_by_value = defaultdict(list)

@@ -1,4 +1,4 @@
-"""A Horovod process set as a `Transport`. Horovod's private names are those of 0.28.1."""
+"""Implements `Transport` on a Horovod process set. It uses private names of Horovod 0.28.1."""
 
 # ruff: noqa: E402
 import ctypes
@@ -32,18 +32,20 @@ ExchangeError.__bases__ = (hvd.HorovodInternalError,)  # which is what elastic m
 
 
 def needs_staging(tensor: Tensor) -> bool:
-    """Whether it must go through the host. A Horovod built for no GPU would abort or hang."""
+    """Tells whether a tensor must go through the host, or a CPU-only Horovod aborts or hangs."""
     return tensor.is_cuda and not (hvd.cuda_built() or hvd.rocm_built())
 
 
 def enqueue_pinned(enqueue: Callable[..., int], *args: Any, **options: Any) -> tuple[int, object]:
-    """Calls one of Horovod's asynchronous ops. Keep the second result until the op has ended.
+    """Calls one of Horovod's asynchronous ops. Returns its handle, and references to its tensors.
 
-    When a peer exits, Horovod's thread drops the pending collectives under the lock that every
-    enqueue takes. torch takes the GIL to drop a tensor's last C++ reference, and an enqueue keeps
-    the GIL while it waits for the lock. Each would wait for the other, unless we hold a reference.
+    Keep those references, the "pins", until the op has ended. When a peer exits, Horovod's thread
+    drops the pending collectives under the lock that every enqueue takes. torch takes the GIL to
+    drop a tensor's last C++ reference, and an enqueue keeps the GIL while it waits for the lock.
+    Without the pins, the two threads would deadlock.
     """
-    # This waits for that lock without the GIL, for tensors that were dropped before their pin.
+    # Horovod's thread may be dropping a tensor that was not pinned in time. This call waits for
+    # that lock with the GIL released, which lets the thread finish.
     mpi_ops._basics.MPI_LIB_CTYPES.horovod_number_of_process_sets()
     handle = enqueue(*args, **options)
     tensors = _tensors_in(open_handles()[handle])
@@ -57,7 +59,7 @@ def _tensors_in(held: object) -> list[Tensor]:
 
 
 def open_handles() -> dict[int, Any]:
-    """Horovod's live record of its handles. Each `hvd.init()` replaces it, whoever calls that."""
+    """Returns Horovod's own dict of open handles. Each `hvd.init()` replaces it with a new one."""
     return mpi_ops._handle_map  # type: ignore[no-any-return]
 
 
@@ -82,7 +84,7 @@ def _cpp_transport(process_set_id: int, rank: int, size: int) -> _native.Transpo
 
 
 class _Handle(Work[Tensor]):
-    """One of Horovod's handles."""
+    """Wraps one of Horovod's handles as a `Work`."""
 
     def __init__(self, transport: "HorovodTransport", handle: int) -> None:
         self._transport = transport
@@ -101,7 +103,7 @@ class _Handle(Work[Tensor]):
 
 
 class HorovodTransport(Transport):
-    """A process set, from one `hvd.init()` until the next shutdown."""
+    """The transport of a process set. It is valid from one `hvd.init()` until the next shutdown."""
 
     can_join = True
     restart_advice = "Restart the job, or call hvd.shutdown() and hvd.init() on every rank."
@@ -112,13 +114,14 @@ class HorovodTransport(Transport):
         self._process_set = process_set
         self._id = process_set.process_set_id
         nap_when_idle()  # the script may have called Horovod's own `init`
-        self._run = open_handles()  # which stands for this `hvd.init()`
+        self._run = open_handles()  # identifies this `hvd.init()`, since each makes a new dict
         self.cpp_transport = (
             _cpp_transport(self._id, self.rank, self.size) if self.is_native else None
         )
         horovod_shutdown.status.transports.append(self)
         self.has_nccl = bool(hvd.nccl_built())
-        # By handle. A failed collective's stay: Horovod reports the failure before it lets go.
+        # The pins of `enqueue_pinned`, by handle. Those of a failed collective are kept, since
+        # Horovod reports the failure before it releases the tensors.
         self.pinned: dict[int, object] = {}
         self._staging = StagingQueue()
 

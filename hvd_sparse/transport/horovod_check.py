@@ -1,4 +1,4 @@
-"""Imports Horovod, or says why that cannot work and what mends it."""
+"""Imports Horovod, or explains why that cannot work and how to fix it."""
 
 import importlib
 import importlib.machinery

@@ -31,7 +31,7 @@ _library = mpi_ops._basics.MPI_LIB_CTYPES
 
 
 class _Closing:
-    """Horovod's shutdown on a bare thread. Python's own cannot start during exit."""
+    """Runs Horovod's shutdown on a raw pthread, since Python cannot start threads during exit."""
 
     def __init__(self) -> None:
         self.begun = time.monotonic()
@@ -41,18 +41,19 @@ class _Closing:
             raise RuntimeError("No thread could be started to shut Horovod down.")
 
     def join(self) -> bool:
+        """Tells whether the shutdown has ended, without waiting."""
         return bool(_libc.pthread_tryjoin_np(self._thread, None) == 0)
 
 
 @dataclass
 class _Status:
-    """How far this process is in leaving Horovod."""
+    """Tracks how far this process has come in shutting Horovod down."""
 
-    transports: list[Transport] = field(default_factory=list)  # since the last shutdown
+    transports: list[Transport] = field(default_factory=list)  # made since the last shutdown
     closing: _Closing | None = None
-    forked: bool = False  # Horovod's thread stayed behind in the parent
-    has_left: bool = False  # by either of those two
-    owns_exit: bool = False
+    forked: bool = False  # this process is a fork, and Horovod's thread stayed in the parent
+    has_left: bool = False  # a shutdown is under way, or this process is such a fork
+    owns_exit: bool = False  # our exit handler has replaced Horovod's
 
 
 status = _Status()
@@ -75,7 +76,7 @@ def require_horovod() -> None:
 
 
 def init(comm: Any = None, process_sets: Any = None) -> None:
-    """Horovod's `init`. It raises where that would abort, and a second call changes nothing."""
+    """Calls Horovod's `init`, but raises where that would abort. A plain second call is ignored."""
     if not _await_closing(time.monotonic() + GRACE_S):
         raise RuntimeError(
             "Horovod cannot start again: its last shutdown is still waiting for a peer that is"
@@ -88,12 +89,22 @@ def init(comm: Any = None, process_sets: Any = None) -> None:
         )
     if not (hvd.is_initialized() and comm is None and process_sets is None):
         hvd.init(comm, process_sets)
-    if hvd.is_initialized():  # a rank outside `comm` is not
+    if hvd.is_initialized():  # false on a rank outside `comm`
         nap_when_idle()
 
 
 def shutdown() -> None:
-    """Shuts Horovod down. It does not wait long for peers that have stopped answering."""
+    """Shuts Horovod down, and gives up on peers that have stopped answering.
+
+    Every rank should call it, once it has waited for its results. It also runs at exit.
+
+    It waits for the peers for the timeout plus 3 s, and then warns and returns. After a failed wait
+    or Ctrl-C, it waits only 3 s, and does not warn. Ctrl-C interrupts it. It does nothing in a
+    forked process, or if Horovod is not initialized.
+
+    Raises:
+        RuntimeError: no thread could be started to shut Horovod down.
+    """
     _shut_down(is_hurried=isinstance(sys.exc_info()[1], KeyboardInterrupt))
 
 
@@ -129,14 +140,14 @@ def _timeout_s(transport: Transport | None) -> float:
 
 
 def _await_closing(deadline: float) -> bool:
-    """Tells whether no shutdown is under way any more."""
+    """Waits until no shutdown is under way. Returns false if the deadline comes first."""
     with shielded():
         while status.closing is not None:
             if status.closing.join():
                 status.closing = None
                 status.transports = []
                 status.has_left = False
-                hvd.shutdown()  # only its bookkeeping is left
+                hvd.shutdown()  # Horovod has stopped, so this only updates its Python state
             elif time.monotonic() >= deadline:
                 return False
             else:
@@ -185,10 +196,11 @@ def _at_exit() -> None:
 
 
 os.register_at_fork(after_in_child=_after_fork)
-# Each hvd.init() adds Horovod's exit handler anew, so only this hook, which runs before all such
-# handlers, can remove it for good. It is refused once the main thread has ended.
+# Each hvd.init() registers Horovod's exit handler again. So only this hook, which runs before all
+# exit handlers, can remove it for good. Python refuses the hook once the main thread has ended.
 with contextlib.suppress(RuntimeError):
     threading._register_atexit(_before_exit_handlers)  # type: ignore[attr-defined]
-# Finalizers share one exit handler, which torch's import has added. So ours runs after the
-# script's own handlers, which may still use Horovod, however late this module is imported.
+# All finalizers run in one exit handler, which was registered when torch was imported. So ours runs
+# after the script's own handlers, which may still use Horovod, however late this module is
+# imported.
 weakref.finalize(status, _at_exit)

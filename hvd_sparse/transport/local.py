@@ -1,4 +1,4 @@
-"""Many ranks in one process, for tests and convergence studies. Each may have its own thread."""
+"""Runs many ranks in one process, for tests and convergence studies. Each may have a thread."""
 
 import threading
 from collections.abc import Callable, Sequence
@@ -41,7 +41,7 @@ class _Hub:
 
 
 class LocalTransport(Transport):
-    """One of the ranks of `make_local_transports`."""
+    """The transport of one in-process rank. `make_local_transports` makes them."""
 
     def __init__(self, rank: int, size: int, host: str, hub: _Hub) -> None:
         super().__init__(rank, range(size), host)
@@ -74,7 +74,7 @@ class LocalTransport(Transport):
 
 
 def make_local_transports(hosts: Sequence[str], *, native: bool = True) -> list[LocalTransport]:
-    """One connected transport for each rank, given each rank's host."""
+    """Returns one connected transport for each rank, given each rank's host."""
     hub = _Hub()
     transports = [LocalTransport(rank, len(hosts), host, hub) for rank, host in enumerate(hosts)]
     for transport, cpp in zip(transports, _native.make_local_transports(len(hosts)), strict=True):

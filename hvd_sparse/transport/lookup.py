@@ -11,7 +11,10 @@ from hvd_sparse.transport.base import Transport
 
 
 def transport_of(ranks: Any, timeout_s: float) -> Transport | None:
-    """Takes a Horovod process set, a process group, a transport, or None for all ranks."""
+    """Returns the transport for a Horovod process set, a process group, or None for all ranks.
+
+    A transport is returned as it is. A rank outside the process set gets None.
+    """
     if isinstance(ranks, Transport):
         return ranks
     if _means_torch_distributed(ranks):
@@ -24,7 +27,7 @@ def transport_of(ranks: Any, timeout_s: float) -> Transport | None:
 
 
 def timeout_of(ranks: Any) -> float:
-    """The default timeout in seconds for what `transport_of` takes: a process group has its own."""
+    """Returns the default timeout in seconds for these ranks. A process group has its own."""
     if _means_torch_distributed(ranks):
         from hvd_sparse.transport import c10d
 

@@ -1,4 +1,4 @@
-"""torch's NCCL back end, with a deadline on each call that can block the host."""
+"""Wraps torch's NCCL back end, to put a deadline on each call that can block the host."""
 
 import threading
 import time
@@ -27,13 +27,14 @@ class Nccl:
         self._backend = backend
         self._timeout_s = timeout_s
         self._connections: dict[torch.device, Future[None]] = {}
-        self._links: set[tuple[torch.device, Any, int]] = set()  # each direction and peer in use
+        # (device, send or recv, peer) in use
+        self._links: set[tuple[torch.device, Any, int]] = set()
 
     def connect(self, device: torch.device) -> None:
         """Makes the device's communicator with a small allreduce, unless it has one. It waits.
 
         NCCL's first call needs every rank, and blocks before torch's watchdog has any work to
-        time. So it must not be an alltoall, in which a rank may have no part.
+        time. It must not be one of our alltoalls, since a rank may have no part in that.
         """
         if device not in self._connections:
             first_call = _in_a_thread(lambda: self._first_allreduce(device), self._timeout_s)
@@ -102,7 +103,7 @@ class Nccl:
         return first_use.result()
 
     def close(self, patience_s: float, *, is_agreed: bool) -> None:
-        """Frees the communicators. Only `abort` can do that without the peers."""
+        """Frees the communicators. Unless all peers are closing too, it has to abort them."""
         _in_a_thread(self._backend.shutdown if is_agreed else self._backend.abort, patience_s)
 
     def _first_allreduce(self, device: torch.device) -> None:
@@ -115,7 +116,7 @@ class Nccl:
 
 
 def _in_a_thread(call: Callable[[], Any], patience_s: float) -> Future[Any]:
-    """Waits for a call that nothing can interrupt, and leaves it running if it takes too long."""
+    """Runs an uninterruptible call in a thread, and waits up to `patience_s` for it to end."""
     outcome: Future[Any] = Future()
 
     def run() -> None:

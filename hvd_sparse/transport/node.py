@@ -1,7 +1,7 @@
-"""The ranks of one node as a transport of their own, whose collectives never leave their host.
+"""Connects the ranks of one node as a transport of their own, which never uses the network.
 
-Neither transport can offer that: Horovod negotiates every process set in one loop, and an alltoall
-with empty splits still waits for all ranks.
+The job's own transport cannot offer that: Horovod negotiates every process set in one loop, and an
+alltoall with empty splits still waits for all ranks.
 """
 
 from collections.abc import Sequence

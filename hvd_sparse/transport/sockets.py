@@ -1,4 +1,4 @@
-"""This process's TCP connections, including those that Gloo or MPI made and offer no handle on."""
+"""Finds and adjusts this process's TCP connections, even those that Gloo or MPI keep private."""
 
 import contextlib
 import os
@@ -11,8 +11,8 @@ import psutil
 
 from hvd_sparse.environment import read_variable
 
-# A probe each idle minute keeps a NAT's entry. The kernel gives up after 15 unanswered ones, which
-# is about as long as it goes on resending data.
+# A probe each idle minute keeps a NAT from dropping the connection. The kernel gives up after 15
+# unanswered probes, which is about as long as it goes on resending data.
 _KEEP_ALIVE = {socket.TCP_KEEPIDLE: 60, socket.TCP_KEEPINTVL: 60, socket.TCP_KEEPCNT: 15}
 
 
@@ -32,7 +32,7 @@ def connections() -> set[Ends]:
 def keep_alive(peer_addresses: Collection[str]) -> None:
     """Turns keep-alives on for every connection to these hosts, so that a NAT drops no idle one.
 
-    That takes in the script's own process groups, which fall idle once we carry the gradients.
+    That includes the script's own process groups, which fall idle once we carry the gradients.
     """
     for connection, ends in _borrow_each():
         with contextlib.suppress(OSError):  # Its owner may have closed it meanwhile.
@@ -72,6 +72,7 @@ def address_towards(endpoint: str) -> str:
 
 
 def _borrow_each() -> Iterator[tuple[socket.socket, Ends]]:
+    """Yields each connected TCP socket of this process, without taking ownership of it."""
     descriptors = []
     with contextlib.suppress(OSError):  # A sandbox may have no /proc.
         descriptors = os.listdir("/proc/self/fd")
@@ -94,5 +95,8 @@ def _borrow_each() -> Iterator[tuple[socket.socket, Ends]]:
 
 
 def _plain(end: tuple[str, int]) -> tuple[str, int]:
-    """An IPv6 socket, such as torch's store has, gives an IPv4 address a prefix."""
+    """Returns the address and port, without the prefix that an IPv6 socket gives an IPv4 address.
+
+    torch's store has such sockets.
+    """
     return end[0].removeprefix("::ffff:"), end[1]

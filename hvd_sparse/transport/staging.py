@@ -1,4 +1,4 @@
-"""Takes a device's tensors through the host, for a transport that cannot carry them."""
+"""Copies a GPU's tensors through the host, for a transport that cannot send them directly."""
 
 from collections import deque
 from collections.abc import Callable
@@ -13,7 +13,7 @@ Enqueue = Callable[[Tensor], Work[Tensor]]
 
 
 class Staged(Work[Tensor]):
-    """A collective on a copy in pinned host memory. It never waits for the device.
+    """Runs a collective on a copy in pinned host memory. It never waits for the device.
 
     The result is a new tensor on the device, even that of an allreduce.
     """
@@ -27,7 +27,7 @@ class Staged(Work[Tensor]):
         self._collective: Work[Tensor] | None = None
 
     def launch(self) -> Work[Tensor] | None:
-        """Launches the collective once the copy is on the host, and from then on returns it."""
+        """Launches the collective once the copy is complete. Returns it, or None until then."""
         if self._collective is None and self._copied.query():
             self._collective = self._enqueue(self._on_host)
         return self._collective
@@ -54,7 +54,7 @@ class StagingQueue:
         return _Queued(self, staged)
 
     def flush(self) -> bool:
-        """Launches those whose copies are complete, and tells whether that was all."""
+        """Launches, in order, the collectives whose copies are complete. Tells whether all were."""
         while self._held:
             if self._held[0].launch() is None:
                 return False
@@ -64,7 +64,10 @@ class StagingQueue:
 
 
 class _Queued(Work[Tensor]):
-    """A staged collective that is not done before all its queue is launched, as a peer may need."""
+    """A staged collective that is not done until its whole queue is launched.
+
+    A peer may be waiting for any of the others.
+    """
 
     def __init__(self, queue: StagingQueue, staged: Staged) -> None:
         self._queue = queue

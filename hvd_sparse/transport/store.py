@@ -8,7 +8,7 @@ from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
 
 def serve_store(address: str, timeout: timedelta) -> Any:
-    """Returns a new store, on a free port of this address alone. torch's listens everywhere."""
+    """Returns a new store on a free port of this address only. torch would listen on all."""
     listener = socket.create_server((address, 0), backlog=socket.SOMAXCONN)
     return TCPStore(
         address,
@@ -17,5 +17,5 @@ def serve_store(address: str, timeout: timedelta) -> Any:
         timeout=timeout,
         wait_for_workers=False,
         master_listen_fd=listener.detach(),
-        use_libuv=False,  # Before torch 2.8, that server takes no socket.
+        use_libuv=False,  # Before torch 2.8, the libuv server cannot take an existing socket.
     )

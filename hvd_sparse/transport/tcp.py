@@ -1,4 +1,4 @@
-"""The TCP transport, for high-latency links. It is put in front of another transport."""
+"""The TCP transport, for high-latency links. It wraps the job's own, the base transport."""
 
 from collections.abc import Sequence
 
@@ -11,7 +11,7 @@ from hvd_sparse.transport.work import Phases, Work, spawn, when
 
 
 class _Incoming(Work[Tensor]):
-    """Collects one message from each of some ranks, and joins them in the order of the ranks."""
+    """Collects one message from each of some ranks, and concatenates them in rank order."""
 
     def __init__(
         self, connections: TcpConnections, name: str, own: dict[int, Tensor], peers: list[int]
@@ -37,7 +37,8 @@ class _Incoming(Work[Tensor]):
 class TcpTransport(Transport):
     """Sends one plan's status allreduces and payloads over connections of our own.
 
-    What NCCL can carry stays with the base transport, since NCCL's sends ask nobody first.
+    Tensors that NCCL can send stay with the base transport, since NCCL does not spend a round trip
+    on asking the receiver first.
     """
 
     sends_eagerly = True
@@ -51,12 +52,12 @@ class TcpTransport(Transport):
         self._plan = plan
         self._peers = sorted(connections.sockets)
         self._allreduces = 0
-        self._may_fall_back = 0  # so many of the first allreduces
+        self._may_fall_back = 0  # the allreduces up to this number may use the base transport
         self._has_fallen_back = False
         connections.next_plan = max(connections.next_plan, plan + 1)
 
     def is_paused(self, rank: int) -> bool:
-        """Whether that rank has joined, and so answers no more status allreduces here."""
+        """Tells whether that rank has joined, and so sends no more status allreduces over TCP."""
         return self._connections.is_paused(rank, self._plan)
 
     @property
@@ -90,7 +91,7 @@ class TcpTransport(Transport):
     def allreduce(
         self, name: str, tensor: Tensor, prescale: float = 1.0, postscale: float = 1.0
     ) -> Work[Tensor]:
-        """Only for a status allreduce. The result may be a new tensor."""
+        """Sums a status allreduce, and is not for gradients. The result may be a new tensor."""
         self._allreduces += 1
         return spawn(self._sum(name, tensor, self._allreduces))
 
@@ -117,10 +118,11 @@ class TcpTransport(Transport):
         return self._base.is_running()
 
     def _sum(self, name: str, tensor: Tensor, number: int) -> Phases[Tensor]:
-        """Sums what all ranks have sent. A rank that has joined sends nothing, and says so once.
+        """Sums what all ranks have sent, or falls back on the base transport if one has joined.
 
-        Then all fall back on the base transport's allreduce, which that rank serves with zeros.
-        Horovod names a script's unnamed ops by counting calls, so that waits for `allow_fallback`.
+        A joined rank says once that it has paused, and then sends nothing. It does serve the base
+        transport's allreduce, with zeros. The fallback waits for `allow_fallback`, since Horovod
+        names a script's unnamed ops by counting calls, and the counts must match on all ranks.
         """
         data = bytes(_as_bytes(tensor))
         connections = self._connections
@@ -128,7 +130,7 @@ class TcpTransport(Transport):
             words = _Incoming(connections, name, {self.rank: tensor}, list(self._peers))
 
             def is_decided() -> bool:
-                # In this order, since a rank's last answer comes before its pause.
+                # Look for pauses first, since a rank's last message arrives before its pause.
                 paused = {peer for peer in words.missing if self.is_paused(peer)}
                 return words.done() or not paused.isdisjoint(words.missing)
 

@@ -1,4 +1,4 @@
-"""A TCP connection between every two ranks, on which a message costs half a round trip.
+"""Connects every two ranks by TCP, so that a message costs only half a round trip.
 
 Horovod negotiates each collective, and Gloo asks the receiver before it sends. On a high-latency
 link that is most of a step's wait. Here a message is sent at once, and lies in the receiver's inbox
@@ -34,7 +34,7 @@ from hvd_sparse.transport.work import Waiter, advance_all
 
 CONNECT_TIMEOUT_S = 5.0
 EXIT_GRACE_S = 3.0
-LOSS_GRACE_S = 20.0  # in which what a rank sent before its own shutdown may still arrive
+LOSS_GRACE_S = 20.0  # after a rank is lost, what it sent before its shutdown may arrive this late
 WATCH_INTERVAL_S = 0.05
 _PAUSE = "pause"
 _PREFIX = struct.Struct("<HQ")  # the lengths of a message's name and of its bytes
@@ -45,7 +45,7 @@ _all_open: weakref.WeakSet["TcpConnections"] = weakref.WeakSet()
 
 
 class TcpConnections:
-    """One rank's connections. They close when its transport ends, after all that was sent."""
+    """Holds one rank's connections. When its transport ends, they finish sending and close."""
 
     def __init__(self, transport: Transport, connections: Mapping[int, socket.socket]) -> None:
         self._transport = weakref.ref(transport)
@@ -57,9 +57,9 @@ class TcpConnections:
         self._outboxes: dict[int, queue.SimpleQueue[bytes | None]] = {
             peer: queue.SimpleQueue() for peer in connections
         }
-        self._ended: dict[int, str] = {}  # why, by peer
+        self._ended: dict[int, str] = {}  # why each closed connection ended, by peer
         self.next_plan = 0  # a number above those of all plans that have used the connections
-        # By rank: it has joined, and answers no status allreduce of the plans before this one.
+        # By rank: a joined rank answers no status allreduce of any plan below this number.
         self._paused_before: dict[int, int] = defaultdict(int)
         self._is_closed = threading.Event()
         self._writers = [_start(self._write, peer) for peer in connections]
@@ -75,7 +75,10 @@ class TcpConnections:
         self._outboxes[peer].put(b"".join([_PREFIX.pack(len(label), len(data)), label, data]))
 
     def send_unless_paused(self, name: str, data: bytes, plan: int) -> bool:
-        """Sends to every peer, or to none, so that all get it on the same side of a pause."""
+        """Sends a message to every peer, unless this rank has paused. Tells whether it sent.
+
+        The lock makes sure that no peer gets the message before the pause, and another after it.
+        """
         with self._lock:
             if not (is_paused := self.is_paused(self._rank, plan)):
                 for peer in self.sockets:
@@ -83,7 +86,10 @@ class TcpConnections:
         return not is_paused
 
     def take(self, peer: int, name: str) -> bytearray | None:
-        """The oldest such message, or None. Raises `TransportError` if none can come any more."""
+        """Returns the peer's oldest message of this name, or None if none has come yet.
+
+        It raises `TransportError` if none can come any more.
+        """
         with self._lock:
             if (messages := self._inbox.get((peer, name))) is None:
                 if peer in self._ended:
@@ -94,7 +100,7 @@ class TcpConnections:
             return messages.popleft()
 
     def round_trip_s(self) -> float:
-        """The round trip to the furthest peer. The kernel times it, so load does not count."""
+        """Returns the round trip to the furthest peer. The kernel times it, unaffected by load."""
         asked = socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size
         infos = (connection.getsockopt(*asked) for connection in self.sockets.values())
         return float(max(_TCP_INFO.unpack(info)[0] for info in infos)) / 1e6
@@ -108,7 +114,7 @@ class TcpConnections:
             outbox.put(None)
 
     def close_at_exit(self) -> None:
-        """Closes at exit, and waits a while for what the peers may still need to be sent."""
+        """Closes, and waits a while for queued messages to be sent, as peers may need them."""
         transport = self._transport()
         patience_s = (
             0.0 if transport is None or transport.is_troubled else transport.timeout_s or 0.0
@@ -120,7 +126,7 @@ class TcpConnections:
 
     def _write(self, peer: int) -> None:
         connection = self.sockets[peer]
-        with contextlib.suppress(OSError):  # which the reader meets too
+        with contextlib.suppress(OSError):  # the reader gets the error too, and records it
             for message in iter(self._outboxes[peer].get, None):
                 connection.sendall(message)
             connection.shutdown(socket.SHUT_WR)
@@ -147,7 +153,7 @@ class TcpConnections:
                 self._inbox[peer, name].append(data)
 
     def _watch(self) -> None:
-        """Notices a join or a shutdown, in which the script's thread runs no code of ours."""
+        """Polls for a join or a shutdown, during which the script's thread runs no code of ours."""
         whole_at = time.monotonic()
         while not self._is_closed.wait(WATCH_INTERVAL_S):
             if (transport := self._transport()) is None or not transport.is_running():
@@ -157,7 +163,7 @@ class TcpConnections:
                     self._hang_up()
             else:
                 whole_at = time.monotonic()
-                next_plan = self.next_plan  # first, or it might be of a plan after the join
+                next_plan = self.next_plan  # read first, or it might count a plan after the join
                 if transport.has_joined():
                     self._pause(next_plan)
                     advance_all()  # the peers may need a delayed gradient's later phases
@@ -228,10 +234,11 @@ def connect(waiter: Waiter, machines: Sequence[str]) -> TcpConnections | None:
 
 
 def _own_address(waiter: Waiter, machines: Sequence[str]) -> str:
-    """This host's address on the interface that the job uses, or nothing. Needs every rank.
+    """Returns this host's address on the job's interface, or "". Every rank must call it.
 
-    That is the interface that a variable names, or else the one that the job's connections to other
-    hosts take. MPI over InfiniBand may have none, and then the host's name decides, as for Gloo.
+    That is the interface that GLOO_SOCKET_IFNAME or HOROVOD_GLOO_IFACE names, or else the one that
+    the job's connections to other hosts use. MPI over InfiniBand may have no such connection, and
+    then the host's name decides, as it does for Gloo.
     """
     named = read_variable("GLOO_SOCKET_IFNAME") or read_variable("HOROVOD_GLOO_IFACE")
     own: list[str] = [
@@ -248,7 +255,7 @@ def _own_address(waiter: Waiter, machines: Sequence[str]) -> str:
         for address in addresses
         if machine != machines[waiter.transport.rank]
     }
-    # An address that two hosts have is a local bridge's.
+    # An address that two hosts share belongs to a local bridge, so it cannot reach a peer.
     own, remote = [address for address in own if address not in remote], remote.difference(own)
     used = [ends.own_address for ends in sockets.connections() if ends.peer_address in remote]
     if in_use := [address for address in own if address in used]:
@@ -288,7 +295,7 @@ def _close_all_at_exit() -> None:
 
 
 def _after_fork() -> None:
-    """Closes the copies, or a data loader's workers would hide this rank's death from its peers."""
+    """Closes a fork's copies of the sockets, or DataLoader workers would hide a rank's death."""
     for each in list(_all_open):
         for connection in each.sockets.values():
             connection.close()

@@ -1,7 +1,8 @@
-"""`Work`, the one kind of future, and `Waiter`, the one way to wait for it.
+"""Defines `Work`, the future that all collectives return, and `Waiter`, which waits for one.
 
-No thread of ours launches a later phase. That happens when someone calls `done()`: the script
-while it waits, or for driven work, every gradient hook and every wait.
+A work may have several phases, and no thread of ours is there to launch the later ones. They are
+launched when someone calls `done()`. The script does that while it waits. For work that was passed
+to `drive`, every gradient hook and every wait does it too.
 """
 
 import _signal as signal  # type: ignore[import-not-found]  # `signal` is ten times slower
@@ -40,7 +41,7 @@ class Work(Generic[T]):
     A subclass overrides `_advance`, or has someone else call `set_result`.
     """
 
-    needs_polling = True  # False if it ends by itself, and then cuts `sleep` short
+    needs_polling = True  # false if it completes without calls to `done()`, and wakes `sleep`
     has_ended = False  # as of the latest `done()`
     _value: T
     _error: Exception | None = None
@@ -68,11 +69,11 @@ class Work(Generic[T]):
 
     @property
     def phase(self) -> str:
-        """What it is waiting for, or where it failed, for messages."""
+        """The phase that it is waiting for, or that failed, for messages."""
         return ""
 
     def sleep(self, seconds: float) -> None:
-        """Sleeps for at most so long."""
+        """Sleeps for at most `seconds`. A subclass may return early when the work completes."""
         time.sleep(seconds)
 
     def set_result(self, value: T) -> None:
@@ -88,14 +89,14 @@ class Work(Generic[T]):
 
 
 def failed(reason: str) -> Work[Any]:
-    """A collective that could not be launched. Its error goes to the waiter, and not to a hook."""
+    """Returns a failed work, so that a launch's error is raised by the waiter and not in a hook."""
     work: Work[Any] = Work()
     work.set_error(TransportError(reason))
     return work
 
 
 class _Condition(Work[None]):
-    """What `when` returns."""
+    """The work that `when` returns."""
 
     def __init__(self, is_met: Callable[[], bool]) -> None:
         self._is_met = is_met
@@ -106,17 +107,17 @@ class _Condition(Work[None]):
 
 
 def when(is_met: Callable[[], bool]) -> Work[None]:
-    """Work that is done once the function has returned true."""
+    """Returns a work that is done once the function has returned true."""
     return _Condition(is_met)
 
 
-# Yields each work that it needs, alone or after a name for the phase, and is sent its result.
+# A generator that yields each work it waits for, or (phase name, work), and is sent the result.
 Phases = Generator[Work[Any] | tuple[str, Work[Any]], Any, T]
 Context = Callable[[], contextlib.AbstractContextManager[Any]]
 
 
 class _Spawned(Work[T]):
-    """What `spawn` returns."""
+    """The work that `spawn` returns."""
 
     def __init__(self, phases: Phases[T], context: Context) -> None:
         self._phases = phases
@@ -170,12 +171,12 @@ def spawn(phases: Phases[T], context: Context = contextlib.nullcontext) -> Work[
 
 
 class _All(Work[T]):
-    """What `all_of` returns."""
+    """The work that `all_of` returns."""
 
     def __init__(self, works: Sequence[Work[T]]) -> None:
         self.needs_polling = any(work.needs_polling for work in works)
         self._works = works
-        self._succeeded = 0  # of the first ones
+        self._succeeded = 0  # how many works at the start of the list have succeeded
 
     @property
     def phase(self) -> str:
@@ -206,7 +207,7 @@ class _All(Work[T]):
 
 
 def all_of(works: Sequence[Work[T]]) -> Work[T]:
-    """Joins one or more works, which advance side by side. The result is the first one's.
+    """Combines one or more works, which advance side by side. The result is the first one's.
 
     It fails with the first one that fails, and then does not wait for those after it.
     """
@@ -214,7 +215,7 @@ def all_of(works: Sequence[Work[T]]) -> Work[T]:
 
 
 _driven: deque[Work[Any]] = deque()
-atexit.register(_driven.clear)  # Their tensors must go while the interpreter is whole.
+atexit.register(_driven.clear)  # Their tensors must be freed before the interpreter shuts down.
 
 
 def drive(work: Work[Any]) -> None:
@@ -238,7 +239,7 @@ def advance_all() -> bool:
 
 
 def advance_next() -> None:
-    """Advances only one driven work, and each in its turn."""
+    """Advances a single driven work. Repeated calls take them in turn."""
     if _driven:
         with shielded(), _lock:
             if _driven and _driven[0].done():
@@ -268,7 +269,7 @@ class _HeldInterrupt:
 
 
 def _interrupt_handler() -> object:
-    """The handler of Ctrl-C, or None off the main thread, where Python runs no handler."""
+    """Returns the handler of Ctrl-C, or None off the main thread, where Python runs no handler."""
     is_main = threading.current_thread() is threading.main_thread()
     return signal.getsignal(signal.SIGINT) if is_main else None
 
@@ -280,12 +281,12 @@ def deliver_interrupt() -> None:
 
 
 class shielded:
-    """Keeps Ctrl-C and the caller's autograd mode out of a block that works on a collective.
+    """A context that puts off Ctrl-C and turns off autograd, for code that works on a collective.
 
-    Ctrl-C is put off until the block ends, or sleeps in a wait, which can then be resumed. Autograd
-    is off, and so is inference mode, whose tensors could not be updated outside it.
+    Ctrl-C is delivered when the block ends, or while it sleeps in a wait, which can be resumed.
+    Inference mode is off too, since tensors made in it could not be updated outside it.
 
-    A step enters it hundreds of times, mostly nested, so it changes only what is not yet so.
+    A step enters it hundreds of times, mostly nested, so it skips whatever is already set.
     """
 
     _held: _HeldInterrupt | None = None
@@ -312,20 +313,20 @@ class shielded:
 
 
 def describe(transport: "Transport", step: int, names: Sequence[str], phase: str) -> str:
-    """The subject of an error's first sentence: which rank was doing what."""
+    """Returns the subject of an error's first sentence, which says what this rank was doing."""
     subject = f" of {list_names(names)}" if names else ""
     rank = transport.ranks[transport.rank]
     return f"On rank {rank}, at step {step}, the exchange{subject} (phase: {phase})"
 
 
 class _DeviceWork(Work[None]):
-    """Is done when a device has passed a mark."""
+    """A work that is done when a device has passed a mark."""
 
     def __init__(self, mark: Mark) -> None:
         self._mark = mark
 
     def sleep(self, seconds: float) -> None:
-        # The device stands idle from the end of this wait until the script goes on.
+        # Poll often, since the device is idle from the end of this wait until the script goes on.
         time.sleep(SHORTEST_POLL_S / 2)
 
     def _advance(self) -> None:
@@ -335,7 +336,7 @@ class _DeviceWork(Work[None]):
 
 @dataclass(frozen=True)
 class Waiter:
-    """Waits on behalf of one step, and puts that context into its errors.
+    """Waits for work, and names the rank, the step and the phase in any error.
 
     It sleeps, has a deadline, lets Ctrl-C through, and keeps other work moving.
     """
@@ -343,8 +344,8 @@ class Waiter:
     transport: "Transport"
     timeout_s: float
     step: int
-    step_in_errors: int | None = None  # where the user counts other steps than the reducer
-    warns: bool = True  # when a wait takes long
+    step_in_errors: int | None = None  # the step to report, if the user's count is not `step`
+    warns: bool = True  # whether to warn after `WARN_AFTER_S`
 
     def wait(self, work: Work[T], names: Sequence[str] = (), phase: str = "") -> T:
         """Returns the work's result. After Ctrl-C or a `StallError`, another call goes on waiting.
@@ -376,7 +377,7 @@ class Waiter:
                 transport.waited_at = time.monotonic()
 
     def for_device(self, device: Device, names: Sequence[str]) -> None:
-        """Waits for all that the current stream has queued, which NCCL's peers can hold up."""
+        """Waits for all work on the current stream, which a peer can hold up through NCCL."""
         if device.is_async:
             mark = device.mark()
             self.wait(_DeviceWork(mark), names, "on the device")

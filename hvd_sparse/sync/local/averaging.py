@@ -1,4 +1,8 @@
-"""One sync of local steps, from its announcement to the new weights. Read `Averaging.finish`."""
+"""Carries out one sync of local steps. Read `Averaging.finish` for the order of events.
+
+Two cases need a repair after the outer step. A weight that has jumped (see moves.py) is averaged
+uncompressed, and one that holds inf or NaN is replaced by the global parameter.
+"""
 
 import dataclasses
 import warnings
@@ -30,7 +34,7 @@ BY_INTERVAL, BY_FLUSH = "at the end of an interval", "in flush()"
 
 @dataclass
 class _Sync:
-    """A sync that has been announced."""
+    """The state of one sync, from the start of its status allreduce."""
 
     reason: str
     step: int
@@ -40,8 +44,8 @@ class _Sync:
     is_compared: bool = False
     is_launched: bool = False
     spoiled: list[str] = field(default_factory=list)  # this rank's weights that are not finite
-    written: set[str] = field(default_factory=set)  # as of its launch
-    deferred: Collection[str] = ()  # the tensors whose means are still on their way
+    written: set[str] = field(default_factory=set)  # `Averaging.written` when it was launched
+    deferred: Collection[str] = ()  # the tensors whose means are still in flight
 
 
 class Averaging:
@@ -51,10 +55,10 @@ class Averaging:
         self._reducer = reducer
         self._weights = weights
         self.outer = OuterOptimizer()
-        self.trained: set[str] = set()  # in this interval
-        self.written: set[str] = set()  # these have jumped, and so are averaged whole
-        self.derived: set[str] = set()  # frozen ones that differed at the last sync
-        self.is_outdated = False  # the global parameters have moved on, and the weights not yet
+        self.trained: set[str] = set()  # the weights that were trained in this sync interval
+        self.written: set[str] = set()  # weights that have jumped, to be averaged uncompressed
+        self.derived: set[str] = set()  # frozen weights that differed at the last sync
+        self.is_outdated = False  # the weights have yet to receive the new global parameters
         self._sync: _Sync | None = None
         self._in_flight: tuple[_Sync, OuterStep] | None = None  # with staleness=1
         self._departures = Departures(weights)
@@ -64,11 +68,14 @@ class Averaging:
     # Between two syncs.
 
     def follow(self, trained: Collection[str] = ()) -> None:
-        """Looks at what the script has done to the weights. `trained` ones are about to move."""
+        """Notes what the script has done to the weights, and gives new ones global parameters.
+
+        `trained` names the weights that an optimizer is about to update.
+        """
         self.catch_up()
         self.land()
         weights, outer = self._weights, self.outer
-        if trained:  # the caller has refreshed the weights, to find those
+        if trained:  # the caller has already refreshed the weights, to find these names
             self.merge()
         else:
             weights.refresh()
@@ -84,7 +91,7 @@ class Averaging:
         weights.moves.look(weights.among(outer.weights), by_script=True)
 
     def catch_up(self) -> None:
-        """Overwrites the weights if a sync has left that for later."""
+        """Copies the global parameters into the weights, if a sync has left that for later."""
         if self.is_outdated:
             self.is_outdated = False
             self._weights.overwrite(self.outer.weights)
@@ -97,21 +104,21 @@ class Averaging:
         self._weights.start_anew(outer.weights)
 
     def pay_out(self) -> None:
-        """For the only node: adds to the weights what a larger job left unsent."""
+        """Adds to the weights the residuals of a larger job, when only one rank has resumed it."""
         values = self._weights.values(self._weights.all)
         self._reducer.begin(Tensors(values, values))
         self._reducer.finish()
         self._reducer.rollback(restores=False)  # which frees the residuals
 
     def forget_sync(self) -> None:
-        """The weights keep all that a sync in flight was carrying, so the next one sends that."""
+        """Drops any open sync. The weights still hold its changes, so the next sync sends them."""
         if self._in_flight is not None:
             self.written |= self._in_flight[0].written
             self._departures.values = {}
         self._sync = self._in_flight = None
 
     def withdraw(self) -> None:
-        """Calls off a sync that all ranks have announced, and none has begun to finish."""
+        """Calls off a sync that all ranks have announced, and that none has launched."""
         if self._sync is not None:
             self._reducer.withdraw()
             self._sync = None
@@ -124,7 +131,7 @@ class Averaging:
 
     @property
     def is_uncertain(self) -> bool:
-        """Whether a sync is announced to which some rank is known to be perhaps late."""
+        """Whether a sync is announced, and some rank has said that it may skip the step."""
         return self._sync is not None and self._sync.may_leave
 
     def announce(self, reason: str, step: int, *, may_leave: bool = False) -> None:
@@ -135,7 +142,7 @@ class Averaging:
         weights, outer = self._weights, self.outer
         weights.copies.look(weights.among(outer.weights))
         kept = {*self.trained, *self.written, *weights.moves.have_moved()} & weights.all.keys()
-        if self.trained:  # what no node has moved in this interval needs no more syncs
+        if self.trained:  # stop syncing the weights that have not moved in this interval
             outer.weights = {name: held for name, held in outer.weights.items() if name in kept}
         frozen = weights.all.keys() - outer.weights.keys()
         shapes = sorted((name, held.shape) for name, held in outer.weights.items())
@@ -146,13 +153,14 @@ class Averaging:
             sorted(self.trained),
             fingerprint(weights.all | outer.weights),
         ]
-        # Samples can miss a write. A rank's own number makes sure of a full comparison.
+        # The fingerprint's samples can miss a write to a frozen weight. After one, add this rank's
+        # number, so that the checksums differ and force a full comparison.
         facts.append(weights.were_written(frozen) and self._reducer.waiter().transport.rank)
         self._sync = _Sync(reason, step, may_leave)
         self._begin(self._sync, digest32(facts))
 
     def meet(self, patience_s: float) -> bool:
-        """Tells whether all ranks are sure to finish the sync now. Otherwise, ask again later."""
+        """Waits, and tells whether all ranks will finish the sync now. If not, call it later."""
         assert self._sync is not None
         sync = self._sync
         if not sync.may_leave and not sync.is_compared:
@@ -188,7 +196,7 @@ class Averaging:
         reducer.commit()
         reducer.position.step += 1
         sync.written, self.trained, self.written = self.written, set(), set()
-        # 3. Take the outer step, now or when the means have come.
+        # 3. Take the outer step now, or with staleness=1, once the means have completed.
         if result.is_late:
             sync.deferred = result.empty
             self._depart(sync, outer_step)
@@ -198,11 +206,11 @@ class Averaging:
 
     @property
     def is_late(self) -> bool:
-        """Whether the weights still lack a sync that has been launched."""
+        """Whether a sync has been launched whose result is not yet merged into the weights."""
         return bool(self._departures.values)
 
     def land(self) -> None:
-        """Waits for a sync that is in flight, and takes its outer step. It moves no weight."""
+        """Waits for a sync in flight, and updates the global parameters, but not the weights."""
         if self._in_flight is None:
             return
         sync, how = self._in_flight
@@ -217,13 +225,13 @@ class Averaging:
         self._take_outer_step(sync, how)
 
     def merge(self) -> None:
-        """Gives the weights what a late sync has brought."""
+        """With staleness=1, waits for the last sync and merges its result into the weights."""
         self.land()
         if self.is_late:
             self.written |= self._departures.merge(self.outer.weights)
 
     def compare_everything(self, others: Mapping[str, Tensor]) -> bool:
-        """After a flush, averages whatever still differs. Tells whether there was any."""
+        """After a flush's sync, averages whatever still differs. Tells whether anything did."""
         weights, outer = self._weights, self.outer
         followed = weights.among(outer.weights)
         values = weights.values(outer.weights)
@@ -246,7 +254,7 @@ class Averaging:
         self._reducer.announce()
 
     def _reconcile(self, sync: _Sync, derived: Collection[str]) -> None:
-        """Finds out how the ranks differ. It mends that, or raises on all."""
+        """Finds out why the ranks' checksums differ, and mends that or raises on all ranks."""
         reducer, weights, outer = self._reducer, self._weights, self.outer
         self.withdraw()
         own = [sync.reason, sync.step, list(outer.weights), list(self.trained), list(weights.all)]
@@ -261,7 +269,7 @@ class Averaging:
         self.trained = set().union(*trained) & weights.all.keys()
         wanted = set().union(*followed) & weights.all.keys()
         frozen = make_identical(reducer, weights.among(weights.all.keys() - wanted))
-        # One that keeps differing, as a moving average does, is compressed from now on.
+        # A frozen weight that differs again, as a moving average does, is compressed from now on.
         wanted.update(name for name in frozen if name in derived and name in weights.all)
         self.derived = set(frozen)
         for name, value in weights.values(wanted - outer.weights.keys()).items():
@@ -286,6 +294,7 @@ class Averaging:
         )
 
     def _launch(self, sync: _Sync, steps: int, flattened: Collection[str]) -> None:
+        """Hands the pseudo-gradients to the reducer, with zeros for weights that need a repair."""
         reducer, outer, tensors = self._reducer, self.outer, sync.tensors
         self._weights.copies.look(followed := self._weights.among(outer.weights))
         values = self._weights.values(followed)
@@ -306,7 +315,7 @@ class Averaging:
                     change = flatten_spectrum(change)
                 tensors.put(name, change)
             reducer.meter.charge("encode")
-            if reducer.only_reads(name):  # the metadata will sample it yet
+            if reducer.only_reads(name):  # `fill_metadata` has yet to sample it
                 reducer.mark_ready(name)
             reducer.poll()
         needs_repair = bool(self.written or sync.spoiled)
@@ -315,7 +324,7 @@ class Averaging:
         tensors.put(METADATA, metadata)
 
     def _depart(self, sync: _Sync, how: OuterStep) -> None:
-        """Readies this node to compute its next gradient while the sync travels."""
+        """Prepares this node to compute its next gradient while the sync is in flight."""
         weights = self.outer.weights
         for name in sync.deferred:
             del sync.tensors.values[name]
@@ -326,14 +335,14 @@ class Averaging:
         self._departures.note(weights, weights)
 
     def _take_outer_step(self, sync: _Sync, how: OuterStep) -> None:
-        """It also replaces the weights that such a step does not suit."""
+        """Takes the outer step, and then repairs the weights that jumped or are not finite."""
         if self.outer.step(sync.tensors.values, how):
             self._repair(sync)
         else:
             self._repairs_in_a_row = self._spoiled_in_a_row = 0
 
     def _repair(self, sync: _Sync) -> None:
-        """Averages whole the weights that have jumped on any rank, and tells of those with NaN."""
+        """Averages, uncompressed, the weights that jumped on any rank, and reports inf or NaN."""
         outer, own = self.outer, [list(sync.written), sync.spoiled]
         jumped, spoiled = zip(*self._gather("repair", own), strict=True)
         values = self._weights.values(set().union(*jumped) & outer.weights.keys())
@@ -381,7 +390,7 @@ class Averaging:
     # Saved state.
 
     def state_dict(self) -> dict[str, Any]:
-        """Returns views. Each entry is a dict by the parameter's name."""
+        """Returns views of the state. Each entry is a dict by the parameter's name."""
         outer = self.outer
         return {
             "shared": outer.weights,
@@ -397,7 +406,7 @@ class Averaging:
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """The weights must already be those that belong to this state."""
+        """Loads copies of what `state_dict` returned. Restore the matching weights first."""
         self._weights.refresh()
         weights = self._weights.all
 
@@ -405,7 +414,7 @@ class Averaging:
             held = state.get(part, {}).items()
             return {n: v.to(weights[n].device, copy=True) for n, v in held if n in weights}
 
-        self.outer = OuterOptimizer()  # which frees the old one first
+        self.outer = OuterOptimizer()  # frees the old tensors before the copies are made
         outer = OuterOptimizer(
             copies_of("shared"), dict(state["decays"]), dict(state["agreements"])
         )
@@ -418,7 +427,7 @@ class Averaging:
 
 
 def not_finite(tensors: Mapping[str, Tensor]) -> list[str]:
-    """Returns the names of those that hold inf or NaN. It waits for the device once."""
+    """Returns the names of the tensors that hold inf or NaN. It waits for the device once."""
     sums = [
         held.sum(dtype=torch.promote_types(held.dtype, torch.float32)) for held in tensors.values()
     ]

@@ -1,8 +1,9 @@
-"""With `staleness=1`, a node goes on from its own weights while a sync travels.
+"""Merges a sync's result into weights that have gone on being used, with `staleness=1`.
 
-Before its next update, it moves each weight by what the sync has changed: the new global parameter,
-less the weight as it was when the sync left. So what the script has written meanwhile is kept.
-Streaming DiLoCo (Douillard et al., 2025) overlaps its syncs in a like way.
+A node goes on from its own weights while the sync is in flight. Before its next update, it moves
+each weight by what the sync has changed: the new global parameter, minus the weight as it was at
+the launch. That keeps what the script has written meanwhile. Streaming DiLoCo (Douillard et al.,
+2025) overlaps its syncs in a similar way.
 """
 
 from collections.abc import Collection, Mapping
@@ -26,7 +27,7 @@ class Departures:
             self.values[name] = value.to(global_parameters[name].dtype, copy=True)
 
     def merge(self, global_parameters: Mapping[str, Tensor]) -> set[str]:
-        """Moves the weights. Returns those that it has left alone, since they have jumped."""
+        """Moves the weights by the sync's change. Returns those left alone because they jumped."""
         weights, departed, self.values = self._weights, self.values, {}
         weights.moves.look(followed := weights.among(global_parameters), by_script=True)
         changes = {

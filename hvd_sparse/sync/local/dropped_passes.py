@@ -1,4 +1,4 @@
-"""Judges a backward pass: whether the script might skip its step, and whether it has."""
+"""Tells whether the script might skip the step after a backward pass, and whether it has."""
 
 import math
 
@@ -13,7 +13,7 @@ from hvd_sparse.sync.script_changes import step_counter
 from hvd_sparse.sync.snapshots import has_values
 from hvd_sparse.torch_private import foreach_norm
 
-SPIKE = 4.0  # times the usual norm of the gradient, from which a script might skip the step
+SPIKE = 4.0  # a script might skip a step whose gradient's norm is this many times the usual
 SAMPLED_GRADIENTS = 4
 
 
@@ -25,9 +25,9 @@ class LatestPass:
         self._weights = weights
         self._model = model
         self.is_unused = False
-        self._steps_before = 0  # of all optimizers in the process
-        self._sample: Reading | None = None  # of its gradients
-        self._usual_norm = 0.0  # until one is known
+        self._steps_before = 0  # steps of all optimizers in the process, when the pass began
+        self._sample: Reading | None = None  # a sample of the pass's gradients
+        self._usual_norm = 0.0  # 0 until a gradient has been measured
 
     def note_beginning(self) -> None:
         self._steps_before = step_counter().steps
@@ -44,7 +44,7 @@ class LatestPass:
             self.is_suspect()
 
     def is_suspect(self) -> bool:
-        """Tells whether the gradient is one that a guard might refuse. It waits for the device."""
+        """Tells whether the gradient is not finite or unusually large. It waits for the device."""
         held = self._gradients()
         norms = [norm.to(held[0].device, torch.float32) for norm in (held and foreach_norm(held))]
         own = float(torch.stack(norms).norm()) if norms else 0.0
@@ -64,9 +64,9 @@ class LatestPass:
         return self._sample is None or bool(self._sample.value().isfinite().all())
 
     def drop(self) -> bool:
-        """Call it once no step will use the pass. Tells whether that was a skipped step.
+        """Forgets a pass that no step will use. Tells whether that counts as a skipped step.
 
-        It was none if another optimizer had its turn, or if the script has perturbed the weights
+        It does not if another optimizer had its turn, or if the script has perturbed the weights
         for a second pass, as SAM does.
         """
         is_unused, self.is_unused = self.is_unused, False
@@ -74,7 +74,7 @@ class LatestPass:
             return False
         moves, active = self._weights.moves, self._parameters.active()
         if not self.is_finite:
-            return moves.are_finite()  # or else it has gone into a perturbation
+            return moves.are_finite()  # if not, the gradient was used to perturb the weights
         return step_counter().steps == self._steps_before and not moves.are_displaced(active)
 
     def _gradients(self) -> list[torch.Tensor]:

@@ -1,4 +1,4 @@
-"""Before their first local step, and after any restart, the ranks compare where they stand."""
+"""Compares the ranks' settings and progress before the first local step, and after a restart."""
 
 import itertools
 from collections.abc import Sequence
@@ -24,9 +24,10 @@ def meet(
     warmup_steps: int,
     local_steps: int,
 ) -> tuple[Nodes, Interval, int]:
-    """Returns the nodes, the interval to go on with, and rank 0's count of the optimizer's steps.
+    """Returns the nodes, the sync interval to go on with, and rank 0's count of optimizer steps.
 
-    Every rank must call it. Ranks that are not at the same place of one run start a new interval.
+    Every rank must call it. Unless all are at the same step, with the same global parameters, they
+    start a new interval.
     """
     averaging.follow()
     trained = weights.trained(averaging.outer.weights)
@@ -45,7 +46,8 @@ def meet(
         averaging.start_anew(OuterOptimizer())
         interval = Interval(steps[0])
     if not (interval.steps or averaging.is_late) and find_differences(reducer, active):
-        # The next step averages them.
+        # The ranks start from different weights. Make the next step end in a sync that averages
+        # them.
         interval = Interval(interval.step - (local_steps - 1), local_steps - 1)
         averaging.follow(active)
         averaging.written.update(active)
@@ -53,7 +55,10 @@ def meet(
 
 
 def _compare_settings(reducer: Reducer, weights: NodeWeights, trained: Sequence[str]) -> None:
-    """An agreement does that. It names no parameter, since nodes may train different ones."""
+    """Raises unless all ranks have the same settings, which a reducer's agreement checks.
+
+    This agreement names no parameter, since nodes may train different ones.
+    """
     first = dict(itertools.islice(weights.values(trained).items(), 1))
     # The real reducer would drop the residuals of the tensors that an agreement leaves out.
     blank = Reducer(reducer.transport, reducer.config, meter=reducer.meter)

@@ -16,7 +16,7 @@ from hvd_sparse.transport.diagnose import list_names
 from hvd_sparse.transport.handshake import gather_json
 
 _PHASE = "comparison of the weights"
-_GROUP_BYTES = 2**24  # small tensors travel together, since each collective costs round trips
+_GROUP_BYTES = 2**24  # small tensors share an allreduce, since each one costs round trips
 
 
 def fingerprint(tensors: Mapping[str, Tensor]) -> int:
@@ -44,7 +44,7 @@ def tensors_in(holder: Any) -> dict[str, Tensor]:
 
 
 def derived_tensors(derived: Any) -> dict[str, Tensor]:
-    """Returns those that a script has passed to `flush`. An object may hold them as attributes."""
+    """Returns the tensors in `flush`'s `derived` argument, including an object's attributes."""
     found = {}
     for path, leaf in tree_leaves_with_path(derived):
         is_plain = isinstance(leaf, (Tensor, nn.Module))
@@ -66,10 +66,12 @@ def derived_tensors(derived: Any) -> dict[str, Tensor]:
 
 
 def find_differences(reducer: Reducer, tensors: Mapping[str, Tensor]) -> list[str]:
-    """Returns those that all ranks have, but with different bits. It needs every rank, and waits.
+    """Returns the names of the tensors that all ranks have, but with different bits.
+
+    Every rank must call it, and it waits.
 
     Raises:
-        DisagreementError: on all ranks, for a tensor that has no average.
+        DisagreementError: on all ranks, if shapes or types differ, or an integer tensor does.
     """
     own = {n: [f"{list(t.shape)} of {t.dtype}", checksum({n: t})] for n, t in tensors.items()}
     everyones = gather_json(reducer.waiter(), "hvd_sparse.checksums", own, _PHASE)
@@ -90,7 +92,10 @@ def find_differences(reducer: Reducer, tensors: Mapping[str, Tensor]) -> list[st
 
 
 def make_identical(reducer: Reducer, tensors: Mapping[str, Tensor]) -> list[str]:
-    """Averages, uncompressed, those that differ. Returns their names. It needs every rank."""
+    """Averages the tensors that differ, uncompressed, and returns their names.
+
+    Every rank must call it, and it waits.
+    """
     plain = plain_tensors(tensors)
     names = find_differences(reducer, plain)
     groups: list[list[str]] = []

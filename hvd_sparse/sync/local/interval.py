@@ -5,19 +5,19 @@ from dataclasses import dataclass, field
 
 @dataclass
 class Interval:
-    """The steps since the last sync. One that this node has skipped counts too."""
+    """Counts the steps since the last sync, including any that this node has skipped."""
 
     first_step: int = 0
     steps: int = 0
-    stepped: set[int] = field(default_factory=set)  # the optimizers that have had this step's turn
+    stepped: set[int] = field(default_factory=set)  # the optimizers that are done with this step
 
     @property
     def step(self) -> int:
-        """The optimizer's steps since training began."""
+        """The number of steps since training began."""
         return self.first_step + self.steps
 
     def note_turn(self, optimizer_index: int, optimizers: int) -> None:
-        """A step is over when each optimizer has had its turn, or when one has its next."""
+        """Notes an optimizer's turn. A step ends when all have had one, or one has a second."""
         if is_next_turn := optimizer_index in self.stepped:
             self.stepped.clear()
         self.stepped.add(optimizer_index)

@@ -10,9 +10,10 @@ _PHASE = "meeting for a sync"
 
 
 class Meeting:
-    """Takes two allreduces for each try: "I am here", and then "I have left" or "I have stayed".
+    """A barrier that a rank may give up on, and try again later.
 
-    With the first alone, a late rank would wait for one that had just given up.
+    Each try takes two allreduces: "I am here", and then "I have left" or "I have stayed". With the
+    first alone, a late rank would go on to wait for one that had just given up.
     """
 
     def __init__(self) -> None:
@@ -29,7 +30,7 @@ class Meeting:
         return self.has_happened
 
     def _try(self, waiter: Waiter, deadline: float) -> None:
-        """After Ctrl-C or a stall, another call goes on with the same try."""
+        """Makes one try. After Ctrl-C or a stall, another call resumes the same try."""
         transport, name = waiter.transport, f"hvd_sparse.meeting.{self._tries}"
         arrivals = self._arrivals = self._arrivals or StatusAllreduce(transport, name, (True, 0))
         if self._departures is None:

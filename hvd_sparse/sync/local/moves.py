@@ -1,4 +1,4 @@
-"""Tells a jump of the weights, such as a load, from the small moves of which training consists.
+"""Distinguishes a jump of the weights, such as a load, from the small moves of training.
 
 A jump must be neither compressed nor lengthened by the outer step. A clamp in every step, or a
 perturbation that is undone, is no jump. Samples show this even for writes through `.data`.
@@ -14,31 +14,31 @@ from torch import Tensor
 from hvd_sparse.torch_private import local_part, version_of
 
 SAMPLES = 64
-JUMP = 2  # times all other moves of an interval
-HIDDEN_JUMP = 16  # times those, in values that the samples have missed
+JUMP = 2  # a move by the script is a jump if it is this many times all other moves of the interval
+HIDDEN_JUMP = 16  # the same ratio, for a change in values that the samples have missed
 _LARGEST, _TOTAL = SAMPLES, SAMPLES + 1  # the columns after the samples
 
 
 class Moves:
-    """Measures each weight's moves since the last sync. Only a question waits for the device."""
+    """Samples each weight's moves since the last sync. Only the queries wait for the device."""
 
     def __init__(self) -> None:
         self._names: list[str] = []
-        self._places: list[tuple[int, int]] = []  # for which the views were made
+        self._places: list[tuple[int, int]] = []  # each weight's address and size, for `_views`
         self._views: list[Tensor] = []
         self._spans_devices = False
         # For each weight: its samples, the script's largest move, and the sum of all moves.
         self._rows = torch.zeros(0, SAMPLES + 2, dtype=torch.float32, device="cpu")
         self._marked = self.samples
         self._versions: dict[str, int] = {}
-        self._writes: Counter[str] = Counter()  # between how many pairs of steps
+        self._writes: Counter[str] = Counter()  # in how many gaps between steps each was written
 
     @property
     def samples(self) -> Tensor:
         return self._rows[:, :SAMPLES]
 
     def look(self, weights: Mapping[str, Tensor], *, by_script: bool) -> None:
-        """Puts all moves since the last call down to the script, or else to the optimizer."""
+        """Records the moves since the last call, as the script's or else as the optimizer's."""
         versions = {name: version_of(weight) for name, weight in weights.items()}
         if by_script:
             self._writes.update(
@@ -74,7 +74,7 @@ class Moves:
         self._marked = self._take_samples()
 
     def are_displaced(self, trained: Mapping[str, Tensor]) -> bool:
-        """Tells whether most of these have left both their marks and their last look's places."""
+        """Tells whether most of these weights differ from both the last `mark` and `look`."""
         now, displaced = self._take_samples(), []
         marked = self._marked if self._marked.shape == now.shape else self.samples
         for name, own, *earlier in zip(self._names, now, marked, self.samples, strict=False):
@@ -91,14 +91,17 @@ class Moves:
         return {name for name, total in totals if total != 0} | self._writes.keys()
 
     def forget_writes(self) -> None:
-        """From now on, only later writes can be jumps. The earlier moves remain their measure."""
+        """Lets only later writes count as jumps. They are still compared with all moves so far."""
         self._rows[:, _LARGEST] = 0
         self._writes.clear()
 
     def have_jumped(
         self, weights: Mapping[str, Tensor], change_of: Callable[[str], Tensor]
     ) -> set[str]:
-        """`change_of` reads a whole weight, so it is asked only after a lone write."""
+        """Returns the names of the weights that have jumped.
+
+        `change_of` reads a whole weight, so it is called only for one that was written just once.
+        """
         found = set()
         sizes = self.samples.abs().amax(1).tolist()
         moves = self._rows[:, _LARGEST:].tolist()
@@ -133,7 +136,10 @@ class Moves:
 
 
 def _view_of(weight: Tensor) -> Tensor:
-    """The stride is odd, so that it does not keep to one column. A tiny weight gives one value."""
+    """Returns a view of `SAMPLES` values. A weight that has fewer repeats its first value.
+
+    The stride is odd, so that the samples are not all in one column.
+    """
     values = torch.view_as_real(weight.data) if weight.is_complex() else weight.data
     if not values.numel():
         return values.new_zeros(SAMPLES)

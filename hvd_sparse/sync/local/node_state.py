@@ -1,7 +1,7 @@
-"""The parameters, optimizer state and buffers that local steps make each node's own.
+"""Saves and loads what differs by node with local steps: weights, optimizer state and buffers.
 
-A script saves only one rank's copy of them, so saved feedback holds every rank's. Each entry is by
-the parameter's name, so that a load can follow a wrapper's prefix.
+A script saves only one rank's copy of them, so `save_feedback` saves every rank's. Each entry is
+keyed by the parameter's name, so that a load can adapt to a wrapper's prefix.
 """
 
 from collections.abc import Mapping
@@ -37,7 +37,7 @@ def state_dict(
 
 
 def moments(parameters: Parameters) -> dict[str, Tensor]:
-    """Returns the optimizers' floating-point state, but for counts."""
+    """Returns the optimizers' floating-point state tensors, except scalars such as step counts."""
     return {
         f"{key} of {name}": held
         for optimizer in parameters.optimizers
@@ -77,7 +77,7 @@ def load_state_dict(
     buffers: Mapping[str, Tensor],
     state: Mapping[str, Any],
 ) -> None:
-    """Copies in place where it can. State that belongs to no named parameter stays as it is."""
+    """Loads a node's state, in place where it can. State of unnamed parameters stays as it is."""
     _copy_into(weights, state["weights"])
     _copy_into(buffers, state["buffers"])
     states = state["optimizer"]
@@ -103,7 +103,7 @@ def _copy_into(targets: Mapping[str, Tensor], saved: Mapping[str, Tensor]) -> No
 
 
 def _places(parameters: Parameters, optimizer: Optimizer) -> dict[str, int]:
-    """Returns the keys of the optimizer's `state_dict()`, by name."""
+    """Returns each named parameter's index in the optimizer's `state_dict()`."""
     places = {id(parameter): place for place, parameter in enumerate(parameters_of(optimizer))}
     return {name: places[id(p)] for name, p in parameters.all().items() if id(p) in places}
 
@@ -140,7 +140,7 @@ def _copy_of(saved: Any, present: Any, weight: Any) -> Any:
 
 
 def _undo_casts(state: Any, saved: Any) -> None:
-    """`load_state_dict` rounds all state to its parameter's type, float32 master weights too."""
+    """Undoes `load_state_dict`'s cast of all state, even master weights, to the weight's type."""
     for key, held in saved.items() if isinstance(state, dict) and isinstance(saved, dict) else ():
         if isinstance(held, Tensor) and isinstance(cast := state.get(key), Tensor):
             state[key] = cast if cast.dtype == held.dtype else held.to(cast.device)

@@ -1,4 +1,4 @@
-"""This node's own weights, which a sync reads and overwrites."""
+"""Reads and overwrites this node's own weights for a sync."""
 
 import inspect
 from collections.abc import Collection, Mapping
@@ -25,15 +25,16 @@ class NodeWeights:
         self.all: dict[str, Tensor] = {}
         self.moves = Moves()
         self.copies = OptimizerCopies([o for o in parameters.wrappers if not _keeps_no_copy(o)])
-        self._versions: dict[str, int] = {}  # at the last sync
-        # Samples: as the interval began, and what the last sync brought of the others' work.
+        self._versions: dict[str, int] = {}  # each weight's version counter at the last sync
+        # To detect an optimizer that undoes syncs: samples of the weights as the interval began,
+        # and of the part of the last sync's change that came from the other nodes.
         self._first_samples: Tensor | None = None
         self._news: Tensor | None = None
         self._undone_syncs = 0
         self.refresh()
 
     def refresh(self) -> None:
-        """A script may replace a parameter, or add one, at any time."""
+        """Reads the parameters again, since a script may replace or add one at any time."""
         self.all = self._model.weights(self._parameters)
 
     def among(self, names: Collection[str]) -> dict[str, Tensor]:
@@ -45,7 +46,10 @@ class NodeWeights:
         return {n: local_part(w).data for n, w in weights.items()} | self.copies.masters(weights)
 
     def trained(self, followed: Collection[str]) -> list[str]:
-        """A frozen parameter that keeps a gradient of zeros goes on moving by its momentum."""
+        """Returns the names of the weights that the optimizers may move.
+
+        That includes a frozen one that keeps a gradient of zeros, since momentum still moves it.
+        """
         self.refresh()
         active = self._parameters.active()
         return [
@@ -57,7 +61,7 @@ class NodeWeights:
         ]
 
     def derived_buffers(self) -> dict[str, Tensor]:
-        """Returns those that may be computed from the weights, to judge by their shapes."""
+        """Returns the buffers that may be computed from the weights, to judge by their shapes."""
         shapes = {weight.shape for weight in self.all.values()}
         return {
             name: held
@@ -69,7 +73,7 @@ class NodeWeights:
         return any(self._versions.get(name) != version_of(self.all[name]) for name in names)
 
     def overwrite(self, values: Mapping[str, Tensor]) -> None:
-        """Gives the weights these values, and moves the optimizer's copies as far."""
+        """Gives the weights these values, and moves the optimizer's copies by the same amount."""
         weights, local_samples = self.among(values), self.moves.samples.clone()
         masters, copies = self.copies.masters(weights), self.copies.by_name(weights)
         for name, weight in weights.items():
@@ -90,7 +94,7 @@ class NodeWeights:
         self._versions = {name: version_of(weight) for name, weight in self.all.items()}
 
     def note_update(self, followed: Collection[str]) -> None:
-        """Call it after an optimizer's step. It raises if the optimizer keeps undoing the syncs."""
+        """Records an optimizer's step. It raises if the optimizer keeps undoing the syncs."""
         news, self._news = self._news, None
         before = None if news is None else self.moves.samples.clone()
         self.moves.look(self.among(followed), by_script=False)
@@ -122,6 +126,6 @@ class NodeWeights:
 
 
 def _keeps_no_copy(optimizer: torch.optim.Optimizer) -> bool:
-    """That is known of torch's own SGD, Adams and Muon, which saves the search."""
+    """Recognizes torch's own SGD, Adams and Muon, which need no search for copies of weights."""
     module = str(inspect.unwrap(optimizer.__class__.step).__module__)
     return module.startswith("torch.optim.") and family_of(optimizer) is not None

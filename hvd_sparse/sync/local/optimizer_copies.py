@@ -1,6 +1,7 @@
-"""Finds the copies of the weights that an optimizer keeps, by their values and not by its class.
+"""Finds an optimizer's copies of the weights. It goes by their values, not the optimizer's class.
 
-An optimizer that computes the weights from such a copy would undo every sync that left it alone.
+A sync must move these too. An optimizer that computes the weights from a copy would otherwise undo
+every sync.
 """
 
 from collections import defaultdict
@@ -13,21 +14,21 @@ from torch import Tensor
 from hvd_sparse.sync.parameters import optimizers_within, sample_of
 from hvd_sparse.torch_private import local_part, tree_leaves
 
-NEAR = 0.25  # of the weights' length, within which a state is taken for a copy
+NEAR = 0.25  # a copy's distance from the weights is below this share of their norm
 COMPARED_TENSORS = 8
 
 
 class OptimizerCopies:
-    """A copy is a state that lies near the weights, or an attribute that equals one of them."""
+    """Tracks the copies: states that lie near the weights, and attributes that equal a weight."""
 
     def __init__(self, optimizers: Sequence[Any]) -> None:
         self._optimizers = optimizers
-        self.keys: set[str] = set()  # of the states that are copies, even if they drift away later
-        self._equal_keys: set[str] = set()  # those that only repeat the weights
+        self.keys: set[str] = set()  # the states found to be copies, even if they drift away later
+        self._equal_keys: set[str] = set()  # those that equal the weights, up to rounding
         self.attributes: dict[str, list[Tensor]] = {}
 
     def look(self, parameters: Mapping[str, Tensor]) -> None:
-        """It is best called just before an update, when every copy is up to date."""
+        """Searches for copies. Call it just before an update, when all of them are up to date."""
         pairs_by_key = defaultdict(list)
         for _, key, weight, held in self._states(parameters):
             pairs_by_key[key].append((weight, held))
@@ -54,7 +55,7 @@ class OptimizerCopies:
         return found
 
     def masters(self, parameters: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Returns the copies that are the weights themselves, with more digits."""
+        """Returns the master weights: copies that equal the weights, in higher precision."""
         return {
             name: held
             for name, copies in self.by_name(parameters).items()
@@ -65,7 +66,7 @@ class OptimizerCopies:
         }
 
     def other_iterates(self, parameters: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Returns the copies that are other points than the weights, such as an average."""
+        """Returns the copies that lie near the weights but differ, such as a running average."""
         keys = self.keys - self._equal_keys
         states = self._states(parameters) if keys else ()
         return {f"{key} of {name}": held for name, key, _, held in states if key in keys}
@@ -74,7 +75,7 @@ class OptimizerCopies:
         return [inner for outer in self._optimizers for inner in optimizers_within(outer)]
 
     def _states(self, weights: Mapping[str, Tensor]) -> Iterator[tuple[str, str, Tensor, Tensor]]:
-        """Yields the name, the key, the weight and the state, for each with its weight's shape."""
+        """Yields (name, key, weight, state) for each state tensor that has its weight's shape."""
         states = {id(o.state): o.state for o in self._all_optimizers() if hasattr(o, "state")}
         for state in states.values():
             for name, weight in weights.items():
@@ -116,7 +117,7 @@ def _samples_of(tensors: Sequence[Tensor]) -> Tensor:
 
 
 def _sample(tensor: Tensor) -> Tensor:
-    """It takes the same places whatever the memory format."""
+    """Returns a sample, taken at the same positions whatever the memory format."""
     return sample_of(tensor[len(tensor) // 2].contiguous() if tensor.dim() > 2 else tensor).float()
 
 

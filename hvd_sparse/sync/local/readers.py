@@ -1,7 +1,7 @@
 """Notices when a script runs, evaluates or saves a model whose nodes are between two syncs.
 
-Horovod's front end is given no model. And a hook on a module would travel with its copies and
-pickles. So this wraps two methods of `nn.Module`, once local steps are in use.
+Hooks on the model would not do: Horovod's front end is given no model, and a hook would be copied
+and pickled with it. So once local steps are in use, this wraps `nn.Module.state_dict` and `train`.
 """
 
 import atexit
@@ -26,12 +26,12 @@ ADVICE = (
 
 _lock = threading.Lock()
 _watches: weakref.WeakSet["ReaderWatch"] = weakref.WeakSet()
-_unflushed: set[object] = set()  # a token for each model, which outlives it
+_unflushed: set[object] = set()  # a token for each unflushed model, kept even if that is freed
 _muted = threading.local()
 
 
 class Listener(Protocol):
-    """Is told of the modules for which `cares_about` is true."""
+    """Receives the events of the modules for which `cares_about` is true."""
 
     def cares_about(self, module: nn.Module) -> bool: ...
 
@@ -53,7 +53,7 @@ class ReaderWatch:
             _watches.add(self)
 
     def listen(self) -> None:
-        """Hooks every module in the process until the next forward pass, so it is for rare use."""
+        """Reports the next forward pass. It hooks every module in the process, so use it rarely."""
         if not self._handles:
             report = weakref.WeakMethod(self._before_forward)
             hook = torch.compiler.disable(lambda module, _: (method := report()) and method(module))
@@ -83,7 +83,7 @@ class ReaderWatch:
 
 @contextlib.contextmanager
 def unwatched() -> Iterator[None]:
-    """For a `state_dict()` that is no save, or is part of one that has been reported."""
+    """Mutes this thread's reports, for a `state_dict()` that is no save or is already reported."""
     before, _muted.is_on = not is_watched(), True
     try:
         yield
@@ -132,6 +132,6 @@ def _wrap_modules() -> None:
 
 
 def _warn_at_exit() -> None:
-    if _unflushed and not hasattr(sys, "last_value"):  # an error has said enough
+    if _unflushed and not hasattr(sys, "last_value"):  # stay silent after an uncaught error
         message = "hvd_sparse: the job ended between two syncs of local_steps, %s"
         logging.getLogger("hvd_sparse").warning(message, ADVICE)

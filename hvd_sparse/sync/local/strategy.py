@@ -4,10 +4,10 @@ Gradients go through the usual reducer, uncompressed, which after any warm-up re
 node's ranks. A second reducer has the script's method. It averages the pseudo-gradients, which are
 how far each node's parameters have moved from the global ones.
 
-A sync usually ends within the interval's last `step()`. But a node whose gradient is bad may skip
-that call, and go on to one of the script's collectives. Such a node says so in the sync's status
-allreduce, from its backward pass. The others then do not block in `step()`, and all finish the sync
-before they next use the weights.
+A sync usually ends within the sync interval's last `step()`. But a node whose gradient is bad may
+skip that call, and go on to one of the script's collectives, which would deadlock with the sync. So
+from its backward pass, such a node sets `may_leave` in the sync's status allreduce. The others then
+do not block in `step()`, and all finish the sync before they next use the weights.
 
 With `staleness=1`, that `step()` only launches the sync. The next backward pass ends by waiting for
 it, as one of DDP's does for its gradients, and the next update begins by merging it.
@@ -52,7 +52,7 @@ from hvd_sparse.transport.diagnose import list_names
 from hvd_sparse.transport.node import connect_node
 from hvd_sparse.transport.work import shielded
 
-# How long a rank waits for one that may have skipped the step: in step(), and to read the weights.
+# How long to wait for a rank that may have skipped the step: in step(), and before reading weights.
 STEP_PATIENCE_S, READING_PATIENCE_S = 1.0, 10.0
 JOIN_REFUSAL = (
     "does not work with local_steps: a rank that has joined takes no steps, so it would miss the"
@@ -67,13 +67,13 @@ SKIPPING_ADVICE = (
 class Scope(enum.Enum):
     """Which ranks the gradients reach."""
 
-    UNKNOWN = enum.auto()  # these ranks have yet to find their nodes, and where training stands
+    UNKNOWN = enum.auto()  # the ranks have yet to find their nodes and compare their steps
     ALL_RANKS = enum.auto()  # in the warm-up, or as the only rank
     NODE = enum.auto()
 
 
 class LocalSteps(EveryStep):
-    """Counts steps, and syncs the parameters when an interval is over. Any event may wait."""
+    """Counts steps, and syncs the parameters after each sync interval. Any method may wait."""
 
     lets_replicas_differ = True
 
@@ -86,7 +86,7 @@ class LocalSteps(EveryStep):
             given_warmup_steps=0,
             exclude=(*options.config.exclude, METADATA),
             groups=None,
-            applies_recipes=False,  # those are for gradients
+            applies_recipes=False,  # the methods' recipes are meant for gradients
             guards_residuals=False,  # pseudo-gradients grow with the learning rate
         )
         self.compressing = Reducer(reducer.transport, config, meter=reducer.meter)
@@ -121,7 +121,7 @@ class LocalSteps(EveryStep):
         self._sync_if_due()
 
     def after_reduction(self, result: StepResult) -> None:
-        """The recipe does not depend on the gradients' reduction."""
+        """Does nothing, since with local steps the recipe does not depend on the gradients."""
 
     def gradients_are_reduced(self, *, may_skip_step: bool) -> None:
         if self._scope is not Scope.NODE:
@@ -130,24 +130,27 @@ class LocalSteps(EveryStep):
         with shielded():
             self._averaging.catch_up()
             self._averaging.land()
-            if not self._averaging.outer.weights:  # the script may perturb them before any step
+            # Take the first global parameters now, since the script may perturb the weights before
+            # its first step.
+            if not self._averaging.outer.weights:
                 self._averaging.follow(self._trained())
             self._pass.note_end(may_be_skipped=may_skip_step)
             is_last = self._interval.steps + 1 >= self.options.local_steps
             if not (may_skip_step and is_last):
                 return
             is_suspect = self._pass.is_suspect()
-            # Horovod names a script's ops by counting calls, so all its ranks must announce here.
+            # Announce the sync now if this node may skip the step. Under Horovod all ranks must,
+            # since it names a script's unnamed ops by counting calls, and the counts must match.
             if (is_suspect or not self._is_ordered) and not self._averaging.is_announced:
                 self._averaging.follow(self._trained())
                 self._announce_early(may_leave=is_suspect)
 
     def withhold(self, unused: Set[str], results: Mapping[str, Tensor], idle: Set[str]) -> set[str]:
-        """Gradients are not compressed, so those results are zeros."""
+        """Keeps nothing: gradients are not compressed, so unused parameters' results are zeros."""
         return set()
 
     def optimizer_state_was_loaded(self) -> None:
-        """The weights go back with that state, which is no perturbation."""
+        """Counts an unused pass as a skipped step. Reloaded weights are not a perturbation."""
         super().optimizer_state_was_loaded()
         if self._pass.is_unused:
             self._pass.is_unused = False
@@ -176,7 +179,7 @@ class LocalSteps(EveryStep):
                 self._averaging.follow(self._trained())
                 is_last = self._interval.steps + 1 >= self.options.local_steps
                 if is_last and len(self.parameters.optimizers) == 1:
-                    # The status allreduce travels during the update.
+                    # Announcing now overlaps the status allreduce with the update.
                     self._announce_early(may_leave=False)
             self._recipe.apply(self.options, self._averaging.outer)
         elif self.compressing.is_alone and self.compressing.has_feedback:
@@ -215,7 +218,7 @@ class LocalSteps(EveryStep):
                 self._part()
         self._confine_model()
 
-    # What `ReaderWatch` reports.
+    # The `readers.Listener` protocol, through which `ReaderWatch` reports uses of the model.
 
     def cares_about(self, module: nn.Module) -> bool:
         may_warn = self._is_between_syncs and (
@@ -228,7 +231,7 @@ class LocalSteps(EveryStep):
         return module is self._model.module or any(id(p) in own for p in module.parameters())
 
     def before_forward(self) -> None:
-        if is_in_backward():  # a checkpoint is being recomputed
+        if is_in_backward():  # activation checkpointing is repeating a forward pass
             return
         if not torch.is_grad_enabled():
             self._before_reading("The model is evaluated")
@@ -246,7 +249,10 @@ class LocalSteps(EveryStep):
             self._before_reading("state_dict() is called")
 
     def _share_optimizer_state(self) -> None:
-        """A distributed checkpoint could pair one node's first moment with another's second."""
+        """Flushes, and averages the optimizer's state, before a sharded model is saved.
+
+        Otherwise a distributed checkpoint could pair one node's first moment with another's second.
+        """
         interval = self._interval
         is_due = self._is_between_syncs or self._states_shared_at != interval.step
         if self._scope is Scope.NODE and is_due and readers.is_watched():
@@ -254,7 +260,10 @@ class LocalSteps(EveryStep):
             self._states_shared_at = interval.step
 
     def _before_reading(self, event: str) -> None:
-        """One rank alone may be reading, while the others wait for it elsewhere."""
+        """Tries to finish an open sync before the weights are read, and warns between syncs.
+
+        Its wait is limited, since one rank alone may be reading while the others wait elsewhere.
+        """
         with shielded():
             self._averaging.catch_up()
         if self._averaging.is_uncertain:
@@ -270,7 +279,7 @@ class LocalSteps(EveryStep):
     # Between steps.
 
     def flush(self, gradients: Gradients, derived: Mapping[str, Tensor]) -> Flushed:
-        """Ends the interval early, and compares all that should be identical."""
+        """Ends the sync interval early, and averages all else that differs between the nodes."""
         if not self._is_apart():
             return Flushed.NOTHING
         self._count_unused_pass()
@@ -291,7 +300,7 @@ class LocalSteps(EveryStep):
                 self._averaging.withdraw()
 
     def set_transport(self, transport: Transport | None) -> None:
-        """The ranks meet again, and keep the interval if all have the same one."""
+        """Switches transports. The ranks meet again, and keep the interval if all share it."""
         self.compressing.set_transport(transport)
         self.reducer.set_transport(transport)
         self._averaging.forget_sync()
@@ -327,7 +336,7 @@ class LocalSteps(EveryStep):
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """The parameters must already be those that belong to this state."""
+        """Loads what `state_dict` returned. Restore the matching parameters first."""
         super().load_state_dict(state)
         if self._scope is Scope.NODE and self.reducer.transport is not None:
             self.reducer.transport.hang_up()  # a rank of this node may have missed a failure
@@ -341,7 +350,7 @@ class LocalSteps(EveryStep):
         if not self._is_apart():
             return super().to_save()
         self.come_to_rest()
-        if self._model.is_sharded:  # as the script's checkpoint will
+        if self._model.is_sharded:  # the script's own checkpoint will do the same
             self._share_optimizer_state()
         interval = self._interval
         settings = {
@@ -368,7 +377,7 @@ class LocalSteps(EveryStep):
         return self.compressing, Extras({LOCAL_STEPS: settings}, step, own)
 
     def _own_state(self, weights: Mapping[str, Tensor]) -> dict[str, Any]:
-        """Returns what `_resume_node` takes, with these of the weights."""
+        """Returns this rank's state in the form that `_resume_node` takes, with these weights."""
         return {
             **self._averaging.state_dict(),
             "attributes": dict(self._weights.copies.attributes),
@@ -383,7 +392,11 @@ class LocalSteps(EveryStep):
         node_state.check(self.parameters, own)
 
     def resume(self, saved: Saved) -> None:
-        """On other nodes than those that saved, training goes on from what the script loaded."""
+        """Resumes from a checkpoint. Every rank must call it.
+
+        If the ranks form other nodes than those that saved, the per-node state is not used.
+        Training then continues from the model and optimizer that the script loaded.
+        """
         position, own = saved.state["position"], saved.own
         if (settings := position.settings.pop(LOCAL_STEPS, None)) is None:
             super().resume(saved)
@@ -406,12 +419,12 @@ class LocalSteps(EveryStep):
         self._confine_model()
 
     def _resume_node(self, step: int, settings: Mapping[str, Any], own: Mapping[str, Any]) -> None:
-        if "agreement" in settings:  # format 2 has one for the whole model
+        if "agreement" in settings:  # format 2 saved one value for the whole model
             agreements = dict.fromkeys(own["shared"], settings["agreement"])
             own = ChainMap({"agreements": agreements}, own)  # type: ignore[arg-type]
         with shielded():
             self._averaging.start_anew(OuterOptimizer())
-            self._weights.copies.look(self._weights.all)  # while they still equal the weights
+            self._weights.copies.look(self._weights.all)  # find copies before the weights change
             self._weights.copies.load_attributes(own.get("attributes", {}))
             node_state.load_state_dict(
                 self.parameters, self._weights.all, self._model.buffers(), own
@@ -427,15 +440,19 @@ class LocalSteps(EveryStep):
 
     @property
     def _is_ordered(self) -> bool:
-        """Under Horovod, a collective that some ranks launch early would misname the script's."""
+        """Whether some ranks may launch a collective earlier than others.
+
+        Under Horovod they may not, since it names the script's unnamed ops by counting all calls.
+        """
         return self.compressing.waiter().transport.is_ordered
 
     def _is_apart(self) -> bool:
+        """Tells whether the nodes are stepping separately. The first call waits for all ranks."""
         self._meet()
         return self._scope is Scope.NODE
 
     def _meet(self) -> None:
-        """Finds the nodes, and parts them unless a warm-up is due."""
+        """Finds the nodes if they are unknown, and begins local steps unless a warm-up is due."""
         if self._scope is not Scope.UNKNOWN:
             return
         averaging, warmup_steps = self._averaging, self.reducer.config.warmup_steps
@@ -462,7 +479,7 @@ class LocalSteps(EveryStep):
             self._interval = Interval(steps)
 
     def _part(self) -> None:
-        """From now on, gradients stay within the node."""
+        """Connects each node's ranks, and from now on reduces gradients only within the node."""
         plan, waiter = self.compressing.plan, self.compressing.waiter()
         assert plan is not None
         has_nccl = waiter.transport.has_nccl and plan.device.is_async
@@ -482,7 +499,7 @@ class LocalSteps(EveryStep):
 
     @property
     def _is_saved(self) -> bool:
-        """Saved feedback holds every node's weights, so nothing is lost by stopping here."""
+        """Whether `save_feedback` holds every node's present weights, so stopping loses nothing."""
         return self._saved_at == self._interval.step
 
     def _note_for_exit(self) -> None:
@@ -511,7 +528,7 @@ class LocalSteps(EveryStep):
             self._readers.listen()
 
     def _sync_and_compare(self, derived: Mapping[str, Tensor]) -> bool:
-        """Syncs now, and averages all else that differs. Tells whether there was any such."""
+        """Syncs now, and averages all else that differs. Tells whether anything else did."""
         self._sync(BY_FLUSH)
         with shielded():
             self._averaging.catch_up()
@@ -540,7 +557,8 @@ class LocalSteps(EveryStep):
         averaging, interval, meter = self._averaging, self._interval, self.compressing.meter
         meter.charge("update")
         with shielded(), _advising_on_stalls(self.compressing.waiter().transport):
-            # A node that has skipped every step must still bring what the others have trained.
+            # A node that has skipped every step must still send the tensors that the others
+            # trained.
             averaging.follow(self._trained() if interval.steps and not averaging.trained else ())
             averaging.announce(reason, interval.step)
             if not averaging.meet(patience_s):
@@ -552,7 +570,7 @@ class LocalSteps(EveryStep):
             finally:
                 if averaging.is_outdated or not averaging.is_announced:
                     interval.end()
-            if not is_in_backward():  # which still needs the weights of its forward pass
+            if not is_in_backward():  # a backward pass still needs its forward pass's weights
                 averaging.catch_up()
             meter.charge("decode")
             self._confine_model()
@@ -562,7 +580,7 @@ class LocalSteps(EveryStep):
 
 
 def _only_creates_state(optimizer: Optimizer) -> bool:
-    """Tells the step with which torch's `get_state_dict` fills an optimizer that has no state."""
+    """Recognizes the dummy step with which torch's `get_state_dict` creates optimizer state."""
     if optimizer.state or any(group.get("lr", 1) != 0 for group in optimizer.param_groups):
         return False
     gradients = [weight.grad for weight in parameters_of(optimizer) if weight.requires_grad]
