@@ -1,4 +1,8 @@
-"""Compressed allreduce with error feedback for PyTorch, under DDP or Horovod."""
+"""Compressed allreduce with error feedback for PyTorch, under DDP, FSDP2 or Horovod.
+
+Start with `hvd_sparse.ddp.compress`, or under Horovod with `hvd_sparse.torch.DistributedOptimizer`.
+`CompressedAllreduce` reduces a single tensor, outside any optimizer.
+"""
 
 import sys
 from importlib import import_module
@@ -30,7 +34,7 @@ __all__ = [
     "parse_spec",
 ]
 
-# Imported on first use, so that the command line starts without torch.
+# Each name's module is imported on first use, so that the command line starts without torch.
 _HOMES = {
     "CompressedAllreduce": "reducer.op",
     "DisagreementError": "errors",
@@ -50,5 +54,5 @@ def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     if _HOMES[name] != "codecs" and sys.modules.get("horovod.torch") is not None:
-        import_module(f"{__name__}.transport.horovod")  # which makes our errors Horovod's too
+        import_module(f"{__name__}.transport.horovod")  # lets elastic training retry our errors
     return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -1,4 +1,4 @@
-"""Keeps work on a GPU in order without waiting for it. On the host, none of this has to act."""
+"""Orders work on a GPU's streams without waiting for it. On the host, these calls do nothing."""
 
 import atexit
 import contextlib
@@ -12,13 +12,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-# A chunk takes most of a multiprocessor's registers, so more warps for it keep twice as many busy.
-# A fused multiply-add would round differently from the other devices.
+# One chunk takes most of a multiprocessor's registers, so giving it more warps keeps twice as many
+# busy. Fusion is off, since a fused multiply-add would round differently from other devices.
 KERNEL_OPTIONS = {"num_warps": 16, "enable_fp_fusion": False}
 
 
 class Mark:
-    """A point in a device's work. On the host, it has passed as soon as it is made."""
+    """A point in a device's work, like a CUDA event. On the host, it has passed once it is made."""
 
     def __init__(self) -> None:
         self.made_at = time.monotonic()
@@ -35,63 +35,63 @@ class Mark:
 
 
 class Reading(NamedTuple):
-    """A few values on their way to the host."""
+    """A few values that are being copied to the host."""
 
     on_host: Tensor
     copied: Mark
 
     def value(self) -> Tensor:
-        """It waits for the device, unless the host has since waited for later work."""
+        """Returns the values. It waits for the device, unless the copy has already finished."""
         self.copied.wait()
         return self.on_host
 
 
 class Device:
-    """The host, whose work is done when a call returns."""
+    """The interface of a device. This base class is the host, whose work ends with each call."""
 
     is_async = False
-    side: Any = None  # a stream of our own, whose work is not behind the rest of a backward pass
+    side: Any = None  # our own stream, whose work need not wait for the rest of a backward pass
 
     def __init__(self, where: torch.device) -> None:
         self.where = where
-        self.is_host = where.type == "cpu" and not self.is_async  # its values are at hand
+        self.is_host = where.type == "cpu" and not self.is_async  # reading a value needs no wait
 
     def mark(self) -> Mark:
         return Mark()
 
     def set_clock(self, just_passed: Mark) -> None:
-        """Lets earlier marks tell when they passed."""
+        """Ties a mark that has just passed to the host's clock, for earlier marks' `passed_at`."""
 
     def upload(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.where)
 
     def read(self, tensor: Tensor) -> Reading:
-        """The caller must leave the tensor as it is."""
+        """Starts copying a tensor to the host. The caller must not change the tensor afterwards."""
         return Reading(tensor, Mark())
 
     def stream(self) -> Any:
-        """The current one."""
+        """Returns the current stream."""
 
     def follow(self, earlier: Any, tensors: Iterable[Tensor] = ()) -> None:
-        """Puts the current stream behind a stream or a mark, and lets it use others' tensors."""
+        """Makes the current stream wait for a stream or a mark, and lets it use `tensors`."""
 
     def on(self, stream: Any) -> contextlib.AbstractContextManager[Any]:
         return contextlib.nullcontext()
 
     def nvlink_peers(self) -> list[str]:
-        """Its own identity, and then those of the GPUs that NVLink joins it to."""
+        """Returns this GPU's UUID, and then those of the GPUs that NVLink joins it to."""
         return []
 
     def launch(self, kernel: str, programs: int, *arguments: Any, **constants: Any) -> None:
         """Runs `module.function` of codecs/kernels/. With no programs, it only compiles it."""
         module, function = kernel.split(".")
-        # Late, since Triton is optional.
+        # Imported only here, since Triton is optional.
         found = getattr(importlib.import_module(f"hvd_sparse.codecs.kernels.{module}"), function)
         found[(programs,)](*arguments, **constants, **KERNEL_OPTIONS)
 
 
 class _GpuMark(Mark):
-    """An event on the current stream."""
+    """A CUDA event on the current stream."""
 
     def __init__(self, gpu: "Gpu") -> None:
         super().__init__()
@@ -107,7 +107,7 @@ class _GpuMark(Mark):
 
     @property
     def passed_at(self) -> float:
-        """By the host's clock. If nobody has waited for it, that is when it was made."""
+        """When it passed, by the host's clock; or when it was made, if nobody has waited for it."""
         later, seen_at = self._gpu.clock
         if later is None or later.made_at < self.made_at or not self.has_passed():
             return self.made_at
@@ -132,7 +132,7 @@ class Gpu(Device):
         self.clock = just_passed, time.monotonic()
 
     def upload(self, tensor: Tensor) -> Tensor:
-        """A copy from pageable memory would wait for all that the stream has queued."""
+        """Copies through pinned memory, since a pageable copy would wait for the whole stream."""
         return tensor.pin_memory().to(self.where, non_blocking=True)
 
     def read(self, tensor: Tensor) -> Reading:
@@ -197,12 +197,12 @@ class StreamOrder:
         self._last_use = device.stream()
 
     def take(self, tensors: Iterable[Tensor] = ()) -> None:
-        """Makes the current stream follow the last use of the state."""
+        """Makes the current stream wait for the last use of the state."""
         self._device.follow(self._last_use, tensors)
         self._last_use = self._device.stream()
 
     def aside(self, tensors: Iterable[Tensor] = ()) -> contextlib.AbstractContextManager[None]:
-        """Returns a context in which the side stream is current, and has taken the state."""
+        """Returns a context that runs on the side stream, after the last use of the state."""
         return self._aside(tensors) if self._device.is_async else contextlib.nullcontext()
 
     @contextlib.contextmanager
@@ -210,14 +210,15 @@ class StreamOrder:
         with self._device.on(self._device.side):
             self.take(tensors)
             yield
-            self._last_use = self._device.mark()  # other buckets' work may come after it
+            # The next use waits for this mark, and not for other buckets' later work here.
+            self._last_use = self._device.mark()
 
 
 _holders: weakref.WeakSet[object] = weakref.WeakSet()
 
 
 def keep_at_exit(holder: object, where: torch.device) -> None:
-    """If `holder` lives until the interpreter exits, it is never freed: the driver may be gone."""
+    """Keeps `holder` from being freed at interpreter exit, when the GPU's driver may be gone."""
     if where.type != "cpu":
         _holders.add(holder)
 

@@ -44,12 +44,12 @@ def chosen_isa() -> _native.Isa:
 
 
 def resolve_timeout(timeout: float | Default | None) -> float:
-    """The timeout in seconds, for a transport that has no default of its own."""
+    """Returns the timeout in seconds, for a transport that has no default of its own."""
     return chosen_timeout(timeout) or DEFAULT_TIMEOUT_S
 
 
 def chosen_timeout(timeout: float | Default | None) -> float | None:
-    """The seconds that the argument or else the variable sets, or None if neither does.
+    """Returns the seconds that the argument or else `HVD_SPARSE_TIMEOUT` sets, or else None.
 
     An argument of None, or the variable's "none", gives infinity.
     """

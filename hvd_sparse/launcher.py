@@ -1,4 +1,4 @@
-"""Which launcher started this process, and how many tasks beside it."""
+"""Finds out which launcher started this process, and how many tasks it started."""
 
 import os
 from collections.abc import Mapping
@@ -11,12 +11,12 @@ class Tasks(NamedTuple):
     launcher: str  # horovodrun (with Gloo), torchrun, mpirun, mpiexec or srun
     size: int
     variable: str  # the one that gave `size`
-    is_elastic: bool = False  # `size` is then only that at the start
+    is_elastic: bool = False  # if so, `size` is only the size at the start
 
 
-# A launcher, a variable that marks its tasks, and the one that counts them. Inner launchers come
-# first: mpirun under Slurm starts its daemons with srun. A batch script's own shell has
-# SLURM_NTASKS, but none of these.
+# Each row has a launcher, a variable that marks its tasks, and the variable that counts them. Inner
+# launchers come first, because mpirun under Slurm starts its daemons with srun. A batch script's
+# own shell has SLURM_NTASKS, but none of these.
 _LAUNCHERS = [
     ("horovodrun", "HOROVOD_RANK", "HOROVOD_SIZE"),
     ("torchrun", "TORCHELASTIC_RUN_ID", "WORLD_SIZE"),
@@ -28,7 +28,7 @@ _LAUNCHERS = [
 
 
 def launched_tasks(environ: Mapping[str, str] = os.environ) -> Tasks | None:
-    """None for a process that a shell started, a batch script's or an interactive one."""
+    """Returns this process's tasks, or None if a batch or interactive shell started it."""
     for launcher, mark, variable in _LAUNCHERS:
         size = environ.get(variable, "")
         if mark not in environ or not size.isdecimal():
@@ -40,7 +40,7 @@ def launched_tasks(environ: Mapping[str, str] = os.environ) -> Tasks | None:
 
 
 def _has_terminal() -> bool:
-    """True also where standard input is redirected. The tasks that srun starts have none."""
+    """Whether the process has a terminal, even with stdin redirected. srun's tasks have none."""
     try:
         os.close(os.open(os.ctermid(), os.O_RDONLY))
     except OSError:

@@ -49,11 +49,11 @@ class SparseOptimizer(torch.optim.Optimizer, ABC):
 
     @abstractmethod
     def _advance(self, parameter: Tensor, group: _Group) -> tuple[_Rule, list[Tensor]]:
-        """Counts the step, and returns its rule, the weights and the moments."""
+        """Counts the step, and returns its rule and the arrays to update: weights, then moments."""
 
     @abstractmethod
     def _stepped(self, rule: _Rule, gradient: Tensor, arrays: list[Tensor]) -> list[Tensor]:
-        """What the arrays would be if every position were received."""
+        """Returns what the arrays would be if every position were updated."""
 
     @torch.no_grad()
     def _step(self, closure: Callable[[], Any] | None) -> Any:
@@ -87,7 +87,22 @@ class SparseOptimizer(torch.optim.Optimizer, ABC):
 
 
 class SparseSGD(SparseOptimizer, torch.optim.SGD):
-    """`torch.optim.SGD` at the received positions. It has the same `state_dict()`."""
+    """A `torch.optim.SGD` that updates only the positions whose reduced gradient is not zero.
+
+    It is meant for sparse methods such as `topk`. Every other position keeps its weight and its
+    momentum, and gets no weight decay. That makes it a different optimizer, so compare its loss
+    with SGD's. It has the same `state_dict()` and the same recipe as SGD. Use it on every rank.
+
+    Args:
+        params: The parameters, or parameter groups, to optimize.
+        lr: The learning rate.
+        momentum: The momentum factor.
+        weight_decay: The L2 penalty, which is added to the gradient.
+        nesterov: Whether to use Nesterov momentum.
+
+    Raises:
+        ValueError: `torch.optim.SGD` rejects an argument.
+    """
 
     def __init__(
         self,
@@ -103,6 +118,18 @@ class SparseSGD(SparseOptimizer, torch.optim.SGD):
         )
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Takes one step at the positions whose gradient is not zero. Every rank calls it.
+
+        Args:
+            closure: An optional function that evaluates the model again and returns the loss.
+
+        Returns:
+            The closure's loss, or None without a closure.
+
+        Raises:
+            ValueError: A parameter group sets `dampening`, `maximize`, `fused` or `differentiable`.
+            TypeError: A parameter is complex.
+        """
         return self._step(closure)
 
     def _advance(self, parameter: Tensor, group: _Group) -> tuple[_Rule, list[Tensor]]:
@@ -127,9 +154,24 @@ class SparseSGD(SparseOptimizer, torch.optim.SGD):
 
 
 class SparseAdamW(SparseOptimizer, torch.optim.AdamW):
-    """`torch.optim.AdamW` at the received positions. It has the same `state_dict()`.
+    """A `torch.optim.AdamW` that updates only the positions whose reduced gradient is not zero.
 
-    As in `torch.optim.SparseAdam`, the bias correction counts the parameter's steps.
+    It is meant for sparse methods such as `topk`. Every other position keeps its weight and its
+    moments, and gets no weight decay. That makes it a different optimizer, so compare its loss with
+    AdamW's. It has the same `state_dict()` and the same recipe as AdamW. Use it on every rank.
+
+    As in `torch.optim.SparseAdam`, the bias correction counts the parameter's steps, and not each
+    position's.
+
+    Args:
+        params: The parameters, or parameter groups, to optimize.
+        lr: The learning rate.
+        betas: The decay factors of the first and the second moment.
+        eps: A term that is added to the denominator, for numerical stability.
+        weight_decay: The decoupled weight decay.
+
+    Raises:
+        ValueError: `torch.optim.AdamW` rejects an argument.
     """
 
     def __init__(
@@ -143,6 +185,19 @@ class SparseAdamW(SparseOptimizer, torch.optim.AdamW):
         torch.optim.AdamW.__init__(self, params, lr, betas, eps, weight_decay)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Takes one step at the positions whose gradient is not zero. Every rank calls it.
+
+        Args:
+            closure: An optional function that evaluates the model again and returns the loss.
+
+        Returns:
+            The closure's loss, or None without a closure.
+
+        Raises:
+            ValueError: A parameter group sets `amsgrad`, `maximize`, `fused`, `capturable` or
+                `differentiable`.
+            TypeError: A parameter is complex.
+        """
         return self._step(closure)
 
     def _advance(self, parameter: Tensor, group: _Group) -> tuple[_Rule, list[Tensor]]:

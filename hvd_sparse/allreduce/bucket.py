@@ -1,4 +1,4 @@
-"""`Bucket`: the allreduce of a fixed list of tensors, step after step.
+"""`Bucket`: the allreduce of a fixed list of tensors, repeated in every step.
 
     work = bucket.start(tensors, step)    # reads the tensors, and launches the first phase
     drive(work)                           # hooks and waits now launch the later ones
@@ -6,7 +6,7 @@
     check = bucket.write(outputs, scale)
     is_finite = check()
 
-The kinds are in chunked.py, lowrank.py and dense.py.
+The subclasses are in chunked.py, lowrank.py and dense.py.
 """
 
 import functools
@@ -37,19 +37,19 @@ from hvd_sparse.transport.work import Work
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 Transit = tuple[float, float]  # from launch to completion, on the clock of time.monotonic()
-# Waits for the device, and tells whether all was finite. If not, the result lacks what the
-# residuals hold, inf and NaN included. It raises if a header was bad.
+# A check waits for the device, and returns whether all values were finite. If they were not, the
+# result lacks what the residuals hold, inf and NaN included. It raises if a header was bad.
 Check = Callable[[], bool]
 
 
 def all_finite(checks: Iterable[Check]) -> bool:
-    """Runs all checks. The latest comes first, since the wait for it covers the others."""
+    """Returns whether all checks pass. The latest runs first, since its wait covers the others."""
     are_finite = [check() for check in reversed(list(checks))]
     return all(are_finite)
 
 
 def fit_their_types(outputs: Sequence[Tensor]) -> Check:
-    """Checks that finite float32 values stayed finite in the outputs that are narrower."""
+    """Returns a check that no value overflowed when it was written to a 16-bit output."""
     narrow = [output for output in outputs if output.element_size() < 4 and output.numel()]
     if not narrow:
         return lambda: True
@@ -76,18 +76,18 @@ def share_memory(first: Tensor, second: Tensor) -> bool:
 
 
 def has_masked_momentum(spec: Spec) -> bool:
-    """Tells whether the coder updates the momentum, since it alone knows what is sent."""
+    """Tells whether the spec clears the momentum of sent values, which only the coder can do."""
     return isinstance(spec, ChunkSpec) and spec.masked_momentum > 0
 
 
 class Result:
-    """A sum that is complete, and is kept for a later step."""
+    """A completed sum that is kept, so that a later step can write it to its outputs."""
 
     def __init__(
         self, names: list[str], check: Check, write: Callable[[Sequence[Tensor]], Check]
     ) -> None:
         self.names = names
-        self.check = check  # though writing can still overflow
+        self.check = check  # covers the sum only: `write` can still overflow a 16-bit output
         self.write = write
 
 
@@ -106,15 +106,15 @@ def _copy_sums(sums: Sequence[Tensor], check: Check, outputs: Sequence[Tensor]) 
 
 
 class Bucket(ABC):
-    """Reduces its entries together, and holds their residuals and their methods' state.
+    """Reduces a list of tensors together, and holds their residuals and their methods' state.
 
-    After an error it is of no further use. The residuals lie here, beside the kernels, but only
-    their owner in residuals.py moves or clears them, and never while the bucket is in flight.
+    A bucket cannot be used again after an error. It stores the residuals for its kernels, but only
+    `Residuals` (residuals.py) moves or clears them, and never while the bucket is in flight.
     """
 
-    is_in_place = False  # it overwrites its inputs, and checks nothing
-    network_bytes: int  # that this rank sends to other nodes in a step
-    collectives: int  # in a step
+    is_in_place = False  # if true, it overwrites its inputs, and does not check for inf or NaN
+    network_bytes: int  # what this rank sends to other nodes in a step
+    collectives: int  # how many it launches in a step
     work: Work[str]  # of the latest `start`
 
     def __init__(
@@ -125,10 +125,10 @@ class Bucket(ABC):
         device: torch.device,
         kind: type[Spec],
     ) -> None:
-        """It keeps the momenta of the entries whose spec is of this `kind`."""
+        """Allocates a momentum for each entry whose spec is of this `kind` and has one."""
         for entry in entries:
             check_limits(entry.name, entry.values, transport.size)
-        self.label = name  # starts the names of its collectives
+        self.label = name  # the prefix of its collectives' names
         self.names = [entry.name for entry in entries]
         self.entries = entries
         self.device = device
@@ -146,14 +146,14 @@ class Bucket(ABC):
     ) -> Work[str]:
         """Reads the tensors and launches the first phase. Every rank must call it; it never waits.
 
-        With an introduction, the bare op's handshake goes first. The work's result is then the
-        ranks' introductions, if they sent them.
+        `CompressedAllreduce` passes an `introduction`, which puts a handshake before that phase.
+        The work's result is then the ranks' introductions, if they sent them.
         """
         inputs = [tensor.resolve_neg().contiguous() for tensor in tensors]
         for index, momentum in self._momenta.items():
             if factor := self.entries[index].spec.nesterov:
                 gradient = inputs[index].view(-1).to(torch.float32)
-                # `alpha=` would fuse the multiplication on some CPUs only.
+                # With `alpha=`, only some CPUs would fuse the multiply-add, and bits would differ.
                 inputs[index] = (momentum.mul_(factor).add_(gradient) * factor).add_(gradient)
         for index, name in enumerate(self.names if self._carried_over else ()):
             if (unsent := self._carried_over.pop(name, None)) is not None:
@@ -163,19 +163,19 @@ class Bucket(ABC):
 
     @abstractmethod
     def write(self, outputs: Sequence[Tensor], scale: float) -> Check:
-        """Writes the sum times `scale`, once the work is done."""
+        """Writes the sum times `scale` into the outputs. Call it once the work is done."""
 
     @abstractmethod
     def set_aside(self, scale: float) -> Result:
-        """In place of `write`, keeps the sum times `scale` beyond the next `start`."""
+        """Keeps the sum times `scale` beyond the next `start`. Call it instead of `write`."""
 
     @abstractmethod
     def transits(self) -> list[Transit]:
-        """When its payloads were on their way. On a GPU that is known only after a check."""
+        """Returns when its payloads were in flight. On a GPU, that is known only after a check."""
 
     @property
     def holds_dense_buffers(self) -> bool:
-        """Whether the dense sum within the node, which takes 8 bytes a value, is in flight."""
+        """Whether the node's uncompressed sum, which takes 8 bytes a value, is in flight."""
         return False
 
     def state_dict(self) -> Feedback:
@@ -191,9 +191,10 @@ class Bucket(ABC):
         self.add_state(state)
 
     def add_state(self, state: Feedback) -> None:
-        """Adds its own tensors' pieces to what it holds, in place where they fit.
+        """Adds its own tensors' pieces to its state, in place where their layout matches.
 
-        Other unsent pieces join the next input. State that the method has no place for is dropped.
+        A residual with another layout is added to the next input. State that the method has no use
+        for is dropped.
         """
         own = self.state_dict()
         for name, values, spec in self.entries:
@@ -201,7 +202,7 @@ class Bucket(ABC):
             if not any(piece.is_unsent for piece in strays):
                 continue
             unsent = add_up(strays, values, self.device)
-            if has_masked_momentum(spec):  # as part of an input, it would enter the momentum
+            if has_masked_momentum(spec):  # added to an input, it would enter the momentum too
                 for home in own[name]:
                     if home.role == SENDER:
                         home.values.add_(unsent[home.span])
@@ -220,4 +221,4 @@ class Bucket(ABC):
     def _launch(
         self, inputs: Sequence[Tensor], step: int, introduction: Introduction | None
     ) -> Work[str]:
-        """The rest of `start`. The inputs are contiguous, and some may have become flat float32."""
+        """Does the rest of `start`. Inputs are contiguous, and some may be flat float32 by now."""

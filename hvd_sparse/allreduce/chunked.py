@@ -24,7 +24,7 @@ from hvd_sparse.transport.work import Work, all_of
 
 
 class _Split(NamedTuple):
-    """As much of a bucket as one collective can hold, which is nearly always all of it."""
+    """The part of a bucket that fits in one collective, which is nearly always all of it."""
 
     windows: list[Window]
     layout: Layout
@@ -48,7 +48,7 @@ class ChunkedBucket(Bucket):
         super().__init__(transport, name, entries, device, ChunkSpec)
         if any(has_masked_momentum(entry.spec) for entry in entries):
             nodes = as_equals(transport.size)  # each rank must know which of its values were sent
-            skips_owners = False  # which was decided for fewer nodes
+            skips_owners = False  # that choice assumed fewer nodes
         self._splits = [
             self._make_split(f"{name}.{index}", windows, nodes, skips_owners)
             for index, windows in enumerate(windows_of(entries, nodes))

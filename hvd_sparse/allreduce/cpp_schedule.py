@@ -1,4 +1,4 @@
-"""The C++ code, for host tensors: a whole schedule, or the arithmetic alone."""
+"""Adapts the C++ code for host tensors: the C++ schedule, and a coder for the Python schedule."""
 
 import functools
 from collections.abc import Iterable, Mapping, Sequence
@@ -77,7 +77,7 @@ class _CppWork(Work[str]):
             case _native.State.disagreed:
                 self.set_error(caller.disagreement(outcome.introductions))
             case _native.State.pending if not caller.transport.is_running():
-                raise TransportError  # whoever drives it can then let go
+                raise TransportError  # so that `drive` can drop this work
 
 
 class CppSchedule:
@@ -132,7 +132,7 @@ class CppSchedule:
 
 
 class NativeCoder(FramingCoder):
-    """A `Coder` with the vector kernels, for any transport."""
+    """A `Coder` that runs the C++ vector kernels, for the Python schedule on any transport."""
 
     def __init__(self, layout: Layout, momenta: Mapping[int, Tensor]) -> None:
         self._coder = _native.Coder(_segments(layout), chosen_isa())

@@ -1,7 +1,7 @@
-"""A bucket of tensors that nothing compresses, where NCCL can sum them as they lie.
+"""A bucket of uncompressed GPU tensors, which NCCL sums in place.
 
-That takes no kernel of ours, no memory and no wait, so it costs what the front end alone would.
-In return nothing looks at the result: there are no headers, and inf and NaN go unnoticed.
+It needs no kernel of ours, no extra memory and no wait, so it costs what plain DDP or Horovod
+would. In return nothing checks the result: there are no headers, and inf and NaN go unnoticed.
 """
 
 from collections.abc import Sequence
@@ -20,7 +20,7 @@ from hvd_sparse.transport.work import Phases, Work, spawn
 
 
 class DenseBucket(Bucket):
-    """A bucket that overwrites its inputs, with one collective for each type."""
+    """A bucket that overwrites its inputs with their sum, in one collective for each dtype."""
 
     is_in_place = True
 
@@ -35,12 +35,12 @@ class DenseBucket(Bucket):
         *,
         averages: bool,
     ) -> None:
-        """The transport does any averaging itself, so `write` ignores its scale."""
+        """With `averages`, the transport does the averaging. `write` always ignores its scale."""
         super().__init__(transport, name, entries, device, ChunkSpec)
         self._dtypes = dtypes
         self._averages = averages
         self._windows: dict[str, list[Window]] = {}  # by the name of their collective
-        self.network_bytes = 0  # as `none` counts on any other transport
+        self.network_bytes = 0  # counted as the method `none` would be on other transports
         for index, windows in enumerate(windows_of(entries, nodes)):
             for window in windows:
                 label = f"{name}.{index}.allreduce.{dtypes[window.entry]}"
@@ -72,7 +72,7 @@ class DenseBucket(Bucket):
     def _launch(
         self, inputs: Sequence[Tensor], step: int, introduction: Introduction | None
     ) -> Work[str]:
-        # An input that holds a residual has become float32, perhaps on this rank alone.
+        # Cast back: adding a residual has made an input float32, perhaps on this rank alone.
         self._sums = [own.to(dtype) for own, dtype in zip(inputs, self._dtypes, strict=True)]
         self._streams.take()
         with self._streams.aside(self._sums):

@@ -1,4 +1,4 @@
-"""Chooses the kind of bucket that some entries' methods need."""
+"""Chooses the `Bucket` subclass that the entries' methods need."""
 
 from collections.abc import Sequence
 
@@ -22,7 +22,7 @@ def make_bucket(
     device: torch.device,
     skips_owners: bool = False,
 ) -> Bucket:
-    """Builds a bucket. With `skips_owners`, every node sends to every other, in one phase less."""
+    """Builds a bucket. With `skips_owners`, each node sends to every other, which saves a phase."""
     if any(isinstance(entry.spec, LowRank) for entry in entries):
         return LowRankBucket(transport, name, entries, shapes, nodes, device, skips_owners)
     return ChunkedBucket(transport, name, entries, nodes, device, skips_owners=skips_owners)

@@ -1,4 +1,4 @@
-"""What a rank carries from step to step: undelivered gradients, and its method's state."""
+"""The error-feedback state that a rank keeps between steps: residuals, and its methods' state."""
 
 import zlib
 from collections.abc import Iterable, Sequence
@@ -7,17 +7,18 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-# The strings are those of saved files. First come the parts of the undelivered sum.
+# The roles of a `Piece`. Saved files use these strings. The first three are the residuals, whose
+# sum over all ranks is the part of the gradients that has not been delivered.
 SENDER = "carrier"  # what a rank left out when it encoded its input
 OWNER = "owner"  # what it left out when it encoded the sum of its shard
 CARRIED_OVER = "loose"  # taken over from another layout, and added to the next input
 UNSENT_ROLES = (SENDER, OWNER, CARRIED_OVER)
-# A method's state, which is never delivered.
-MOMENTUM = "momentum"  # each rank's own; in another layout, its sum over the ranks stays
-BASIS = "basis"  # alike on all ranks, and of any length; `start` only tells several apart
+# The next two are a method's own state, which is never delivered.
+MOMENTUM = "momentum"  # each rank's own; a change of layout keeps its sum over the ranks
+BASIS = "basis"  # `lowrank`'s, of any length; `start` is only a label that tells several apart
 # With staleness=1, the reduced gradient that the next step will apply. It may hold inf or NaN.
 STALE = "stale"
-SHARED_ROLES = (BASIS, STALE)  # alike on all ranks
+SHARED_ROLES = (BASIS, STALE)  # identical on all ranks
 METHOD_ROLES = (*UNSENT_ROLES, MOMENTUM, BASIS)
 ROLES = (*METHOD_ROLES, STALE)
 
@@ -63,7 +64,7 @@ def without_basis(feedback: Feedback) -> Feedback:
 
 
 def shared_checksum(feedback: Feedback) -> int:
-    """A checksum of the pieces that all ranks share. They may keep them only if it is alike."""
+    """Returns a checksum of the shared pieces, which the ranks may keep only if theirs match."""
     checksum = 0
     for _, pieces in sorted(with_roles(feedback, *SHARED_ROLES).items()):
         for piece in sorted(pieces, key=lambda piece: (piece.role, piece.start)):
@@ -82,13 +83,13 @@ def add_up(
 
 
 def take_over(homes: Sequence[Piece], pieces: Iterable[Piece]) -> list[Piece]:
-    """Moves one tensor's pieces into `homes`, which are views. Returns what found no place."""
+    """Adds one tensor's pieces into `homes`, which are views. Returns the pieces that fit none."""
     places = {(home.role, home.start, len(home.values)): home.values for home in homes}
     momentum = next((home.values for home in homes if home.role == MOMENTUM), None)
     strays = []
     for piece in pieces:
         place = places.get((piece.role, piece.start, len(piece.values)))
-        if piece.role == MOMENTUM and momentum is not None:  # which spans the whole tensor
+        if piece.role == MOMENTUM and momentum is not None:  # `momentum` spans the whole tensor
             overlap = momentum[piece.span]
             overlap += piece.values[: len(overlap)].to(overlap.device)
         elif place is None:

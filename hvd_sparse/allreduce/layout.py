@@ -15,14 +15,14 @@ class Segment(NamedTuple):
 
     values: int
     spec: ChunkSpec
-    first_chunk: int = 0  # its number for random draws: see `Place`
+    first_chunk: int = 0  # its first chunk's number for random draws: see `Place`
 
     @property
     def decay(self) -> float:
         return 1.0 if self.spec.decay is None else self.spec.decay
 
     def payload_bytes(self, values: int) -> int:
-        """The encoded size of its first `values`."""
+        """Returns the encoded size of its first `values` values."""
         whole, rest = divmod(values, CHUNK_VALUES)
         last = self.spec.payload_bytes(rest) if rest else 0
         return whole * self.spec.payload_bytes(CHUNK_VALUES) + last
@@ -34,7 +34,7 @@ class Stretch(NamedTuple):
     segment: int
     start: int
     stop: int
-    residual: slice | None  # in a residual that begins with the first chunk asked for
+    residual: slice | None  # its place in the residual of the chunks asked for; None if lossless
 
 
 class Layout:

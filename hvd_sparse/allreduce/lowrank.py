@@ -55,7 +55,7 @@ class Iteration:
         device: torch.device,
         skips_owners: bool,
     ) -> None:
-        """Inputs and outputs come in the order of the batches."""
+        """Builds a bucket for each sum. Inputs and outputs come in the order of the batches."""
         self._transport = transport
         self._batches = batches
         sketches = [entry for batch in batches for entry in batch.entries(batch.basis_shape)]
@@ -84,13 +84,14 @@ class Iteration:
         self.sketching.start(_unbound(sketches), step, introduction)
         self._transport.reserve(self.projecting.collective_names, self.projecting.device)
         with self._streams.aside(self._tensors()):
-            pass  # so that the projection follows this work, and nothing that comes after it
+            pass  # the side stream's projection now waits for this work, and for no later work
         return spawn(self._phases())
 
     def write(self, outputs: Sequence[Tensor], scale: float) -> Check:
         """Writes the sum times `scale`, and finds the next step's probes.
 
-        After inf or NaN, its check leaves zeros in the outputs and all else in the residuals.
+        If the check finds inf or NaN, it zeroes the outputs and returns their values to the
+        residuals.
         """
         self._streams.take(self._tensors())
         sums = [batch.new(batch.probes_shape) for batch in self._batches]
@@ -109,7 +110,7 @@ class Iteration:
         @functools.cache
         def check() -> bool:
             is_finite = all_finite([check_factors, check_outputs])
-            check_sketch()  # for its headers; inf and NaN show again in the coefficients
+            check_sketch()  # only for the headers: inf and NaN show again in the coefficients
             if not is_finite:
                 foreach_zero_(list(outputs))
                 for batch in self._batches:
@@ -138,7 +139,7 @@ class Iteration:
     def _project(self) -> Work[str]:
         sketches = [batch.new(batch.basis_shape) for batch in self._batches]
         self._check_sketch = self.sketching.write(_unbound(sketches), 1.0)
-        self.sketching.clear()  # a worse basis loses nothing, so this needs no feedback
+        self.sketching.clear()  # an inexact sketch only worsens the basis, so it needs no residual
         for batch, sketch in zip(self._batches, sketches, strict=True):
             batch.note_reach(sketch)
         pairs = zip(self._batches, self._orthogonalize(sketches), strict=True)
@@ -146,11 +147,14 @@ class Iteration:
         return self.projecting.start(coefficients, self._step)
 
     def _take_unsent(self) -> list[Tensor]:
-        """Takes what the factors' codec left, for the residuals, since the basis will change."""
+        """Removes and returns what the coefficients' codec has left out.
+
+        It must move to the matrices' residuals, since the next step has another basis.
+        """
         unsent = [batch.new(batch.probes_shape).zero_() for batch in self._batches]
         rows = dict(zip(self.projecting.names, _unbound(unsent), strict=True))
         feedback = self.projecting.state_dict()
-        for role in UNSENT_ROLES:  # whose pieces may overlap
+        for role in UNSENT_ROLES:  # one role at a time, since two roles' pieces may overlap
             own = [(name, p) for name, held in feedback.items() for p in held if p.role == role]
             if own:
                 places = [rows[name].view(-1)[piece.span] for name, piece in own]
@@ -159,7 +163,7 @@ class Iteration:
         return unsent
 
     def _orthogonalize(self, factors: Sequence[Tensor]) -> list[Tensor]:
-        """Returns a basis for each factor, which it may overwrite."""
+        """Returns an orthogonal basis for each factor. It may overwrite the factors."""
         noise = draw_noise(self._step, max(factor[0].numel() for factor in factors))
         if native_multiplies(self._device):
             return orthogonalize_natively(factors, noise)
@@ -168,7 +172,7 @@ class Iteration:
 
 
 class LowRankBucket(Bucket):
-    """A bucket for entries of which some are `LowRank`. The others travel on their own."""
+    """A bucket with some `LowRank` entries. The other entries go in a `ChunkedBucket` inside it."""
 
     def __init__(
         self,
@@ -196,7 +200,8 @@ class LowRankBucket(Bucket):
             for (spec, shape), indices in alike.items()
         ]
 
-        # The first part bears the plain name, by which it meets a peer that has another spec.
+        # The first part uses the bucket's own name, so that its collective still matches that of a
+        # peer which has another spec.
         self._parts: list[tuple[Iteration | ChunkedBucket, list[int]]] = []
         self._sums: list[ChunkedBucket] = []
         self._rest: ChunkedBucket | None = None
@@ -226,7 +231,7 @@ class LowRankBucket(Bucket):
         return functools.partial(all_finite, checks)
 
     def set_aside(self, scale: float) -> Result:
-        """Decodes at once, since the next `start` needs what that leaves in the residuals."""
+        """Decodes at once, since decoding updates the residuals that the next `start` needs."""
         sizes = (entry.values for entry in self.entries)
         sums = [torch.empty(size, dtype=torch.float32, device=self.device) for size in sizes]
         return Decoded(self.names, sums, self.write(sums, scale))

@@ -1,11 +1,11 @@
 """One rank's arithmetic for the matrices of lowrank.py, in batches of one shape.
 
-The basis spans the shorter side, here called the rows, which leaves less in the residual. Columns
-are weighted by their recent size, or the faint ones would get little but the others' noise, which
-Adam then magnifies.
+The basis spans a matrix's shorter side, here called the rows, because that makes the residual
+smaller. Columns are weighted by their recent size, or energy. Otherwise the faint ones would get
+little but the others' noise, which Adam then magnifies.
 
 Only the result must have the same bits on all ranks. What a rank sends or keeps may round as its
-BLAS likes. Products name their outputs, which keeps autocast away from them.
+BLAS likes. Matrix products are given `out=`, so that autocast does not apply to them.
 """
 
 import functools
@@ -26,9 +26,9 @@ from hvd_sparse.devices import Device, device_of
 from hvd_sparse.environment import chosen_isa
 from hvd_sparse.torch_private import foreach_add_
 
-_PROBES, _ENERGIES = 0, 1  # the labels of the two pieces
+_PROBES, _ENERGIES = 0, 1  # `Piece.start` of a matrix's two BASIS pieces
 _ENERGY_MEMORY = 0.95
-_LEAST_ENERGY = 1e-4  # of a column, beside the largest
+_LEAST_ENERGY = 1e-4  # of a column, relative to the largest column's
 
 
 def native_multiplies(device: Device) -> bool:
@@ -37,7 +37,7 @@ def native_multiplies(device: Device) -> bool:
 
 
 def orthogonalize_natively(factors: Sequence[Tensor], noise: Tensor) -> list[Tensor]:
-    """Gives the bits of `basis.orthogonalize`, in place."""
+    """Orthogonalizes the factors in place in C++, with the same bits as `basis.orthogonalize`."""
     for batch in factors:
         for factor in batch.unbind():
             _native.orthogonalize(to_dlpack(factor), to_dlpack(noise), chosen_isa())
@@ -61,7 +61,7 @@ class Matrices:
         self._decay = 1.0 if spec.decay is None else spec.decay
         self._residuals = torch.zeros((len(names), *shape), dtype=torch.float32, device=device)
         self._energies = self.new((1, max(shape))).fill_(_LEAST_ENERGY)
-        self._probes = self.new(self.probes_shape)  # weighted, like the coefficients that travel
+        self._probes = self.new(self.probes_shape)  # weighted, like the sent coefficients
         self.lack_probes = set(range(len(names)))
         self._basis = self._coefficients = self._scales = self.new((0,))
         self._reached = torch.ones((), dtype=torch.bool, device=device)
@@ -70,7 +70,7 @@ class Matrices:
         return [Entry(name, math.prod(factor_shape), self._factor_spec) for name in self.names]
 
     def new(self, shape: Sequence[int]) -> Tensor:
-        """A tensor of this shape for each matrix."""
+        """Returns an uninitialized batch, with a tensor of this shape for each matrix."""
         return self._residuals.new_empty((len(self.names), *shape))
 
     def tensors(self) -> list[Tensor]:
@@ -99,11 +99,11 @@ class Matrices:
         return torch.bmm(probes, self._wide(self._residuals).mT, out=sketches)
 
     def note_reach(self, sketches: Tensor) -> None:
-        """Finds the rows that have a gradient, since the noise in a basis must move no other.
+        """Finds the rows that have a gradient, so that noise in the basis moves no other row.
 
-        Columns have coefficients, and so stay zero by themselves.
+        A column without a gradient needs no such care, since its coefficients are zero.
         """
-        if self._factor_spec.lossless:  # which lets inf and NaN through
+        if self._factor_spec.lossless:  # a lossless codec lets inf and NaN through
             sketches.nan_to_num_(0.0, 0.0, 0.0)
         self._reached = sketches.any(1, keepdim=True)
 
@@ -122,8 +122,8 @@ class Matrices:
     ) -> Tensor:
         """Writes the outputs, and returns what the next probes should span.
 
-        `unsent` is what this rank holds of the coefficients that are not in `result`, and `share`
-        turns a part of `result` into this rank's part of the sum.
+        `result` is the coefficients' scaled sum, and `unsent` is what their codec has left out of
+        it on this rank. `share` turns a part of `result` into this rank's part of the sum.
         """
         rounded, sizes = self._settle(result, unsent, share)
         # Inf or NaN must not spread through the residual, from which `take_back` may start.
@@ -174,7 +174,7 @@ class Matrices:
     def _combine_natively(
         self, factors: Tensor, products: Tensor, gradients: Sequence[Tensor] = ()
     ) -> None:
-        """Multiplies in C++: it adds any gradients and sketches in one pass, or else projects."""
+        """Multiplies in C++. Given gradients, it adds them as it sketches; if not, it projects."""
         for index, residual in enumerate(self._residuals.unbind()):
             _native.combine(
                 factor=to_dlpack(factors[index]),
@@ -223,7 +223,7 @@ class Matrices:
         _native.expand(left, right, subtracts, to_dlpack(out), chosen_isa(), threads())
 
     def _by_side(self, basis: Tensor, coefficients: Tensor) -> tuple[Tensor, Tensor]:
-        """The factor with a value for each of the tensor's own rows, and then the other."""
+        """Returns the two factors as (left, right), for the tensor's own rows and columns."""
         return (coefficients, basis) if self._is_tall else (basis, coefficients)
 
     def _wide(self, matrices: Tensor) -> Tensor:

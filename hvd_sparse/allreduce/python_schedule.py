@@ -1,7 +1,7 @@
-"""A bucket's schedule in Python, over any transport. It is the reference for csrc/op/bucket.cc.
+"""The Python schedule: a bucket's phases over any transport, and the reference for bucket.cc.
 
-It sends the same bytes under the same names, so ranks on either schedule can share a job. It never
-waits for the device, so after a bad header it goes on, and the verdict tells of it afterwards.
+It sends the same bytes under the same names as csrc/op/bucket.cc, so the two can share a job. It
+never waits for the device, so it goes on after a bad header, which the verdict reports later.
 """
 
 import contextlib
@@ -77,7 +77,7 @@ class PythonSchedule:
         device: torch.device,
         momenta: Mapping[int, Tensor],
     ) -> None:
-        """`momenta` holds the masked momenta by segment, which only ranks as equals can have."""
+        """`momenta` holds masked momenta by segment. They need each rank to be its own node."""
         self._transport = transport
         self._name = name
         self._layout = layout
@@ -130,7 +130,8 @@ class PythonSchedule:
             sent = frame.blank()
         with self._rejecting_on_error((frame, sent)):
             self._coder.encode(inputs, self._sender_residual, (frame, sent), status)
-        # Only now, so that a lack of memory above leaves no turn for which later ops would wait.
+        # Reserve places in the transport's order only now. If an allocation above had failed after
+        # that, later collectives would wait for phases that are never launched.
         if caller.introduction is not None and self._transport.size > 1:
             handshake = [f"{self._name}.count", f"{self._name}.introduce"]
             self._transport.reserve(handshake, torch.device("cpu"))
@@ -152,7 +153,8 @@ class PythonSchedule:
         return status.verdict()
 
     def write(self, outputs: Sequence[Tensor], scale: float) -> Verdict:
-        # Not behind the next allreduce's streams: `collect` has followed these.
+        # `collect` has already waited for this result's streams. Another `_streams.take` would wait
+        # for the next allreduce too.
         result, status = self._collected
         del self._collected
         self._coder.decode((self._result_frame, result), outputs, scale, status)
@@ -209,7 +211,7 @@ class PythonSchedule:
                 buffer = yield "gather", self._carry(buffer, gather)
             self._result = self._accept(self._result_frame, buffer, status)
 
-        if self._device.is_host and not status.error:  # there a bad header can be known at once
+        if self._device.is_host and not status.error:  # on the host, checking needs no wait
             self._result_frame.check(self._result, status)
             if fault := status.verdict()()[1]:
                 raise caller.out_of_step("share" if route.is_hierarchical else "gather", fault)
@@ -228,7 +230,7 @@ class PythonSchedule:
 
     @contextlib.contextmanager
     def _rejecting_on_error(self, target: Messages) -> Iterator[None]:
-        """If a user's codec raises, the phases go on with messages that tell the peers so.
+        """Catches an error of a user's codec, and sends messages flagged as rejected instead.
 
         All ranks then stay in step for later collectives. The verdict raises the codec's error.
         """
@@ -243,7 +245,7 @@ class PythonSchedule:
             frame.stamp(buffer.zero_(), self._status)
 
     def _handshake(self, caller: Caller, introduction: Introduction) -> Phases[str]:
-        """Counts the ranks, and has new ones compare their terms, as in csrc/op/preflight.cc."""
+        """Counts the ranks, and compares their settings if any is new. See csrc/op/preflight.cc."""
         transport, name = self._transport, self._name
         count = StatusAllreduce(transport, f"{name}.count", (True, introduction.is_new))
         ((present, newcomers),) = yield "status allreduce", count

@@ -1,4 +1,4 @@
-"""The owner of a rank's feedback."""
+"""`Residuals`: owns a rank's error-feedback state, and moves it when the buckets are rebuilt."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
@@ -22,10 +22,10 @@ from hvd_sparse.devices import device_of
 
 
 class Residuals:
-    """Holds what a rank has not yet sent, and its method's state.
+    """Holds what a rank has not yet sent, and its methods' state.
 
-    They lie inside the buckets that use them, and here while there are none. Nothing else
-    clears them, carries them over to other buckets, or hands them out to be saved.
+    That state is stored inside the buckets that use it, or here while there are no buckets. No
+    other class clears it, carries it over to other buckets, or hands it out to be saved.
     """
 
     def __init__(self) -> None:
@@ -34,11 +34,11 @@ class Residuals:
         self._scalers: dict[object, dict[torch.device, Callable[[Tensor], None]]] = {}
 
     def pieces(self) -> Feedback:
-        """Views, which a bucket in flight may be writing to."""
+        """Returns views of all the state. A bucket in flight may be writing to them."""
         return merged(self._stored, *(bucket.state_dict() for bucket in self.buckets))
 
     def replace(self, feedback: Feedback) -> None:
-        """Lets go of the buckets, which may be in flight. The next ones take `feedback` over."""
+        """Drops the buckets, even if in flight, and stores `feedback` for the next ones."""
         self.buckets = []
         self._stored = feedback
         self._scalers = {}
@@ -46,7 +46,7 @@ class Residuals:
     def move_into(self, build: Callable[[], list[Bucket]]) -> None:
         """Carries everything over to new buckets. If they cannot be built, nothing is lost.
 
-        The feedback of a tensor that none of them holds is dropped: it must not drain later.
+        The state of a tensor that none of them holds is dropped, so it cannot be delivered later.
         """
         self.replace(self.pieces())
         buckets = build()
@@ -56,7 +56,7 @@ class Residuals:
         self._stored = {}
 
     def add(self, values: Mapping[str, Tensor]) -> None:
-        """Takes back values that were delivered, but that nothing could use."""
+        """Adds to the residuals values that were delivered, but that the caller could not use."""
         feedback = {
             name: [Piece(CARRIED_OVER, 0, tensor.to(torch.float32, copy=True).reshape(-1))]
             for name, tensor in values.items()
@@ -79,14 +79,14 @@ class Residuals:
             bucket.clear()
 
     def scale(self, factors: Mapping[str, float]) -> None:
-        """Multiplies, tensor by tensor, all that is made of gradients, which a basis is not."""
+        """Scales each named tensor's residuals and momentum by its factor, but not its basis."""
         if changed := {name: factor for name, factor in factors.items() if factor != 1}:
             for name, pieces in without_basis(self.pieces()).items():
                 for piece in pieces if name in changed else ():
                     piece.values.mul_(changed[name])
 
     def scale_on_device(self, factors: Tensor, names: tuple[str, ...] | None) -> None:
-        """Does the same with no wait for a GPU's factors: one for each name, or one for all."""
+        """Scales without waiting for a GPU, by a factor for each name or by one for all."""
         if (scalers := self._scalers.get(names)) is None:
             held = without_basis(self.pieces())
             places = (
@@ -97,7 +97,7 @@ class Residuals:
                 for piece in held[name]:
                     by_device[piece.values.device].append((piece.values, places[name]))
             scalers = {where: scaler_on(device_of(where), own) for where, own in by_device.items()}
-            if self.buckets and not with_roles(held, CARRIED_OVER):  # the others stay in place
+            if self.buckets and not with_roles(held, CARRIED_OVER):  # other pieces never move
                 self._scalers[names] = scalers
         for where, scale in scalers.items():
             scale(factors.view(-1).to(where))

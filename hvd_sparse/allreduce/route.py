@@ -1,4 +1,4 @@
-"""Who sends which chunks to whom. csrc/op/route.h has the vocabulary."""
+"""Which rank sends which chunks to which. csrc/op/route.h defines lane, slice, shard and part."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
@@ -38,7 +38,7 @@ class Route:
         self.nodes = len(nodes)
         self.has_owners = (self.nodes > 2 and not skips_owners) or rehearses
         self.is_hierarchical = any(len(node) > 1 for node in nodes) or rehearses
-        self.is_usual = self.has_owners == (self.nodes > 2)  # the C++ schedule knows no other
+        self.is_usual = self.has_owners == (self.nodes > 2)  # the C++ schedule needs this
         self.neighbours = next(node for node in nodes if rank in node)
         self.lanes = min(map(len, nodes))
         self.lane = self.neighbours.index(rank)
@@ -57,7 +57,7 @@ class Route:
         return range(self.parts[first].start, self.parts[first + self._parts_per_lane - 1].stop)
 
     def lane_result(self, lane: int, senders: Sequence[int]) -> list[Message]:
-        """A lane's part of the sum: one message from each of `senders`, one for each node."""
+        """Returns the messages of a lane's part of the sum. `senders` has a rank for each node."""
         if not self.has_owners:
             return [Message(sender, self.slice_of(lane)) for sender in senders]
         return [
@@ -69,7 +69,7 @@ class Route:
         return 2 * self.is_hierarchical + self.has_owners + (self.nodes > 1 or self.has_owners)
 
     def network_bytes(self) -> int:
-        """What this rank sends to other nodes in one allreduce, if an allgather is a ring."""
+        """Returns what this rank sends to other nodes in one allreduce, with a ring allgather."""
         if not self.senders:
             return 0
         others = self.nodes - 1

@@ -16,7 +16,7 @@ OUT_OF_STEP_ADVICE = "Every rank must reduce the same tensors, and take or skip 
 
 
 class Caller(NamedTuple):
-    """Who has started a schedule, and at which step. It words the errors of both schedules."""
+    """The context in which a schedule was started. It builds the errors of both schedules."""
 
     transport: Transport
     step: int
@@ -42,12 +42,12 @@ class Caller(NamedTuple):
 class Schedule(Protocol):
     """Takes one split of a bucket through its phases. csrc/op/bucket.h has the contract.
 
-    Tensors are contiguous, one for each segment. No method waits for the device, so there
-    an allreduce that has completed may still turn out faulty, as its verdict tells.
+    Tensors are contiguous, one for each segment. No method waits for the device, so on a GPU an
+    allreduce that has completed may still turn out faulty. Its verdict reports that.
     """
 
     collective_names: Sequence[str]  # of the phases that Python launches, in their order
-    holds_dense_buffers: bool  # for `Bucket`, and only where the memory is a GPU's
+    holds_dense_buffers: bool  # see `Bucket.holds_dense_buffers`; it matters only on a GPU
 
     @property
     def completed_at(self) -> float:
@@ -57,16 +57,16 @@ class Schedule(Protocol):
         """Encodes the inputs, and launches the first phase. The result is any introductions."""
 
     def collect(self) -> None:
-        """Once the work is done, readies the result for `write`."""
+        """Prepares the result for `write`. Call it once the work is done."""
 
     def set_aside(self) -> Verdict:
-        """In place of `collect`, keeps the result beyond the next `start`."""
+        """Keeps the result beyond the next `start`. Call it instead of `collect`."""
 
     def write(self, outputs: Sequence[Tensor], scale: float) -> Verdict:
-        """Writes the sum times `scale`. The verdict tells whether any chunk was held back."""
+        """Writes the sum times `scale`. The verdict tells whether inf or NaN held a chunk back."""
 
     def residuals(self) -> tuple[Tensor, Tensor]:
-        """Views of the sender's and the owner's residual."""
+        """Returns views of the sender's and the owner's residual."""
 
 
 class Coder(Protocol):
@@ -80,13 +80,13 @@ class Coder(Protocol):
     def encode(
         self, inputs: Sequence[Tensor], residual: Tensor, target: Messages, status: Status
     ) -> None:
-        """A dense target gets the inputs alone."""
+        """Encodes the inputs plus the residual. A dense target gets the inputs alone."""
 
     def recode(self, source: Messages, residual: Tensor, target: Messages, status: Status) -> None:
-        """The source has one part, which spans those of the target."""
+        """Encodes the source's sum plus the residual. The source's one part spans the target's."""
 
     def relay(self, messages: Messages, status: Status) -> None:
-        """Makes messages that have arrived fit to be handed on."""
+        """Checks the headers of received messages, and rewrites them for forwarding."""
 
     def decode(
         self, source: Messages, outputs: Sequence[Tensor], scale: float, status: Status

@@ -1,4 +1,4 @@
-"""Cuts a list of tensors into splits: parts of a bucket whose bytes one collective can count."""
+"""Cuts a bucket's tensors into splits, each of which is small enough for one collective."""
 
 import zlib
 from collections.abc import Iterator, Sequence
@@ -42,7 +42,7 @@ def check_limits(name: str, values: int, ranks: int) -> None:
 
 def windows_of(entries: Sequence[Entry], nodes: Nodes) -> Iterator[list[Window]]:
     """Yields the windows of each split."""
-    # A sender's traffic inside its node grows with the ranks that it serves.
+    # A sender receives a slice from each rank of its node, so unequal nodes need smaller splits.
     served = ceil_div(max(map(len, nodes)), min(map(len, nodes)))
     most = max(MAX_BUCKET_VALUES // served // CHUNK_VALUES, 1) * CHUNK_VALUES
     windows: list[Window] = []

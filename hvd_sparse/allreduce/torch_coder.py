@@ -11,7 +11,7 @@ from hvd_sparse.codecs import CHUNK_VALUES, ChunkSpec, Place
 
 
 def _as_chunks(values: Tensor) -> list[Tensor]:
-    """Views with a chunk in each row: the whole chunks, then a short one."""
+    """Returns up to two views with a chunk in each row: the whole chunks, then a short one."""
     whole = len(values) - len(values) % CHUNK_VALUES
     views = [values[:whole].view(-1, CHUNK_VALUES), values[whole:].unsqueeze(0)]
     return [view for view in views if view.numel()]
@@ -36,7 +36,7 @@ class _Sums:
                 self._sums.append(residual[held].mul_(layout.segments[index].decay))
 
     def add_tensors(self, inputs: Sequence[Tensor], momenta: Mapping[int, Tensor]) -> None:
-        """A segment that has a masked momentum adds its input to that, and that to the sums."""
+        """Adds the inputs to the sums, through the masked momentum of a segment that has one."""
         views = self._views(inputs)
         for (index, start, stop, _), sums in zip(self._stretches, self._sums, strict=True):
             values = next(views).to(torch.float32)
@@ -84,7 +84,7 @@ class _Sums:
             self._note_overflow(output.copy_(sums.mul_(scale)))
 
     def _note_overflow(self, values: Tensor) -> Tensor:
-        """Tells which rows hold inf or NaN."""
+        """Returns which rows hold inf or NaN, and flags the status if any does."""
         overflows = ~values.abs().amax(-1, keepdim=True).isfinite()
         self._status.overflow.bitwise_or_(overflows.any())
         return overflows

@@ -1,9 +1,9 @@
-"""Runs Triton's kernels on a bucket: a phase is one launch, which also sees to its headers.
+"""Runs Triton's kernels on a bucket. A phase takes one launch, which also handles its headers.
 
-Small tensors ride along, as float32 or in four bits. Only a bucket that mixes further methods or
-types takes a launch for each. A table on the device tells each program where its chunk lies. The
-tables depend only on the frames, so each is built once, and only the tensors' addresses travel to
-the device in every step.
+Small tensors, in float32 or in four bits, share that launch as its "riders". Only a bucket that
+mixes further methods or dtypes needs a launch for each. A table on the device tells each program
+where its chunk lies. The tables depend only on the frames, so each is built once, and only the
+tensors' addresses are uploaded in every step.
 """
 
 import functools
@@ -51,7 +51,7 @@ class _Launch(NamedTuple):
     decay: float
     table: Tensor
     headers: Tensor
-    finished: Tensor  # counts the programs
+    finished: Tensor  # counts the programs that have finished
 
 
 def triton_serves(device: Device) -> bool:
@@ -70,12 +70,12 @@ def _has_triton() -> bool:
 
 
 def _compiles(device: Device, kernel: str, arguments: Sequence[Any], **constants: Any) -> bool:
-    """Tries a kernel on no data. Triton needs a C compiler, and a GPU that it knows."""
+    """Tells whether a kernel compiles. Triton needs a C compiler, and a GPU that it knows."""
     key = (device, kernel, *constants.values())
     if key not in _compiled:
         try:
             device.launch(kernel, 0, *arguments, **constants)
-        except Exception as error:  # of many kinds
+        except Exception as error:  # Triton raises many kinds
             is_first = all(_compiled.values())
             _compiled[key] = False
             if is_first:
@@ -100,7 +100,7 @@ def eliminate_on(device: Device, systems: Tensor) -> None:
 
 
 def scaler_on(device: Device, residuals: Sequence[tuple[Tensor, int]]) -> Callable[[Tensor], None]:
-    """Returns what multiplies each residual by the factor at its place, with no wait."""
+    """Returns a function that multiplies each residual by `factors[place]`, without waiting."""
     rows = [(values.data_ptr(), len(values), place) for values, place in residuals]
     table = device.upload(torch.tensor(rows, dtype=torch.int64, device="cpu"))
     kernel, parts = "scaling.scale", _SCALING_PARTS
@@ -116,7 +116,7 @@ def scaler_on(device: Device, residuals: Sequence[tuple[Tensor, int]]) -> Callab
 
 
 def constants_for(kind: Kind, reads: str, writes: str, rider: Kind | None = None) -> dict[str, Any]:
-    """Each side is a "tensor", a "dense" frame, or a "payload"."""
+    """Returns the kernel's constants. `reads` and `writes` are "tensor", "dense" or "payload"."""
     rider = rider or Kind(kind.dtype)
     return {
         "dtype": kind.dtype,
@@ -149,7 +149,7 @@ def _side(frame: Frame | None) -> str:
 
 
 class TritonCoder:
-    """A `Coder` that runs Triton's kernels. Where it has none that works, `fallback` steps in."""
+    """A `Coder` that runs Triton's kernels, and uses `fallback` where none exists or compiles."""
 
     def __init__(self, layout: Layout, device: Device, fallback: Coder) -> None:
         self._layout = layout
@@ -187,7 +187,7 @@ class TritonCoder:
         residual: Tensor | None = None,
         scale: float = 1.0,
     ) -> bool:
-        """Tells whether it could. If not, it has changed nothing."""
+        """Launches a phase's kernels. If it cannot, it returns False and has changed nothing."""
         if not self._has_kernels:
             return False
         device, new = self._device, status.flags.new_empty
@@ -198,7 +198,7 @@ class TritonCoder:
             self._launches[key] = self._plan(reads, writes, tensors)
         launches = self._launches[key]
 
-        addresses = launches[0].table  # unread, where there is no tensor
+        addresses = launches[0].table  # a placeholder, which is not read if there is no tensor
         if tensors:
             addresses = self._upload([tensor.data_ptr() for tensor in tensors])
         received, sent = (len(frame.messages) if frame else 0 for frame in (reads, writes))
@@ -225,7 +225,7 @@ class TritonCoder:
         rows = {} if reads is writes else self._rows(reads, writes, tensors)
         riders = _seat_riders(rows)
         sides = _side(reads), _side(writes)
-        if not rows:  # one empty chunk, for the headers' sake
+        if not rows:  # one empty chunk, so that the kernel still handles the headers
             rows = {Kind("float32"): [np.zeros((1, 9), np.int64)]}
             sides = "dense", "dense"
         headers = [
@@ -269,7 +269,7 @@ class TritonCoder:
         return rows
 
     def _places(self, frame: Frame | None) -> Rows:
-        """For each chunk, where its first payload is, and how far from there to its next copy."""
+        """Returns the offset of each chunk's first payload, and the stride to its next copy."""
         places = [np.zeros((2, 0), np.int64)]
         for part in frame.parts if frame else ():
             offset = part.start
@@ -283,7 +283,7 @@ class TritonCoder:
         return np.concatenate(places, axis=1)
 
     def _stretches(self, frame: Frame) -> Iterator[tuple[int, Rows, Rows]]:
-        """Each one's segment, and the starts and lengths of its chunks."""
+        """Yields each stretch's segment, and the starts and lengths of its chunks."""
         for part in frame.parts:
             for index, start, stop, _ in self._layout.stretches(part.chunks):
                 starts = np.arange(start, stop, CHUNK_VALUES)

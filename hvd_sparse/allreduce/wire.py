@@ -25,12 +25,12 @@ NON_FINITE = 1
 REJECTED = 2
 _FLAGS_SHIFT = 24  # in a header's first word
 _MUST_MATCH = REJECTED << _FLAGS_SHIFT | (1 << _FLAGS_SHIFT) - 1
-# Waits for the device. Tells whether all was finite, and what was wrong with a header, if anything.
+# A verdict waits for the device. It returns whether all was finite, and any fault in a header.
 Verdict = Callable[[], tuple[bool, str]]
 
 
 class Header(NamedTuple):
-    """What stands in front of every message, as in csrc/op/header.h."""
+    """The header in front of every message, as in csrc/op/header.h."""
 
     magic: bytes = b"HS"
     version: int = WIRE_VERSION
@@ -44,7 +44,7 @@ class Header(NamedTuple):
 
 
 def find_fault(start: bytes, available_bytes: int, expected: Header) -> str:
-    """What is wrong with the message that begins with `start`, to follow "rank N "; or nothing."""
+    """Returns what is wrong with a message's header, worded to follow "rank N ", or else ""."""
     if available_bytes < HEADER_BYTES:
         return "sent a message that is cut short"
     header = Header(*_FORMAT.unpack(start))
@@ -73,7 +73,7 @@ class Message(NamedTuple):
 
 
 class Part(NamedTuple):
-    """Some chunks, in one message or in several in a row that are to be summed."""
+    """The place of some chunks in a buffer: one message, or several in a row to be summed."""
 
     chunks: range
     start: int  # of the first payload
@@ -88,16 +88,16 @@ class Part(NamedTuple):
 
 
 class Status:
-    """What one allreduce has found so far."""
+    """The flags of one allreduce: whether it has met inf or NaN, and whether a message was bad."""
 
     def __init__(self, step: int, device: Device) -> None:
         self.step = step % STEP_LIMIT
         self._device = device
         self.flags = torch.zeros(2, dtype=torch.int32, device=device.where)
         self.overflow, self.rejected = self.flags.split(1)
-        # To explain a fault: each frame, the headers that arrived in it, and its length.
+        # Kept to explain a fault: each frame, the headers that arrived in it, and its length.
         self.evidence: list[tuple[Frame, Tensor, int]] = []
-        self.error: Exception | None = None  # of a user's codec on this rank
+        self.error: Exception | None = None  # raised by a user's codec on this rank
 
     @property
     def signed_step(self) -> int:
@@ -118,7 +118,7 @@ class Status:
 
 
 class Frame:
-    """The places of one collective's messages in a buffer."""
+    """Describes where each message of one collective lies in a buffer, and handles the headers."""
 
     def __init__(
         self,
@@ -133,7 +133,7 @@ class Frame:
         self.messages = messages
         self.copies = copies
         self.dense = dense
-        self.sender = sender  # of `Place`, for the random draws of whoever encodes into it
+        self.sender = sender  # `Place.sender`, which seeds the encoder's random draws
         self._device = device
         sizes = [
             4 * layout.values(message.chunks) if dense else layout.payload_bytes(message.chunks)
@@ -156,7 +156,7 @@ class Frame:
         return torch.empty(self.size, dtype=torch.uint8, device=self._device.where)
 
     def fit(self, received: Tensor, status: Status) -> Tensor:
-        """Returns bytes of the right length, which are safe to decode whatever they are."""
+        """Returns `received` if its length is right. If not, flags a fault and returns zeros."""
         if len(received) == self.size:
             return received
         headers = [received[start : start + HEADER_BYTES] for start in self.starts]
@@ -166,7 +166,7 @@ class Frame:
 
     def stamp(self, buffer: Tensor, status: Status) -> None:
         """Writes the headers, once the payloads are in place."""
-        if self._device.is_host:  # where a torch operation costs more than all of this
+        if self._device.is_host:  # on the host, one torch call costs more than this whole loop
             overflow, rejected = status.flags.tolist()
             flags, data = overflow * NON_FINITE + rejected * REJECTED, buffer.numpy().data
             for start, header in zip(self.starts, self.headers, strict=True):
@@ -179,7 +179,7 @@ class Frame:
             buffer.index_copy_(0, places, words.view(torch.uint8).view(-1))
 
     def check(self, received: Tensor, status: Status) -> None:
-        """Notes in the status what the headers say, and whether they are the right ones."""
+        """Copies the headers' overflow flag to the status, and flags any unexpected header."""
         if self._device.is_host and self._is_as_expected(received, status.step):
             return
         if self.messages:
@@ -208,7 +208,7 @@ class Frame:
         )
 
     def _words(self, status: Status) -> tuple[Tensor, Tensor]:
-        """The right headers with no flags, and the place of each of their bytes."""
+        """Returns the expected headers without flags, and the offset of each of their bytes."""
         if self._tables is None:
             packed = list(b"".join(header.pack() for header in self.headers))
             places = [start + byte for start in self.starts for byte in range(HEADER_BYTES)]
@@ -222,11 +222,11 @@ class Frame:
         return words, self._tables[1]
 
 
-Messages = tuple[Frame, Tensor]  # their places, and the buffer that holds them
+Messages = tuple[Frame, Tensor]  # the messages' frame, and the buffer that holds them
 
 
 class FramingCoder(ABC):
-    """A `Coder` whose arithmetic knows only payloads, and leaves the headers to the frames."""
+    """A base for coders that compute only payloads. It checks and writes the headers for them."""
 
     def encode(
         self, inputs: Sequence[Tensor], residual: Tensor, target: Messages, status: Status

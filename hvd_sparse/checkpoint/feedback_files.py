@@ -1,4 +1,4 @@
-"""The files of saved feedback. docs/checkpoints.md describes the format."""
+"""Reads and writes the files of saved error-feedback state. See docs/internals/formats.md."""
 
 import contextlib
 import errno
@@ -24,9 +24,9 @@ from hvd_sparse.errors import FeedbackError
 
 FORMAT = "hvd_sparse.feedback"
 FORMAT_VERSION = 3  # the newest; only a save with local steps needs it
-LOCAL_STEPS = "local_steps"  # the key of their settings
-_OWN = "own"  # and of the checksum of a rank's own state, or in format 2 of its bytes
-# Names that a script's own files in the same folder will not have.
+LOCAL_STEPS = "local_steps"  # the key of local steps' entry in `Index.settings`
+_OWN = "own"  # the key of the checksum of a rank's own state, or in format 2 of its bytes
+# These names are chosen not to clash with a script's own files in the same folder.
 INDEX_FILE = "feedback-index.safetensors"
 OWN_SUFFIX = ".own"
 _SAVE_NAME = re.compile(r"feedback-ranks-[0-9a-f]{32}")
@@ -46,8 +46,8 @@ class Index(NamedTuple):
     job_size: int  # 0 if unknown
     group: list[int]  # the ranks' numbers in that job, unless they were all of it
     mesh: list[int]  # the shape of a sharded model's device mesh
-    shard: int  # the place in that mesh, flattened
-    places: dict[str, list[list[int]]]  # a shard's offsets in each parameter, and that one's shape
+    shard: int  # this shard's place in that mesh, flattened
+    places: dict[str, list[list[int]]]  # by parameter: the shard's offsets, and the whole shape
 
     @property
     def version(self) -> int:
@@ -58,7 +58,7 @@ class RankState(NamedTuple):
     """What one rank's file holds."""
 
     feedback: Feedback
-    own: Any  # with local steps, or else None
+    own: Any  # the rank's own state under local steps (own_state.py), or else None
     optimizer_steps: dict[str, int]  # the optimizer's own counts, by parameter name
 
 
@@ -76,7 +76,7 @@ def write_rank(root: Path, index: Index, rank: int, state: RankState) -> None:
     tensors: dict[str, Tensor] = {}
     for name in feedback.keys() & index.shapes.keys():
         for role, start, values in feedback[name]:
-            # Feedback that was loaded from several ranks may hold one place twice.
+            # State that was loaded from several ranks' files may have two pieces with one key.
             _add_piece(tensors, f"{role}/{start}/{name}", values.detach().cpu().contiguous())
     (root / index.save).mkdir(parents=True, exist_ok=True)
     contents = _identity(index, rank) | {"optimizer_steps": optimizer_steps}
@@ -85,7 +85,7 @@ def write_rank(root: Path, index: Index, rank: int, state: RankState) -> None:
         contents[_OWN] = own_state.write(path, own)
         sync(path)
     _write(rank_path(root, index, rank), tensors, contents, index.version)
-    if index.mesh and rank == 0:  # shards differ in their shapes and settings
+    if index.mesh and rank == 0:  # shards differ in shapes and settings, so each has an index
         _write(root / index.save / INDEX_FILE, {}, index._asdict(), index.version)
         sync(root)
     sync(root / index.save)
@@ -116,7 +116,7 @@ def current_save(root: Path) -> str | None:
 
 
 def first_index_folder(root: Path) -> Path | None:
-    """Returns where the save in `root` has its index. Shards once had only one each."""
+    """Returns the folder with the save's index: `root`, or shard 0's in an older sharded save."""
     folders = (root, shard_folder(root, 0))
     return next((folder for folder in folders if (folder / INDEX_FILE).exists()), None)
 
@@ -133,7 +133,7 @@ def ranks_held(root: Path, save: str | None) -> list[str]:
 
 
 def remove_shard_indexes(root: Path) -> None:
-    """Gives up a save in which each shard had only an index of its own."""
+    """Invalidates an older sharded save, which has an index for each shard and none at the top."""
     for folder in _shard_folders(root):
         with contextlib.suppress(OSError):
             (folder / INDEX_FILE).unlink()
@@ -265,7 +265,7 @@ def _write(
     path.touch()
     mode = path.stat().st_mode
     try:
-        # As arrays, since safetensors refuses tensors that are views of one residual.
+        # Pass NumPy arrays, since safetensors refuses tensors that are views of one residual.
         save_file({key: values.numpy() for key, values in tensors.items()}, path, metadata)
     except SafetensorError as error:
         raise OSError(f"writing {path} failed: {error}") from None
@@ -285,7 +285,7 @@ def _read(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
         with safe_open(path, "pt", device="cpu") as file:
             metadata = file.metadata() or {}
             _check_format(path, metadata)
-            # Copies, so that nothing stays mapped to a file that the next save removes.
+            # Copy the tensors, so that nothing stays mapped to a file that the next save removes.
             tensors = {key: file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118
         text = metadata.get("contents", "")
         if any(
@@ -324,7 +324,7 @@ def sync(path: Path) -> None:
     try:
         os.fsync(descriptor)
     except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some file systems cannot
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some file systems have no fsync
             raise
     finally:
         os.close(descriptor)

@@ -47,7 +47,8 @@ def find_save(root: Path, group: Group, fits: Callable[[Index], bool]) -> str:
 def find_replaced(root: Path, group: Group, fits: Callable[[Index], bool]) -> str | None:
     """Returns the subfolder in which a job of another size saved this model, if there is one.
 
-    A group replaces none, since its siblings may have yet to save, and still resume from it.
+    Only a whole job replaces such a save. A group must not, since the job's other groups may not
+    have saved yet, and would still resume from it.
     """
     if group.subfolder:
         return None
@@ -69,7 +70,7 @@ def _list_groups(root: Path) -> list[str]:
 
 
 def _read_indexes(root: Path, subfolders: Sequence[str]) -> dict[str, Index]:
-    """Reads those of `root` itself and of its subfolders that are there and whole."""
+    """Returns the readable indexes of `root` itself (under "") and of these subfolders."""
     folders = {name: files.first_index_folder(root / name) for name in ["", *subfolders]}
     indexes = {name: folder and files.current_index(folder) for name, folder in folders.items()}
     return {name: index for name, index in indexes.items() if index}

@@ -1,4 +1,4 @@
-"""A rank's own state under local steps, which is several times the model's size.
+"""Saves and loads a rank's own state under local steps, which is several times the model's size.
 
 It has a file of its own, which torch writes tensor by tensor and maps into memory part by part. So
 neither a save nor a load holds a second copy of it.
@@ -21,10 +21,10 @@ _BLOCK_BYTES = 2**20
 
 
 class OwnState(Mapping[str, Any]):
-    """Reads a part whenever it is asked for. Copy what you keep, since the file may be removed."""
+    """A rank's saved state, read lazily by part. Copy what you keep: the file may be removed."""
 
     def __init__(self, path: Path, load: Callable[[], Any]) -> None:
-        self.names: Mapping[str, str] = {}  # today's, by the saved one
+        self.names: Mapping[str, str] = {}  # current parameter names, by saved name
         self._load = load
         try:
             self._parts = list(load())
@@ -46,7 +46,7 @@ class OwnState(Mapping[str, Any]):
 
 
 def write(path: Path, state: Mapping[str, Any]) -> str:
-    """Returns the file's checksum."""
+    """Writes the state to `path`, and returns the file's checksum."""
     with path.open("wb") as file:
         torch.save(state, file)
     return _checksum(path)
@@ -62,7 +62,7 @@ def read(path: Path, checksum: object) -> OwnState:
 
 
 def unpack(path: Path, packed: Tensor) -> OwnState:
-    """Format 2 holds the same bytes as a tensor in the rank's file."""
+    """Reads the state from a save in format 2, which holds it as a tensor in the rank's file."""
 
     @functools.cache
     def load() -> Any:

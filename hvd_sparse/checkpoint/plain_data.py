@@ -21,7 +21,10 @@ _SEQUENCES: dict[str, Any] = {"list": list, "tuple": tuple, "set": set, "bytes":
 
 
 def encode(value: object) -> bytes:
-    """Raises `TypeError` for anything but tensors, arrays, numbers, text and their containers."""
+    """Returns the value as bytes.
+
+    Raises `TypeError` for anything but tensors, arrays, numbers, text and their containers.
+    """
     tensors: dict[str, Tensor] = {}
 
     def keep(tensor: Tensor) -> str:

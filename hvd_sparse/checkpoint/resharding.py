@@ -1,4 +1,4 @@
-"""Reads the feedback of a sharded model into shards of another size."""
+"""Reads the saved error-feedback state of a sharded model into shards of another size."""
 
 import math
 from collections.abc import Collection, Mapping, Sequence
@@ -21,7 +21,8 @@ from hvd_sparse.checkpoint import feedback_files as files
 from hvd_sparse.checkpoint.feedback_files import Index, RankState
 from hvd_sparse.devices import HOST
 
-# Each role in a new shard, and those that go into it. A low-rank basis fits only its own shard.
+# For each role in a new shard, the saved roles that are summed into it. A low-rank basis is
+# dropped, since it fits only the shard that saved it.
 _SOURCES = {CARRIED_OVER: UNSENT_ROLES, MOMENTUM: (MOMENTUM,), STALE: (STALE,)}
 
 
@@ -43,7 +44,7 @@ class Box(NamedTuple):
 
 
 def read_rank(root: Path, first: Index, rank: int, boxes: Mapping[str, Box]) -> RankState:
-    """Returns what the saved replica `rank` held of these boxes, which go by the saved names."""
+    """Returns the state that the saved replica `rank` held in `boxes`, keyed by saved names."""
     sums: dict[tuple[str, str], Tensor] = {}
     taken: set[tuple[str, str]] = set()
     optimizer_steps = {}

@@ -1,4 +1,4 @@
-"""`save_feedback` and `load_feedback`: all ranks succeed, or all raise and nothing changes."""
+"""Implements `save_feedback` and `load_feedback`: all ranks succeed, or all raise unchanged."""
 
 import contextlib
 import functools
@@ -36,7 +36,7 @@ _WRAPPERS = re.compile(r"(?:^|(?<=\.))(?:_orig_mod|module)\.")  # torch.compile'
 class _Writer(NamedTuple):
     """Who made a save in this process, and when."""
 
-    meter: weakref.ref[Meter]  # which stands for a session, since its reducers share it
+    meter: weakref.ref[Meter]  # identifies a session, whose reducers all share one meter
     saved_at_ns: int
 
 
@@ -44,17 +44,17 @@ _writers: dict[str | None, _Writer] = {}  # by the save's name, on rank 0
 
 
 class MidStepError(FeedbackError):
-    """A save came between `backward()` and `step()`, where no feedback is fit to resume from."""
+    """A save came between `backward()` and `step()`, when the residuals cannot be resumed from."""
 
 
 class Shard(NamedTuple):
     """This rank's place among those that each hold a part of the model."""
 
     axes: Sequence[Waiter]  # one for each dimension of the device mesh that has several ranks
-    mesh: list[int]  # its shape
+    mesh: list[int]  # the device mesh's shape
     number: int  # this rank's place in it, flattened
-    lone_number: int  # and in the first parameter's mesh, by which shards once saved alone
-    places: dict[str, list[list[int]]]  # its offsets in each parameter, and that one's whole shape
+    lone_number: int  # its place in the first parameter's mesh, by which older saves number shards
+    places: dict[str, list[list[int]]]  # by parameter: this shard's offsets, and the whole shape
 
 
 class _Target(NamedTuple):
@@ -65,15 +65,15 @@ class _Target(NamedTuple):
     previous: str | None  # the save that loads now
     holds: list[str]  # that save's files
     replaced: str | None  # the subfolder in which a job of another size saved this model
-    saves: list[str]  # which the new one makes obsolete
+    saves: list[str]  # the saves that the new one makes obsolete
 
 
 class Saved(NamedTuple):
-    """A rank's part of a save, under today's names."""
+    """A rank's part of a loaded save, keyed by the current parameter names."""
 
     state: ReducerState  # its position's settings include those of `Extras`
     optimizer_steps: dict[str, int]
-    own: OwnState | None  # if as many ranks saved
+    own: OwnState | None  # only if the save was made by as many ranks as load it
 
 
 class Extras(NamedTuple):
@@ -89,7 +89,7 @@ class Extras(NamedTuple):
 def save(
     reducer: Reducer, shapes: Shapes, directory: Folder, extras: Extras, shard: Shard | None = None
 ) -> None:
-    """Saves the reducer's feedback. Every rank must call it, those of all shards too.
+    """Saves the reducer's error-feedback state. Every rank of every shard must call it.
 
     1. All ranks check that they are between two steps.
     2. The first rank names the save, and removes what killed saves have left.
@@ -159,9 +159,9 @@ def save(
         shutil.rmtree(own_root / index.save, ignore_errors=True)
         raise
     if is_durable:
-        # On a shared disk, the first rank leaves the others nothing to do.
+        # The first rank tidies first, so that on a shared disk the others have nothing to do.
         team.run("first tidy", lambda: tidy() if team.is_first else None)
-        # On every rank, since nodes may have their own disks; and before any rank saves again.
+        # Then all do, since nodes may have their own disks. No rank saves again before this ends.
         team.run("tidy", tidy)
     else:
         warnings.warn(
@@ -186,11 +186,11 @@ def load(
     root, index = _read_index(team, Path(directory, found), shard)
     places = (
         shard.places if shard and index.mesh not in ([], shard.mesh) else None
-    )  # if they differ
+    )  # set only if the save has another device mesh
     feedback: Feedback = {}
     own: list[OwnState] = []
     optimizer_steps: dict[str, int] = {}
-    names: dict[str, str] = {}  # today's, by the saved one
+    names: dict[str, str] = {}  # current parameter names, by saved name
 
     def read_rank(saved_rank: int) -> RankState:
         if places is None:
@@ -203,7 +203,7 @@ def load(
             names.update(_match_names(root, index.shapes, shapes))
         else:
             names.update(_match_names(root, _whole_shapes(index.places), _whole_shapes(places)))
-        # Each saved rank goes to one rank of today, so that nothing is lost or counted twice.
+        # Each saved rank's file goes to exactly one rank, so nothing is lost or counted twice.
         for saved_rank in range(transport.rank, index.ranks, transport.size):
             state = read_rank(saved_rank)
             if state.own is not None:
@@ -230,7 +230,7 @@ def load(
 
     if any(team.run("read", read)) and transport.size > index.ranks:
         team.run("shared", borrow_shared)
-    _writers.pop(index.save, None)  # whoever carries a save on may replace it
+    _writers.pop(index.save, None)  # any optimizer may replace a save that has been loaded
     if isinstance(rates := index.settings.get(RATES), dict):
         index.settings[RATES] = renamed(rates)
     position = Position(index.step, CountedBy.SAVED_FEEDBACK, settings=index.settings)
@@ -245,7 +245,7 @@ def _whole_shapes(places: dict[str, list[list[int]]]) -> Shapes:
 
 
 def _meet(reducer: Reducer, shard: Shard | None, method: str, failure: str) -> tuple[Team, Group]:
-    """Waits until no rank of the save has a reduction under way."""
+    """Waits until no rank has a reduction in flight, and returns the ranks that take part."""
     team = Team([reducer.waiter(), *(shard.axes if shard else ())], method, failure)
 
     def arrive() -> int:
@@ -258,18 +258,18 @@ def _meet(reducer: Reducer, shard: Shard | None, method: str, failure: str) -> t
 def _check_between_steps(team: Team, reducer: Reducer, gradients: Sequence[Tensor]) -> None:
     """Raises `MidStepError` if a step may yet apply the latest result.
 
-    The residuals then hold a part of gradients that a resumed job computes again, and no longer
-    what they held before, unless there is a backup.
+    The residuals then hold a part of gradients that a resumed job would compute again. What they
+    held before is gone, unless there is a backup.
 
-    A result that was zeroed or has overflowed is another matter. The running job will roll it back,
-    and the save holds the state that this leaves.
+    A result that was zeroed or has overflowed does not prevent a save. The running job will roll it
+    back, and the save holds the state after that rollback.
     """
 
     def look() -> str:
         if not reducer.has_result or reducer.has_backups:
             return "at rest"
         if not all(gradient.isfinite().all() for gradient in gradients):
-            return "overflowed"  # in one shard or model, for which a GradScaler skips them all
+            return "overflowed"  # if one shard or model overflows, a GradScaler skips them all
         is_held = reducer.has_feedback
         return "unused" if is_held and any(gradient.any() for gradient in gradients) else "at rest"
 
@@ -283,11 +283,11 @@ def _check_between_steps(team: Team, reducer: Reducer, gradients: Sequence[Tenso
 
 
 def _read_index(team: Team, root: Path, shard: Shard | None) -> tuple[Path, Index]:
-    """Returns the folder of this rank's shard, or `root` if the save has no such, and its index."""
+    """Returns the folder to read, which is this rank's shard's or else `root`, and its index."""
 
     def read_first() -> Index | None:
         if shard and files.first_index_folder(root) not in (root, None):
-            return None  # each shard saved alone
+            return None  # an older save, in which each shard saved alone
         index = files.read_index(root)
         mesh = shard.mesh if shard else []
         if index.mesh != mesh and not (mesh and index.places):
@@ -317,7 +317,7 @@ def _read_index(team: Team, root: Path, shard: Shard | None) -> tuple[Path, Inde
 
 
 def _keep_the_average(reducer: Reducer, feedback: Feedback, saved_ranks: int, ranks: int) -> None:
-    """Scales sums over the saved ranks, which an average will now divide by another number."""
+    """Rescales each rank's own state, so that its average over the new ranks is unchanged."""
     config = reducer.config
     factor = config.scale_for(saved_ranks) / config.scale_for(ranks)
     for pieces in feedback.values():
@@ -336,7 +336,7 @@ def _come_to_rest(reducer: Reducer) -> None:
 
 
 def _match_names(root: Path, saved: Shapes, shapes: Shapes) -> dict[str, str]:
-    """A saved name also matches one that differs only by the prefixes of wrappers."""
+    """Maps saved names to current ones, which may differ by the prefixes that wrappers add."""
     unclaimed: dict[str, list[str]] = {}
     for name in shapes.keys() - saved.keys():
         unclaimed.setdefault(_WRAPPERS.sub("", name), []).append(name)
@@ -366,7 +366,7 @@ def _make_room(reducer: Reducer, given: Path, group: Group, shapes: Shapes) -> _
     """Refuses another reducer's folder, and removes what killed saves have left."""
     root = given / group.subfolder
     current = files.current_save(root)
-    # A reducer that was made after that save succeeds its writer, and is no rival.
+    # A reducer that was made after that save is the writer's successor, and may replace the save.
     writer = _writers.get(current)
     if (
         writer
@@ -389,7 +389,7 @@ def _make_room(reducer: Reducer, given: Path, group: Group, shapes: Shapes) -> _
 
 
 def _check_same_checkpoint(root: Path, earlier_file: str, first: _Target) -> None:
-    """A rank's folder may differ from rank 0's, on its node's own disk, but not its save."""
+    """Raises if this rank's folder, perhaps on its own disk, holds another save than rank 0's."""
     own = files.current_save(root)
     if str(root.resolve()) == first.path or (own is not None and own == first.previous):
         return

@@ -15,15 +15,15 @@ from hvd_sparse.transport.work import Waiter
 
 @dataclass(frozen=True)
 class Team:
-    """A grid of ranks. Every rank must call each method, and each method waits.
+    """The ranks of one save or load, as a grid. Every rank must call each method, which waits.
 
     The first axis is the ranks that reduce gradients with this one. A sharded model adds the axes
-    of its device mesh, so what crosses every axis in turn reaches every rank.
+    of its device mesh, so a collective along each axis in turn reaches every rank.
     """
 
     axes: Sequence[Waiter]
-    method: str  # the public one that is running
-    failure: str  # the message, with places for the ranks and the cause
+    method: str  # the name of the public method that is running
+    failure: str  # the error message, with a {} for the ranks and one for the cause
 
     @property
     def is_first(self) -> bool:
@@ -58,7 +58,8 @@ class Team:
                 text.extend(json.dumps(work()).encode())
             return len(text)
 
-        # The others add zeros. An allgather would hold a copy of the text for every rank.
+        # Broadcast the text with an allreduce to which the other ranks add zeros. An allgather
+        # would hold a copy of the text for every rank.
         length = 8 * (max(self.run(phase, answer)) // 8 + 1)
         words = to_tensor(bytes(text).ljust(length, b"\0")).view(torch.int64)
         for axis in axes:

@@ -1,1 +1,1 @@
-"""Named tensors in, reduced tensors out. It knows no model, optimizer or transport."""
+"""Reduces named tensors over the ranks. It knows no model, optimizer or particular transport."""

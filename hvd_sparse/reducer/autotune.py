@@ -1,8 +1,10 @@
-"""How `compression="auto"` chooses its level of compression.
+"""How `compression="auto"` chooses its method.
 
-A level's cost is what the step loses to it: the codec's time, and the wait that nothing hides. The
-choice is the mildest level that costs about as little as any. A model of the link only proposes
-what to try; measurements decide, and stand until the link changes. That is why it does not flap.
+The candidate methods are numbered from the mildest to the strongest, and that number is a `level`.
+A candidate's cost is the time that a step loses to it: the codec's time, plus the wait that nothing
+hides. `auto` chooses the mildest candidate that costs about as little as any. A model of the link
+only proposes what to try. Measurements decide, and hold until the link changes, so the choice does
+not oscillate.
 """
 
 import dataclasses
@@ -22,11 +24,12 @@ from hvd_sparse.reducer.plan import Plan
 from hvd_sparse.transport.work import Waiter, Work
 
 WINDOW_STEPS = 8
-# As shares of a step's compute.
-HIDDEN_WAIT = 0.05
-TOLERANCE = 0.01  # above the cheapest level; one that has passed its trial is allowed twice that
-NOISE = 0.25  # of a cost, which widens the tolerance
-# The transit changes by the first factor in one window, or by the second for good.
+# The next two are shares of a step's compute time.
+HIDDEN_WAIT = 0.05  # a wait up to this counts as hidden
+TOLERANCE = 0.01  # the cost allowed above the cheapest level's; doubled after a level's trial
+NOISE = 0.25  # this share of the lowest cost is added to the tolerance
+# The link has changed if the time in transit changes by the first factor in one window, or by the
+# second for LASTING_WINDOWS windows.
 SUDDEN_CHANGE = 2.0
 LASTING_CHANGE = 1.4
 LASTING_WINDOWS = 3
@@ -40,7 +43,7 @@ _logger = logging.getLogger("hvd_sparse")
 class Autotuner:
     """Shares the ranks' timings, and has all change their level at the same step.
 
-    It lasts from one agreement to the next, so its windows are alike on all ranks.
+    Each agreement makes a new one, so its windows cover the same steps on all ranks.
     """
 
     def __init__(self, config: Config, plan: Plan, templates: Mapping[str, Tensor]) -> None:
@@ -62,7 +65,7 @@ class Autotuner:
         self._samples.append(sample)
 
     def ask(self, waiter: Waiter) -> None:
-        """Only while all ranks are known to be here."""
+        """Launches an allgather of the timings once a window is full. All ranks must be present."""
         if len(self._samples) >= WINDOW_STEPS and self._everyones is None:
             own = torch.tensor([self._samples[-WINDOW_STEPS:]], dtype=torch.float32, device="cpu")
             rows = [1] * waiter.transport.size
@@ -70,8 +73,9 @@ class Autotuner:
             self._asked_at = waiter.step
 
     def hear(self, waiter: Waiter) -> None:
-        """Sets the level of the next step. It may wait, and another call goes on waiting."""
-        # The TCP transport delivers them whatever their sender does next, so it need not wait.
+        """Waits for the timings, and sets the next step's level. A second call resumes the wait."""
+        # The TCP transport delivers the timings whatever their sender does next, so they can be
+        # read a step later, without a wait.
         is_early = self._transport.sends_eagerly and waiter.step == self._asked_at
         if self._everyones is None or is_early:
             return
@@ -104,7 +108,7 @@ class Autotuner:
 
 
 def _byte_shares(config: Config, templates: Mapping[str, Tensor]) -> list[float]:
-    """About what each level would send, over the float32 tensors."""
+    """Estimates the bytes that each level would send, as a share of the float32 size."""
     shares = []
     for level in range(max(len(auto.levels) for auto in config.autos)):
         lossy = dataclasses.replace(config, level=level).lossy_specs(templates)
@@ -114,7 +118,7 @@ def _byte_shares(config: Config, templates: Mapping[str, Tensor]) -> list[float]
 
 
 def typical_step(seconds: NDArray[np.float32]) -> Sample:
-    """Takes the samples by rank and step."""
+    """Returns a window's typical timings, from samples that are indexed by rank and step."""
     compute, codec, wait, transit, overlap = np.moveaxis(seconds.astype(np.float64), 2, 0)
     # The last rank to arrive waits least. What the others wait beyond that is not the link's doing.
     return Sample(
@@ -127,19 +131,19 @@ def typical_step(seconds: NDArray[np.float32]) -> Sample:
 
 
 class LevelSearch:
-    """Chooses a level from measurements. It only computes, so all ranks choose alike."""
+    """Chooses a level from measurements. It is deterministic, so all ranks choose the same."""
 
     def __init__(self, level: int, byte_shares: Sequence[float], latency_s: float = 0.0) -> None:
         self._latency_s = latency_s  # of a high-latency link, which no level shortens
         self.level = level
         self._byte_shares = byte_shares
         self._costs: dict[int, float] = {}
-        # On this level: of its first windows, and of the latest ones.
+        # Times in transit on the present level: in its first windows, and in the latest ones.
         self._first_transits: list[float] = []
         self._transits: deque[float] = deque(maxlen=LASTING_WINDOWS)
 
     def choose(self, sample: Sample, highest: int) -> int:
-        """Takes a window's typical step on the present level. `highest` is the limit for now."""
+        """Returns the next level, at most `highest`, given a typical step on the present one."""
         self._notice_a_new_link(sample.transit)
         is_on_trial = self.level not in self._costs
         cost = (sample.codec + sample.wait) / sample.compute
@@ -169,7 +173,7 @@ class LevelSearch:
             self._first_transits.append(transit)
 
     def _transit_on(self, level: int, sample: Sample) -> float:
-        """The bytes' part of it."""
+        """Estimates the time in transit on `level`, without the link's latency."""
         return (
             max(sample.transit - self._latency_s, 0)
             * self._byte_shares[level]
@@ -177,7 +181,7 @@ class LevelSearch:
         )
 
     def _stronger(self, sample: Sample, highest: int) -> int | None:
-        """If the wait shows, the mildest untried level that should hide it."""
+        """If the wait is not hidden, returns the mildest untried level that should hide it."""
         if sample.wait - self._latency_s <= HIDDEN_WAIT * sample.compute:
             return None
         untried = range(max(self._costs) + 1, highest + 1)
@@ -194,6 +198,6 @@ class LevelSearch:
     def _is_worth_a_try(self, level: int, sample: Sample) -> bool:
         if level < 0 or level in self._costs:
             return False
-        # If a stronger level gained nothing on a wait that shows, that wait is latency.
+        # If a stronger level did not shorten a visible wait, that wait is latency.
         is_latency = max(self._costs) > self.level and sample.wait > HIDDEN_WAIT * sample.compute
         return is_latency or self._transit_on(level, sample) <= OPTIMISM * sample.overlap

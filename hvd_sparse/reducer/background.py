@@ -1,4 +1,4 @@
-"""Collectives that no step is waiting for, such as those of a delayed gradient.
+"""Tracks collectives that no step is waiting for, such as those of a delayed gradient.
 
 A collective cannot be called off. If a rank joined while one was in flight, Horovod would crash or
 hang, so each stays on a list here until it has ended, even if its reducer is gone.
@@ -12,7 +12,7 @@ from hvd_sparse.transport.base import Transport
 from hvd_sparse.transport.work import Waiter, Work, drive, when
 
 _in_flight: list[tuple[Waiter, Work[Any]]] = []
-atexit.register(_in_flight.clear)  # Their tensors must go while the interpreter is whole.
+atexit.register(_in_flight.clear)  # frees their tensors before the interpreter shuts down
 
 
 def finish_before_join(waiter: Waiter, works: Iterable[Work[Any]]) -> None:
@@ -23,7 +23,7 @@ def finish_before_join(waiter: Waiter, works: Iterable[Work[Any]]) -> None:
 
 
 def wait_for_background(transport: Transport) -> None:
-    """Waits until all such work on a transport has ended, well or not."""
+    """Waits until all such work on a transport has succeeded or failed."""
     own = [(waiter, work) for waiter, work in _in_flight if waiter.transport is transport]
     for _, work in own:
         drive(work)
@@ -33,6 +33,6 @@ def wait_for_background(transport: Transport) -> None:
 
 
 def _is_over(waiter: Waiter, work: Work[Any]) -> bool:
-    """Finds that out without launching a phase, which the work's owner may be holding back."""
+    """Tells whether work has ended. It launches no phase, which the owner may be holding back."""
     has_ended = work.has_ended if work.needs_polling else work.done()
     return has_ended or not waiter.transport.is_running()

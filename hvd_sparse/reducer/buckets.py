@@ -13,20 +13,20 @@ from hvd_sparse.transport.base import Transport
 
 LOWRANK_BUCKET_VALUES = 2**23
 LOWRANK_DEVICE_BUCKET_VALUES = 2**28
-SERIAL_BUCKET_VALUES = 2**26  # which bounds the memory of a node's dense sum
+SERIAL_BUCKET_VALUES = 2**26  # bounds the memory of a node's dense sum
 Entries = list[Entry]
 
 
 def join(
     buckets: list[Entries], templates: Mapping[str, Tensor], link: Link | None
 ) -> list[Entries]:
-    """Joins neighbours where one more bucket would cost more than its overlap gains."""
+    """Merges adjacent buckets where a separate one would cost more than its overlap gains."""
 
     def device(bucket: Entries) -> torch.device:
         return templates[bucket[0].name].device
 
     def saves_calls(first: Entries, second: Entries) -> bool:
-        """Each shape in a bucket costs dozens of calls, and low rank leaves few bytes to hide."""
+        """Whether to merge `lowrank` buckets: a shape costs dozens of calls, but few bytes."""
         is_low_rank = all(any(isinstance(e.spec, LowRank) for e in b) for b in (first, second))
         is_async = device_of(device(first)).is_async
         most = LOWRANK_DEVICE_BUCKET_VALUES if is_async else LOWRANK_BUCKET_VALUES
@@ -48,7 +48,7 @@ def join(
 
 
 def count_without_owners(buckets: Sequence[Entries], nodes: int, link: Link | None) -> int:
-    """How many of the last buckets go from every node to every other, which saves a phase.
+    """Returns how many of the last buckets go from every node to every other, to save a phase.
 
     Each node then sends its payload nodes - 1 times, and not twice. Only the last buckets gain,
     since the backward pass hides the others' phases.
@@ -66,7 +66,7 @@ def count_without_owners(buckets: Sequence[Entries], nodes: int, link: Link | No
 def sum_in_place(
     buckets: Sequence[Entries], templates: Mapping[str, Tensor], transport: Transport
 ) -> bool:
-    """Whether NCCL alone could serve them: see allreduce/dense.py."""
+    """Whether NCCL can sum all these buckets in place: see allreduce/dense.py."""
     return all(
         spec.lossless
         and values > 0

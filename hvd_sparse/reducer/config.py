@@ -21,8 +21,8 @@ from hvd_sparse.reducer.link import read_pin
 from hvd_sparse.reducer.rules import Rules, matches, warn_of_idle_glob
 
 SMALLEST_COMPRESSED = 4096
-SMALLEST_ADAPTER = 256  # takes its place where small tensors are most of the model
-SMALLEST_QUANTIZED = 16  # of small tensors; a shorter one would save next to nothing
+SMALLEST_ADAPTER = 256  # replaces SMALLEST_COMPRESSED where small tensors are most of the model
+SMALLEST_QUANTIZED = 16  # quantizing a shorter tensor would save next to nothing
 Groups = int | list[list[Tensor]] | None
 
 
@@ -36,10 +36,10 @@ class Config:
     timeout_s: float = math.inf
     # The caller's sync strategy sets these.
     recipe_for: Callable[[Spec], Recipe] = recipe_for
-    applies_recipes: bool = True  # or else residuals do not decay, and inputs are not weighted
+    applies_recipes: bool = True  # if false, residuals do not decay, and inputs are not weighted
     least_warmup_steps: int = 0  # unless `given_warmup_steps` says otherwise
     defers_results: bool = False  # after the warm-up, each step gives the result of the one before
-    guards_residuals: bool = True  # it warns if they outgrow the inputs
+    guards_residuals: bool = True  # whether to warn if the residuals outgrow the inputs
     # The caller's own options, which the reducer only compares between ranks and puts in traces.
     labels: Mapping[str, int | str] = field(default_factory=dict)
     # These are Horovod's arguments.
@@ -48,9 +48,9 @@ class Config:
     groups: Groups = None
     sparse_as_dense: bool = False
     # The ranks settle these when they agree on a plan.
-    level: int = 0  # of every `auto`
+    level: int = 0  # the index of the candidate method that every `auto` uses
     masked: frozenset[str] = frozenset()  # tensors whose single zeros must stay zero
-    compresses_small: bool = False  # because small tensors are most of the model
+    compresses_small: bool = False  # true if small tensors are most of the model
 
     def __post_init__(self) -> None:
         steps = self.given_warmup_steps
@@ -67,7 +67,7 @@ class Config:
 
     @functools.cached_property
     def specs(self) -> list[Spec]:
-        """Those of the rules, at the present level."""
+        """The rules' specs, with each `auto` replaced by its present choice."""
         return [self._at_level(spec) for _, spec in self.rules.specs_by_glob]
 
     @functools.cached_property
@@ -79,12 +79,15 @@ class Config:
         return any(type(spec).at_step is not Spec.at_step for spec in self.specs)
 
     def scale_for(self, ranks: int) -> float:
-        """What turns a sum into the result."""
+        """Returns the factor that turns a sum over `ranks` ranks into the result."""
         return 1 / ranks if self.op == "Average" else 1.0
 
     @functools.cached_property
     def first_compressed_step(self) -> int:
-        """From which the recipes hold. With deferred results, they never do in the warm-up."""
+        """The first step at which the recipes apply.
+
+        That is 0 if the warm-up is mildly compressed and results are not deferred.
+        """
         is_mildly = self._warmup_spec is not None and not self.defers_results
         return 0 if is_mildly else self.warmup_steps
 
@@ -93,7 +96,7 @@ class Config:
         return self.warmup_steps if self.defers_results else math.inf
 
     def top_level(self, step: int) -> int:
-        """A level is out of reach until its recipe's warm-up would be over."""
+        """Returns the strongest level that `auto` may use: its recipe's warm-up must be over."""
         levels = max((len(auto.levels) for auto in self.autos), default=1)
         for level in range(1, levels if self.given_warmup_steps is None else 0):
             recipes = (self.recipe_for(auto.at_level(level)) for auto in self.autos)
@@ -106,12 +109,12 @@ class Config:
         return dataclasses.replace(self, level=min(level, self.top_level(step)))
 
     def specs_at(self, step: int) -> list[Spec]:
-        """Buckets last for as long as this stays the same."""
+        """Returns the specs in force at a step. Buckets are rebuilt whenever these change."""
         steps = step - self.warmup_steps
         return [spec.at_step(steps) for spec in self.specs] if steps >= 0 else []
 
     def at_step(self, spec: Spec, step: int) -> Spec:
-        """What a tensor's spec amounts to, given the warm-up, the recipe and any ramp."""
+        """Returns the spec to use at a step, given the warm-up, the recipe and any ramp."""
         if step >= self.warmup_steps:
             return self.with_decay(spec).at_step(step - self.warmup_steps)
         if (mild := self._warmup_spec) is None:
@@ -120,7 +123,7 @@ class Config:
         return spec if is_milder else mild
 
     def lags(self, name: str) -> bool:
-        """Whether its method is so strong that much of a value arrives only in later steps."""
+        """Whether a tensor's method is so strong that much of a value arrives in later steps."""
         spec = self.rules.spec_for(name)
         return spec is not None and self._at_level(spec).needs_feedback
 
@@ -129,7 +132,7 @@ class Config:
         return spec if decay is None else dataclasses.replace(spec, decay=decay)
 
     def spec_for(self, name: str, template: Tensor) -> Spec | None:
-        """None for a tensor that no bucket can hold, which takes the transport's own allreduce."""
+        """Returns a tensor's spec, or None if it must take the transport's own allreduce."""
         spec = self.rules.spec_for(name)
         if spec is None or template.dtype not in DTYPES:
             return None
@@ -145,7 +148,7 @@ class Config:
                 mild = Quant(4) if spec.needs_feedback or carried_momentum(spec) else spec
             if mild and not is_wide and template.numel() >= SMALLEST_QUANTIZED:
                 return mild
-        # Buckets hold float32, and what is not compressed should lose nothing.
+        # Buckets sum in float32, so an uncompressed float64 tensor stays out of them.
         return None if is_wide else Uncompressed()
 
     def may_fill_zeros(self, name: str, template: Tensor) -> bool:
@@ -161,7 +164,7 @@ class Config:
 
     @functools.cached_property
     def _warmup_spec(self) -> Spec | None:
-        """A warm-up that the script has asked for is uncompressed."""
+        """The warm-up's mild spec, if any. A warm-up that the script asked for is uncompressed."""
         recipes = (self.recipe_for(spec) for _, spec in self.rules.specs_by_glob)
         mild = next((recipe.mild_spec for recipe in recipes if recipe.mild_spec), None)
         return mild if self.given_warmup_steps is None else None
@@ -181,7 +184,7 @@ def are_mostly_small(templates: Collection[Tensor]) -> bool:
 
 
 def carried_momentum(spec: Spec) -> float:
-    """The momentum that the method applies itself, before it compresses."""
+    """Returns the momentum that the method applies itself, before it compresses."""
     return spec.nesterov or (spec.masked_momentum if isinstance(spec, ChunkSpec) else 0.0)
 
 

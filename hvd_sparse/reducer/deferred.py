@@ -19,7 +19,7 @@ class DeferredResult:
 
     def __init__(self, meter: Meter) -> None:
         self._meter = meter
-        self._buckets: list[Bucket] = []  # until their results have been checked
+        self._buckets: list[Bucket] = []  # kept until their results have been checked
         self._waiter: Waiter  # of the step that launched them
         self._scale = 1.0
         self._results: list[Result] = []
@@ -36,7 +36,7 @@ class DeferredResult:
         waiter: Waiter,
         scale: float,
     ) -> None:
-        """Takes buckets that have just been launched."""
+        """Keeps buckets that have just been launched, for the next step to wait for."""
         self.exists = self.is_in_flight = True
         self._buckets, self._waiter = list(buckets), waiter
         finish_before_join(waiter, [bucket.work for bucket in buckets])
@@ -49,7 +49,7 @@ class DeferredResult:
             drive(bucket.work)
 
     def wait(self, *, skips_overflow: bool) -> bool:
-        """Waits for the buckets, and tells whether all is finite. A second call goes on."""
+        """Waits for the buckets, and tells whether all is finite. A second call resumes it."""
         self.drive()
         for bucket in self._buckets[len(self._results) :]:
             self._meter.wait_for(bucket, self._waiter)
@@ -68,7 +68,7 @@ class DeferredResult:
         return all_finite(result.check for result in self._results)
 
     def take(self, templates: Mapping[str, Tensor]) -> list[Result]:
-        """After `wait`, gives up the results that still fit a tensor."""
+        """Removes all results, and returns those that still fit a tensor. Call it after `wait`."""
         sizes = _sizes_of(templates)
         results: Iterable[Result] = self._results
         if any(sizes.get(name) != size for name, size in self._sizes.items()):
@@ -83,7 +83,7 @@ class DeferredResult:
         return {result.names[0]: [Piece(STALE, 0, result.sums[0])] for result in self._decoded()}
 
     def load_state_dict(self, feedback: Feedback) -> None:
-        """Drops what it has. What is still in flight runs to its end in the background."""
+        """Replaces the result. Buckets that are still in flight complete in the background."""
         self.drive()
         sums = {name: pieces[0].values for name, pieces in with_roles(feedback, STALE).items()}
         self.exists, self.is_in_flight = bool(sums), False
@@ -125,7 +125,7 @@ class DeferredResult:
         return all_finite(checks), empty
 
     def _decoded(self) -> list[Decoded]:
-        """A result for each tensor, which takes the place of the encoded ones."""
+        """Decodes the results into one for each tensor, and keeps and returns those."""
         decoded = []
         for result in self._results:
             if isinstance(result, Decoded):
@@ -134,7 +134,7 @@ class DeferredResult:
                 sizes = (self._sizes[name] for name in result.names)
                 sums = [torch.empty(n, dtype=torch.float32, device=device) for n, device in sizes]
                 check = result.write(sums)
-            finite = _known(check())  # which may change them
+            finite = _known(check())  # the check may change the sums
             pairs = zip(result.names, sums, strict=True)
             decoded += [Decoded([name], [values], finite) for name, values in pairs]
         self._results = list(decoded)

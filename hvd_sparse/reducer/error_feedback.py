@@ -1,4 +1,4 @@
-"""All that a reducer carries from one step to the next: its residuals, and a deferred result."""
+"""`ErrorFeedback`: the residuals and the deferred result that a reducer keeps between steps."""
 
 from collections.abc import Callable, Collection, Mapping
 
@@ -25,7 +25,8 @@ from hvd_sparse.reducer.metrics import Meter
 from hvd_sparse.reducer.tensors import Tensors
 from hvd_sparse.transport.work import shielded
 
-# It is given the owner, and does not hold it, so that a dropped reducer is freed at once.
+# A change gets its `ErrorFeedback` as an argument. A closure over it would make a reference cycle,
+# and a dropped reducer would not be freed at once.
 _Change = Callable[["ErrorFeedback"], None]
 
 
@@ -51,7 +52,7 @@ class ErrorFeedback:
         return bool(self._residual_backups)
 
     def back_up_residuals(self, bucket: Bucket) -> None:
-        """Call it just before the bucket's launch. An earlier backup stays."""
+        """Copies a bucket's state just before its launch. A tensor's earlier backup is kept."""
         state = without_basis(bucket.state_dict())
         for name in bucket.names:
             if name not in self._residual_backups:
@@ -59,7 +60,7 @@ class ErrorFeedback:
                 self._residual_backups[name] = [p._replace(values=p.values.clone()) for p in pieces]
 
     def back_up_deferred(self, names: Collection[str]) -> None:
-        """Call it just before the deferred result is taken, which is why it needs no copy."""
+        """Backs up the deferred result. It needs no copy, since `take` must follow at once."""
         state = self.deferred.state_dict()
         for name in names:
             self._deferred_backups.setdefault(name, state.get(name, []))
@@ -124,7 +125,7 @@ class ErrorFeedback:
         self._when_at_rest(change)
 
     def scale(self, factors: Tensor, names: tuple[str, ...] | None) -> None:
-        """Takes a factor for each name, or one for everything. It does not wait for a GPU."""
+        """Scales the state by a factor for each name, or one for all, with no wait for a GPU."""
         device = device_of(factors.device)
         with shielded():
             backups = merged(self._residual_backups, self._deferred_backups)
@@ -155,7 +156,7 @@ class ErrorFeedback:
     def state_dict(self, *, is_undecided: bool) -> Feedback:
         """Returns views of the state as a rollback would leave it. Nothing may be in flight.
 
-        Unless the whole result `is_undecided`, a tensor with no backup counts as committed.
+        A tensor with no backup counts as committed, unless the whole result `is_undecided`.
         """
         if is_undecided and not self.has_backups:
             return {}
@@ -168,7 +169,7 @@ class ErrorFeedback:
         return {name: pieces for name, pieces in state.items() if pieces}
 
     def load_state_dict(self, feedback: Feedback) -> None:
-        """Lets go of the buckets, so whatever is in flight runs to its end with no effect."""
+        """Replaces the state and drops the buckets. Any in flight complete with no effect."""
         with shielded():
             self.residuals.replace(with_roles(feedback, *METHOD_ROLES))
             self.deferred.load_state_dict(feedback)
@@ -188,8 +189,8 @@ def _scale_at_rest(own: ErrorFeedback, reading: Reading, names: tuple[str, ...] 
     if all(factor == 1 for factor in factors):
         return
     if names is not None:
-        # A deferred result must stay alike on all ranks, and only a factor of zero is sure to
-        # be. The caller will make any other change to that result too, when it sees it.
+        # A deferred result must stay identical on all ranks, and only a factor of zero is sure to
+        # keep it so. The caller applies any other factor itself, when it gets that result.
         own.residuals.scale(by_name := dict(zip(names, factors, strict=True)))
         if 0 in factors:
             held = own.deferred.state_dict()

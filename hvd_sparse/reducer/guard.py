@@ -28,25 +28,25 @@ from hvd_sparse.reducer.config import Config, carried_momentum
 from hvd_sparse.torch_private import foreach_norm
 
 INTERVAL_STEPS = 16
-SETTLING = 1.03  # the most that the settled size rises from one look to the next
-SURGE = 10  # times the settled size, in the gradient and the residuals together
-GROWTH = 2.5  # a runaway grows by this factor
-STRIKES = 3  # this many times
-PATIENCE = 4  # looks without a strike, after which the gradient has settled at a new size
-LEAST_SHARE = 0.5  # of the gradient; a smaller residual is not what drives it
+SETTLING = 1.03  # the most that the settled size rises from one measurement to the next
+SURGE = 10  # gradient and residuals are suspect if both exceed this many times the settled size
+GROWTH = 2.5  # a suspect size that grows by this factor is a strike
+STRIKES = 3  # the guard warns after this many strikes
+PATIENCE = 4  # measurements without a strike, after which the gradient has settled at a new size
+LEAST_SHARE = 0.5  # a residual below this share of the gradient is not what drives its growth
 ASSUMED_DELAY_STEPS = 100.0  # of a method whose payloads we cannot size
 Label = tuple[str, int] | None  # a residual's name and the ranks that it sums, or None for an input
 
 
 def _delay_steps(spec: Spec) -> float:
-    """About how long a value waits to be sent."""
+    """Estimates how many steps a value waits to be sent."""
     if isinstance(spec, ChunkSpec):
         return 1 / spec.byte_share
     return ASSUMED_DELAY_STEPS
 
 
 def healthy_ratio(spec: Spec) -> float:
-    """The most that a residual should hold, in gradients."""
+    """Returns the largest healthy size of a residual, as a multiple of the gradient's."""
     if spec.decay is not None and spec.decay < 1:
         return 2 * min(_delay_steps(spec), 1 / (1 - spec.decay))
     return 2 * _delay_steps(spec)
@@ -76,7 +76,7 @@ class Guard:
         self._keeps_momentum = False
         self._has_warned = False
         self._ranks = self._neighbours = 1
-        self._inflation: dict[str, float] = {}  # by rescale=lr, which is meant
+        self._inflation: dict[str, float] = {}  # growth due to rescale=lr, which is intended
         # Norms with their labels: on each device and stream, and then on their way to the host.
         self._unread: dict[tuple[Device, Any], list[tuple[Label, Tensor]]] = defaultdict(list)
         self._measured: list[tuple[Sequence[Label], Reading]] = []
@@ -86,7 +86,7 @@ class Guard:
         self._calm_looks = 0  # since the last strike
         self._overflows = 0  # in a row
         self._step = self._judged_step = -1
-        self._suspect = ""  # has the largest residual, where they outweigh the gradient
+        self._suspect = ""  # the tensor with the worst residual, if they outweigh the gradient
 
     def follow(self, config: Config, lossy: Mapping[str, Spec], nodes: Nodes) -> None:
         self._keeps_momentum = not config.applies_recipes
@@ -104,10 +104,10 @@ class Guard:
         self._inflation[name] = max(self._inflation.get(name, 1) * factor, 1)
 
     def measure(self, bucket: Bucket, gradients: list[Tensor], step: int) -> None:
-        """Takes the norms before the bucket starts, without waiting for the device."""
+        """Takes the norms of gradients and residuals before a launch. It never waits for a GPU."""
         if self._has_warned or not self._specs:
             return
-        if step == self._judged_step:  # GradScaler has skipped it
+        if step == self._judged_step:  # the step repeats, since a GradScaler skipped it
             return
         self._step = step
         self.has_measured = True
@@ -123,7 +123,7 @@ class Guard:
         self._unread[device, device.stream()] += zip_longest(labels, norms)
 
     def send_to_host(self) -> None:
-        """Call it when all buckets have started, so that their norms travel together."""
+        """Starts to copy the norms to the host together. Call it once all buckets are launched."""
         while self._unread:
             (device, stream), pairs = self._unread.popitem()
             labels, norms = zip(*pairs, strict=True)
@@ -136,7 +136,7 @@ class Guard:
         measured, self._measured = self._measured, []
         if not measured:
             return
-        gradient = 0.0  # of all parameters together: one's own may be zero, or start from zero
+        gradient = 0.0  # the norm over all parameters, since one alone may be or start at zero
         sizes = []
         for labels, reading in measured:
             for label, norm in zip(labels, reading.value().tolist(), strict=True):
@@ -150,7 +150,7 @@ class Guard:
             self._overflows = 0
             self._weigh(gradient, sizes)
         else:
-            self._overflows += 1  # once, it may be the loss scale
+            self._overflows += 1  # a single overflow may be due to the loss scale
         if self._suspect in self._specs and self._strikes >= STRIKES:
             self._warn("it has outgrown this model's usual gradients, and keeps growing")
         elif self._suspect in self._specs and self._overflows > 1:

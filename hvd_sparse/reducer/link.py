@@ -1,4 +1,4 @@
-"""Measures the link between the nodes. Only one of high latency changes anything."""
+"""Measures the link between the nodes. Only a high-latency link changes how buckets are sent."""
 
 import dataclasses
 import logging
@@ -18,12 +18,13 @@ from hvd_sparse.transport.links import HIGH_LATENCY_ROUND_TRIP_S, MOST_TCP_RANKS
 from hvd_sparse.transport.tcp import TcpTransport
 from hvd_sparse.transport.work import Waiter
 
-LINK = "link"  # its key in saved feedback
+LINK = "link"  # its key in the saved settings
 VARIABLE = "HVD_SPARSE_LINK"
-SERIAL_ROUND_TRIPS = 2  # about what a transport's own collective costs
+SERIAL_ROUND_TRIPS = 2  # about the round trips of one of the transport's own collectives
 _TIMED_COLLECTIVES = 3
 _PROBE_BYTES = (2**17, 2**19, 2**21, 2**23)
-_LONGEST_PROBE_S = 0.5  # and TCP's slow start, which takes about this many phases:
+# Probing stops once a probe takes this long, plus _SLOW_START_PHASES phases for TCP's slow start.
+_LONGEST_PROBE_S = 0.5
 _SLOW_START_PHASES = 8
 _NUMBER = r"(\d+(?:\.\d+)?)\s*"
 _PIN = re.compile(rf"{_NUMBER}ms\s*[, ]\s*{_NUMBER}([kmg])bit(?:/?s)?", re.ASCII)
@@ -34,15 +35,15 @@ _logger = logging.getLogger("hvd_sparse")
 
 @dataclass(frozen=True)
 class Link:
-    """A high-latency link. The route follows from it alone, so a save or a user pins it."""
+    """A high-latency link. It alone decides the route, so a save or a user can pin that."""
 
     round_trip_s: float
-    bytes_per_s: float  # of a node
-    is_serial: bool = False  # its collectives run in turn, as all but the TCP transport's do
+    bytes_per_s: float  # one node's bandwidth
+    is_serial: bool = False  # collectives run in turn, as on all but the TCP transport
 
     @property
     def phase_s(self) -> float:
-        """What a phase costs, however few its bytes."""
+        """The seconds that a phase takes, however few its bytes."""
         return self.round_trip_s * (SERIAL_ROUND_TRIPS if self.is_serial else 0.5)
 
     def shared(self, part: float) -> "Link":
@@ -53,14 +54,14 @@ class Link:
 
 
 class Survey(NamedTuple):
-    """What the ranks of a transport have found between them."""
+    """The result of `survey`: a high-latency link and its TCP connections, where they exist."""
 
     link: Link | None
     connections: tcp_connections.TcpConnections | None
 
 
 def read_pin() -> str:
-    """Returns the variable, once checked: nothing, "short", or a high-latency link's figures."""
+    """Checks `HVD_SPARSE_LINK`, and returns "", "short", or a high-latency link's figures."""
     text = read_variable(VARIABLE).lower()
     if text in ("", "auto", "short"):
         return text.replace("auto", "")
@@ -97,7 +98,7 @@ def survey(waiter: Waiter, machines: Sequence[str], pin: str) -> Survey:
         own = connected.round_trip_s()
         round_trip_s = max(gather_json(waiter, "hvd_sparse.link.round_trip", own, _PHASE))
         if round_trip_s < HIGH_LATENCY_ROUND_TRIP_S:
-            connected.close()  # it was a busy processor
+            connected.close()  # the delay came from a busy processor, and not from the link
             return Survey(None, None)
         link = _rounded(round_trip_s, _measure_bandwidth(over_tcp, machines, round_trip_s / 2))
     if link is not None and connected is None and transport.rank == 0 and transport.size > 1:
@@ -116,7 +117,7 @@ def to_saved(link: Link | None, ranks: int) -> dict[str, Any]:
 
 
 def from_saved(saved: Any, ranks: int, otherwise: Link | None) -> Link | None:
-    """Returns the saved link, or `otherwise` if the ranks differ, when no resume is exact."""
+    """Returns the saved link, or `otherwise` at another job size, where no resume is exact."""
     if not isinstance(saved, dict) or saved.get("ranks") != ranks:
         return otherwise
     figures = saved.get("round_trip_s"), saved.get("bytes_per_s")
@@ -134,7 +135,7 @@ def _rounded(round_trip_s: float, bytes_per_s: float) -> Link:
 
 
 def _time_a_collective(waiter: Waiter) -> float:
-    """An upper bound on the round trip. Each try tells the peers of the one before."""
+    """Returns an upper bound on the round trip. Each try gathers the times of those before."""
     own = longest = math.inf
     for _ in range(_TIMED_COLLECTIVES + 1):
         begun = time.monotonic()
@@ -158,7 +159,7 @@ def _estimate(waiter: Waiter, machines: Sequence[str], collective_s: float) -> L
 
 
 def _measure_bandwidth(waiter: Waiter, machines: Sequence[str], latency_s: float) -> float:
-    """Returns a node's bytes a second. It sends more and more, since TCP starts slowly."""
+    """Returns a node's bandwidth in bytes a second. The probes grow, since TCP starts slowly."""
     transport = waiter.transport
     own = machines[transport.rank]
     best = 0.0

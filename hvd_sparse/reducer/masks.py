@@ -1,7 +1,8 @@
 """Finds matrices with masked entries, which `lowrank` would move, since it fills in every entry.
 
-Single zeros in a gradient prove no mask, because a ReLU leaves them too. But those differ from
-batch to batch, and their weights are not zero. Whole rows and columns of zeros need no care.
+Single zeros in a gradient do not prove a mask, because a ReLU causes them too. But a ReLU's zeros
+differ from batch to batch, and their weights are not zero. Whole rows and columns of zeros are
+safe, since `lowrank` keeps them zero.
 """
 
 from collections.abc import Sequence
@@ -22,12 +23,12 @@ class Pattern(NamedTuple):
     """What one rank sees in a sample of a matrix. The integers have a bit for each entry."""
 
     is_pruned: bool  # weights are zero where the gradient is
-    zeros: int  # of the gradient, but for whole rows and columns
-    others: int  # that are not zero
+    zeros: int  # the gradient's zeros, except those in all-zero rows and columns
+    others: int  # the gradient's entries that are not zero
 
 
 def pattern_of(weight: Tensor, gradient: Tensor | None) -> Pattern | None:
-    """None if nothing in it looks like a mask. It waits for the device."""
+    """Returns a sample's pattern, or None if nothing looks like a mask. It waits for the device."""
     weights = _sample(weight)
     gradients = torch.zeros_like(weights) if gradient is None else _sample(gradient)
     is_pruned = int((_single_zeros(weights) & (gradients == 0)).sum()) >= FEWEST_ZEROS
@@ -38,7 +39,7 @@ def pattern_of(weight: Tensor, gradient: Tensor | None) -> Pattern | None:
 
 
 def is_masked(patterns: Sequence[Pattern | None]) -> bool:
-    """Takes the patterns of the first two ranks, whose batches differ."""
+    """Tells whether a matrix has a mask, from the patterns of two ranks with different batches."""
     first, second = patterns[0], patterns[-1]
     if first is None or second is None:
         return False
@@ -49,7 +50,7 @@ def is_masked(patterns: Sequence[Pattern | None]) -> bool:
 
 
 def _sample(tensor: Tensor) -> Tensor:
-    """The strides are odd, so that they do not keep to one place of a 2:4 pattern."""
+    """Returns a grid of entries. Odd strides make it visit every place of a 2:4 pattern."""
     rows, columns = shape = as_matrix(tensor.shape)
     matrix = tensor.detach().reshape(shape)
     sample = matrix[:: rows // SAMPLED_SIDE | 1, :: columns // SAMPLED_SIDE | 1]

@@ -25,29 +25,55 @@ from hvd_sparse.transport.work import Waiter
 
 @dataclass(frozen=True)
 class Stats:
-    """This rank's totals since compression was set up, and from `residual_norm` on, its state.
+    """One rank's traffic, times and present state, as returned by `stats()`.
 
-    The bytes are payloads and their headers, as a ring would send them. They leave out the
-    transport's own traffic, and the dense sums inside a node.
+    The counts and times are this rank's totals since compression was set up. The fields from
+    `residual_norm` on describe its present state. Adasum fills only the first four fields. With one
+    of Horovod's compressors, `wait_seconds` is the only time.
+
+    Attributes:
+        steps: The number of reductions, whether or not an optimizer step applied them.
+        bytes_sent: The bytes of payloads and their headers, as a ring would send them. It leaves
+            out the transport's own traffic, and the dense sums inside a node.
+        dense_bytes: What an uncompressed ring allreduce of the same gradients would have sent.
+        collectives: The number of collectives: those of gradients, and the status allreduces.
+        encode_seconds: The time spent adding residuals, compressing, and launching buckets.
+        exchange_seconds: The time in which some bucket was in flight, hidden by compute or not.
+        wait_seconds: The time in which the script stood still for the network or a slower rank.
+        decode_seconds: The time spent turning received payloads into gradients.
+        residual_norm: The L2 norm of all that this rank has not yet sent. It is approximate while a
+            bucket is in flight.
+        methods: Each bucket's present method, in the order of the backward pass.
+        nodes: With `lighthouse=`, the nodes that took part in the latest sync.
+        nodes_joined: With `lighthouse=`, all the nodes that this one has seen join.
+        nodes_left: With `lighthouse=`, all the nodes that this one has seen leave.
     """
 
-    steps: int = 0  # reductions, whether or not a step applied them
+    steps: int = 0
     bytes_sent: int = 0
-    dense_bytes: int = 0  # what an allreduce of the same gradients would have sent
-    collectives: int = 0  # those of gradients, and each step's status allreduce
+    dense_bytes: int = 0
+    collectives: int = 0
     encode_seconds: float = 0.0
-    exchange_seconds: float = 0.0  # in which some bucket was on its way, hidden or not
-    wait_seconds: float = 0.0  # in which the script stood still for the network, or for a peer
+    exchange_seconds: float = 0.0
+    wait_seconds: float = 0.0
     decode_seconds: float = 0.0
-    residual_norm: float = 0.0  # of all that this rank has not yet sent
-    methods: tuple[str, ...] = ()  # each bucket's, in the order of the backward pass
-    # With `lighthouse=`: the nodes at the latest sync, and all that this one saw come and go.
+    residual_norm: float = 0.0
+    methods: tuple[str, ...] = ()
     nodes: tuple[str, ...] = ()
     nodes_joined: tuple[str, ...] = ()
     nodes_left: tuple[str, ...] = ()
 
     def flat(self, prefix: str = "hvd_sparse/") -> dict[str, float]:
-        """Numbers only, under keys that any logger takes. It counts the buckets of each method."""
+        """Returns the statistics as a flat dict of numbers, for any logger.
+
+        Args:
+            prefix: The text that starts every key.
+
+        Returns:
+            Each numeric field, under a key such as `hvd_sparse/wait_seconds`, and the number of
+            buckets of each method, under a key such as `hvd_sparse/buckets/quant_4`. With
+            `lighthouse=`, it also has the lengths of `nodes`, `nodes_joined` and `nodes_left`.
+        """
         numbers = {name: held for name, held in vars(self).items() if not isinstance(held, tuple)}
         if self.nodes:
             lists = ("nodes", "nodes_joined", "nodes_left")
@@ -57,13 +83,13 @@ class Stats:
 
 
 class Sample(NamedTuple):
-    """The seconds of one step."""
+    """The timings of one step, in seconds."""
 
-    compute: float  # all but the next two
+    compute: float  # all time that is neither `codec` nor `wait`
     codec: float
     wait: float
-    transit: float  # in which some bucket was on its way
-    overlap: float  # in which one could have been, unnoticed
+    transit: float  # the time in which some bucket was in flight
+    overlap: float  # from the first launch to the first wait: the transit that compute can hide
 
 
 def ring_bytes(tensor_bytes: int, ranks: int) -> int:
@@ -71,12 +97,12 @@ def ring_bytes(tensor_bytes: int, ranks: int) -> int:
 
 
 class Meter:
-    """Shares all of a rank's time out among the stages of a step, so that they add up to it."""
+    """Counts a rank's bytes, and divides all of its time among the stages of a step."""
 
     def __init__(self, transport: Transport | None) -> None:
         self.steps = self._bytes_sent = self._dense_bytes = self._collectives = 0
         self._trace = open_trace(transport)  # None once it has ended
-        self._locked_trace = self._trace  # while it lives, no other job replaces its file
+        self._locked_trace = self._trace  # keeps the file locked, so no other job replaces it
         self.spans: list[Span] = []  # of this step, while there is a trace
         self._now = time.monotonic()
         self._seconds = dict.fromkeys(STAGES, 0.0)
@@ -102,7 +128,7 @@ class Meter:
 
     @contextlib.contextmanager
     def charging(self, stage: str, subject: str = "") -> Iterator[None]:
-        """For our own code, whose time between two stages is overhead."""
+        """Charges the block's time to `stage`, and the time since the last charge to overhead."""
         self.charge("overhead")
         try:
             if is_profiling():
@@ -119,7 +145,7 @@ class Meter:
     def describe(
         self, buckets: Sequence[Bucket], config: Config, ranks: int, link: Link | None
     ) -> None:
-        """Takes buckets that have just been built."""
+        """Records the methods and labels of newly built buckets, for `stats` and the trace."""
         self._methods = tuple(map(_method_of, buckets))
         self._labels = {bucket.names[0]: f"bucket {i}" for i, bucket in enumerate(buckets)}
         if self._trace is not None:
@@ -147,7 +173,10 @@ class Meter:
             waiter.wait(bucket.work, bucket.names)
 
     def wait_for_devices(self, buckets: Sequence[Bucket], waiter: Waiter) -> None:
-        """Once all are written or set aside. Only then can a device tell when they arrived."""
+        """Waits for the GPUs, and records the transits. Call it once all buckets are decoded.
+
+        Buckets that are set aside count as decoded. Only then can a GPU tell when they completed.
+        """
         for device, names in {device_of(e.device): e.names for e in buckets}.items():
             if device.is_async:
                 with self.charging("wait", "device"):
@@ -196,7 +225,7 @@ class Meter:
         self._first_wait = math.inf
 
     def _excuse_the_device(self) -> None:
-        """The host runs ahead of a GPU, so its wait begins with the rest of the backward pass."""
+        """Recounts as `backward` the time that the host waited for a GPU to end that pass."""
         end, self._backward_end = self._backward_end, None
         lag = max(end.passed_at - end.made_at, 0) if end else 0.0
         excused = min(lag, self._seconds["wait"] - self._seconds_before["wait"])
@@ -239,7 +268,7 @@ def _covered_seconds(transits: Iterable[Transit]) -> float:
 
 
 def _method_of(bucket: Bucket) -> str:
-    """Small tensors ride along, in whatever form."""
+    """Names a bucket's lossy methods. Those of small tensors count only if it has no others."""
     lossy = [entry for entry in bucket.entries if not entry.spec.lossless]
     large = [entry for entry in lossy if entry.values >= SMALLEST_COMPRESSED]
     return " + ".join(dict.fromkeys(str(entry.spec) for entry in large or lossy)) or "none"

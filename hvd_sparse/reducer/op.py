@@ -1,4 +1,4 @@
-"""`CompressedAllreduce`: the op alone, for any tensor."""
+"""`CompressedAllreduce`: the compressed allreduce of a single tensor, outside any optimizer."""
 
 import math
 import weakref
@@ -27,7 +27,7 @@ from hvd_sparse.transport.lookup import timeout_of, transport_of
 from hvd_sparse.transport.work import Waiter, Work, advance_all, drive, shielded
 
 _HOROVOD_OPS = {0: "Average", 1: "Sum"}
-# For each transport and name with a reduction that nobody has waited for: its op's `_make_way`.
+# By transport and name, the `_make_way` of each op whose reduction nobody has waited for yet.
 _unfinished: dict[tuple[Transport, str], Callable[[], None]] = {}
 
 
@@ -46,7 +46,7 @@ def op_name(op: Any) -> str:
 
 
 class Handle:
-    """A reduction that `CompressedAllreduce.start` began."""
+    """A reduction in flight, as returned by `CompressedAllreduce.start`."""
 
     def __init__(self, finish: Callable[["_Pending"], Tensor], pending: "_Pending") -> None:
         self._finish = finish
@@ -54,16 +54,30 @@ class Handle:
         self._result: Tensor | Exception | None = None
 
     def done(self) -> bool:
-        """Whether `wait` would return, or raise, at once."""
+        """Advances the reduction as far as it can without waiting.
+
+        Returns:
+            Whether `wait` would return, or raise, at once.
+        """
         if self._result is not None:
             return True
         advance_all()
         return self._pending.work.done() or not self._pending.waiter.transport.is_running()
 
     def wait(self) -> Tensor:
-        """Sleeps until the reduction is over, and returns it in a new tensor.
+        """Waits until the reduction completes, and returns its result. Call it on every rank.
 
-        After Ctrl-C or a `StallError`, another call goes on waiting.
+        It sleeps without holding the GIL. After Ctrl-C or a `StallError`, another call goes on
+        waiting. Otherwise, another call returns the same tensor, or raises the same error.
+
+        Returns:
+            The sum or the average over the ranks, as a new tensor of the input's shape and dtype.
+
+        Raises:
+            StallError: The timeout has passed.
+            ExchangeError: A peer or the transport has failed. The residuals are cleared.
+            DisagreementError: The ranks differ in their settings, tensors or number of calls, or
+                one has called `hvd.join()`.
         """
         with shielded():
             if self._result is None:
@@ -92,15 +106,32 @@ class _Pending:
 
 
 class CompressedAllreduce:
-    """Reduces one tensor again and again, and feeds what compression left out into the next time.
+    """A compressed allreduce with error feedback, for one tensor that is reduced again and again.
+
+    What compression leaves out of one call is kept as a residual, and added to the next call. Every
+    rank builds one with the same arguments, and calls it equally often. It compresses every tensor,
+    however small, and on a lone rank too.
+
+    Without a `process_set`, it uses Horovod if that is initialized, and otherwise
+    torch.distributed. There, all ranks must start their reductions in the same order, the first one
+    waits to connect, and later phases advance only during calls to hvd_sparse, such as `done()` and
+    `wait()`.
+
+    Sums and residuals are float32. So float64 is rounded, and the rounding of a 16-bit result is
+    not fed back. Inf or NaN on any rank makes a lossy result NaN on all, and clears the residuals.
 
     Args:
-        compression: a spec, such as `"quant:4"` or `"topk:0.01"`.
-        name: matches it with its peers. Alike on all ranks, and unique among those in flight.
+        compression: A spec, such as `"quant:4"` or `"topk:0.01"`. No recipe applies.
+        name: The name that matches this op with its peers. It must be the same on all ranks, and
+            unique among the reductions in flight.
         op: `"average"` or `"sum"`, or Horovod's or torch.distributed's constant for either.
-        process_set: a Horovod process set or a torch.distributed group. The default is all ranks.
-        timeout: seconds of waiting before `StallError`, or None. The default is
+        process_set: A torch.distributed group or a Horovod process set. The default is all ranks.
+        timeout: The seconds to wait before `StallError`, or None for no limit. The default is
             `HVD_SPARSE_TIMEOUT`, or else a torch.distributed group's own, or else 1800.
+
+    Raises:
+        ValueError: An argument is not valid, or the spec is `auto` or has `rescale=lr`, both of
+            which need an optimizer.
     """
 
     def __init__(
@@ -131,17 +162,42 @@ class CompressedAllreduce:
         self._process_set = process_set
         self._residuals = Residuals()
         self._form: tuple[torch.Size, torch.device] | None = None  # the first tensor's
-        # These start again with each transport.
+        # These are reset whenever the transport changes.
         self._transport: Transport | None = None
         self._nodes: Nodes = []
-        self._step = 0  # the first one brings the ranks' introductions
+        self._step = 0  # at step 0, the ranks exchange their introductions
         self._pending: _Pending | None = None
 
     def __call__(self, tensor: Tensor) -> Tensor:
+        """Reduces a tensor and waits for the result. Every rank must call it.
+
+        It is `start(tensor).wait()`, and raises what those two raise.
+
+        Args:
+            tensor: This rank's input, as for `start`. It is not changed.
+
+        Returns:
+            The sum or the average over the ranks, as a new tensor of the input's shape and dtype.
+        """
         return self.start(tensor).wait()
 
     def start(self, tensor: Tensor) -> Handle:
-        """Reads the tensor, which is then free to change, and begins its reduction."""
+        """Launches the reduction of a tensor, and returns before it ends. Every rank must call it.
+
+        Args:
+            tensor: A dense float32, float16, bfloat16 or float64 tensor, with any strides. The
+                first call fixes its shape and device. It is free to change once this returns.
+
+        Returns:
+            A `Handle`, whose `wait()` returns the result.
+
+        Raises:
+            TypeError: `tensor` is not such a tensor.
+            ValueError: Its shape or device differs from the first call's, it has over 2^35 values,
+                this rank is not in `process_set`, or neither library is initialized.
+            RuntimeError: The script holds a handle of this name that it has not waited for.
+            StallError: An earlier reduction of this name has stalled, and is still in flight.
+        """
         timeout_s = self._timeout_s or timeout_of(self._process_set)
         transport = transport_of(self._process_set, timeout_s)
         if transport is None:
@@ -153,7 +209,7 @@ class CompressedAllreduce:
                 make_way()
             if transport is not self._transport:
                 self._enter(transport)
-            # Whatever needs much memory comes first, so that a lack of it changes nothing.
+            # Large allocations come first, so that running out of memory changes nothing.
             tensor = tensor.detach().resolve_neg().contiguous()
             bucket = self._bucket_for(transport, tensor)
             self._form = tensor.shape, tensor.device
@@ -171,7 +227,19 @@ class CompressedAllreduce:
         return handle
 
     def unsent(self) -> Tensor:
-        """This rank's part of what is not yet delivered: float32, and shaped like the input."""
+        """Returns this rank's part of what compression has not yet delivered.
+
+        Any rank may call it alone, between reductions. If the last handle was dropped without a
+        `wait()`, this waits for that reduction first.
+
+        Returns:
+            A new float32 tensor of the input's shape.
+
+        Raises:
+            RuntimeError: No tensor has been reduced yet, or the script holds a handle that it has
+                not waited for.
+            StallError: The last reduction has stalled, and is still in flight.
+        """
         if self._transport is None or self._form is None:
             raise RuntimeError(f"{self._name!r} has no shape yet. Reduce a tensor first.")
         if self._transport.is_running():
@@ -275,8 +343,8 @@ class CompressedAllreduce:
             self._residuals.replace(self._residuals.pieces())
 
     def _make_way(self) -> None:
-        """Ends a reduction whose handle was dropped, and refuses to disturb any other."""
-        # Whether it happens to be done differs among ranks, so that must not matter.
+        """Finishes a reduction whose handle was dropped, and raises if any other is in flight."""
+        # This does not ask whether the work is done, because the answer differs between ranks.
         if (pending := self._pending) is None:
             return
         if pending.has_stalled:

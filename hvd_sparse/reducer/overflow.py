@@ -2,7 +2,7 @@
 
 Such a bucket has left the affected values in its residuals. Summing those uncompressed gives the
 gradient that a dense allreduce would have given, in which a script can clamp or replace the bad
-values. That is wasted on a step that a `GradScaler` will skip, so there the result is only marked.
+values. If a `GradScaler` will skip the step anyway, the result is only filled with NaN.
 """
 
 import math
@@ -19,7 +19,7 @@ from hvd_sparse.transport.work import Waiter, Work
 
 
 class Overflow:
-    """The buckets of one step whose results are not complete yet."""
+    """The buckets of one step that met inf or NaN, and whose results are still to be completed."""
 
     def __init__(self, buckets: Iterable[Bucket], *, will_be_skipped: bool) -> None:
         self._buckets = deque(buckets)
@@ -29,7 +29,7 @@ class Overflow:
     def complete(
         self, waiter: Waiter, meter: Meter, result_of: Callable[[str], Tensor], scale: float
     ) -> None:
-        """Needs every rank, and waits. After Ctrl-C or a timeout, another call goes on."""
+        """Completes the results. It needs every rank, and waits. A second call resumes the wait."""
         while self._buckets:
             bucket = self._buckets[0]
             lossy = {name: size for name, size, spec in bucket.entries if not spec.lossless}
@@ -49,7 +49,7 @@ class Overflow:
     def _sum_unsent(
         self, waiter: Waiter, bucket: Bucket, sizes: dict[str, int], scale: float
     ) -> Tensor:
-        """One bucket at a time, which bounds the memory."""
+        """Sums one bucket's residuals uncompressed. One bucket at a time bounds the memory."""
         if self._sum is None:
             held = bucket.state_dict()
             own = [add_up(held.get(name, ()), n, bucket.device) for name, n in sizes.items()]

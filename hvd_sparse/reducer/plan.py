@@ -1,4 +1,4 @@
-"""The way that each tensor takes, and how the ranks agree on it."""
+"""The plan, which assigns tensors to buckets and ranks to nodes, and how the ranks agree on it."""
 
 import dataclasses
 import weakref
@@ -21,11 +21,11 @@ from hvd_sparse.transport.work import Waiter
 # Nothing hides the last bucket's allreduce, so buckets shrink towards the backward pass's end.
 LAST_BUCKET_VALUES = 2**18
 BUCKET_VALUES = 2**21
-# In a small model, the last one is this part of it, unless that is not worth a collective.
+# In a small model the last bucket is 1/LAST_BUCKET_PARTS of it, but large enough for a collective.
 LAST_BUCKET_PARTS = 16
 SMALLEST_LAST_BUCKET_VALUES = 2**15
-# On a device, launches cost more than values do. A bucket is this part of the model, within limits,
-# which also bounds the memory of its dense sum.
+# On a GPU, launches cost more than values do. So a bucket is 1/DEVICE_BUCKET_PARTS of the model,
+# within limits. The upper limit also bounds the memory of a node's dense sum.
 DEVICE_BUCKET_PARTS = 6
 DEVICE_BUCKET_VALUES = 2**25
 
@@ -35,25 +35,25 @@ _surveys: weakref.WeakKeyDictionary[Transport, Survey] = weakref.WeakKeyDictiona
 
 
 class Proposal(NamedTuple):
-    """What a rank brings to an agreement, besides what must be alike."""
+    """What a rank contributes to an agreement, apart from the settings that must match."""
 
-    order: list[str]  # in which the tensors become ready; rank 0's counts
-    step: int  # rank 0's counts
-    level: object  # of `auto`, as it was saved or last used; rank 0's counts
-    link: object  # that the route has followed so far; rank 0's counts
+    order: list[str]  # the order in which the tensors become ready; rank 0's is used
+    step: int  # rank 0's is used
+    level: object  # `auto`'s choice of method, as saved or last used; rank 0's is used
+    link: object  # the link that the route was last chosen for; rank 0's is used
     sparse: dict[str, int]  # the sparse dimensions of tensors that are sparse on any rank
     shared_checksum: int
-    clears_feedback: bool  # any rank's counts
-    keeps_backups: bool  # any rank's counts
-    masks: dict[str, bool]  # of matrices that were looked at before; rank 0's count
-    patterns: dict[str, Pattern | None]  # of the others; the first two ranks' count
+    clears_feedback: bool  # holds if any rank sets it
+    keeps_backups: bool  # holds if any rank sets it
+    masks: dict[str, bool]  # whether each matrix examined before has a mask; rank 0's are used
+    patterns: dict[str, Pattern | None]  # of matrices not yet examined; from ranks 0 and 1
 
 
 @dataclass(frozen=True)
 class Plan:
     """What the ranks have agreed on."""
 
-    channel: str  # starts the name of each collective
+    channel: str  # the prefix of each collective's name
     order: list[str]
     step: int
     scale: float  # turns a sum into the result
@@ -61,23 +61,26 @@ class Plan:
     sparse: dict[str, int]
     nodes: Nodes
     transport: Transport  # for the status allreduce and the buckets
-    link: Link | None  # that the route follows, if its latency is high
+    link: Link | None  # the high-latency link that the route is chosen for, if any
     is_direct: bool  # whether the payloads take the TCP transport
-    latency_s: float  # of a phase on the link as it is, if its latency is high
+    latency_s: float  # of one phase on the present link, or 0 if its latency is low
     device: Device  # a GPU, if any tensor is on one
-    is_on_nvlink: bool  # which joins every two ranks
+    is_on_nvlink: bool  # whether NVLink joins every pair of ranks
     buckets: list[list[str]]
     uncompressed: list[list[str]]  # groups for the transport's own allreduce
-    shared_state_differs: bool  # as when a rank is new
+    shared_state_differs: bool  # the ranks' bases or deferred results differ, as when one is new
     clears_feedback: bool
     keeps_backups: bool
-    masks: dict[str, bool]  # whether each matrix that `lowrank` may get has one
+    masks: dict[str, bool]  # whether each matrix that `lowrank` may get has a mask
 
 
 def agree_on_plan(
     waiter: Waiter, config: Config, templates: Mapping[str, Tensor], proposal: Proposal
 ) -> Plan:
-    """Needs every rank, and waits. That is why all reducers can use the same names for it."""
+    """Compares the ranks' settings and builds the plan. It needs every rank, and waits.
+
+    Because it waits, all reducers can use the same names for its collectives.
+    """
     transport = waiter.transport
     order = list(dict.fromkeys([*proposal.order, *reversed(list(templates))]))
     devices = map(device_of, {template.device for template in templates.values()})
@@ -108,7 +111,7 @@ def agree_on_plan(
     found, connections = _surveys[transport]
     direct = connections and TcpTransport(transport, connections, channel)
     is_direct = bool(direct and direct.carries(device.where))
-    if found is not None and not read_pin():  # ranks that are nodes share their machine's link
+    if found is not None and not read_pin():  # nodes on one machine share its bandwidth
         found = found.shared(min(len(set(offered["machine"])) / len(nodes), 1))
     found = found and dataclasses.replace(found, is_serial=not is_direct)
     return Plan(
@@ -120,7 +123,8 @@ def agree_on_plan(
         sparse=sparse,
         nodes=nodes,
         transport=direct or transport,
-        # A transport changes no bit of a result. The route does, so it outlasts its link.
+        # The route changes a result's bits, and the transport does not. So a saved route is kept
+        # even if the link has changed, unless the user pins one.
         link=found if read_pin() else from_saved(offered["link"][0], transport.size, found),
         is_direct=is_direct,
         latency_s=found.phase_s if found else 0.0,
@@ -169,7 +173,7 @@ def _terms(config: Config, templates: Mapping[str, Tensor]) -> handshake.Terms:
 
 
 def _listed_groups(config: Config) -> dict[int, int]:
-    """Each listed template's group, by its id."""
+    """Maps the `id()` of each tensor listed in `config.groups` to the index of its group."""
     groups = config.groups if isinstance(config.groups, list) else []
     return {id(member): index for index, group in enumerate(groups) for member in group}
 
@@ -179,7 +183,7 @@ def _partition(
 ) -> tuple[list[list[str]], list[list[str]]]:
     """Returns the buckets, and the groups for the transport's own allreduce."""
     listed = _listed_groups(config)
-    devices: dict[object, int] = {}  # numbered, since each rank has its own
+    devices: dict[object, int] = {}  # numbered, since a device's index differs between ranks
     kinds: dict[tuple[int | None, bool, int], list[str]] = {}
     for position, (name, template) in enumerate(templates.items()):
         group = listed.get(id(template))

@@ -1,4 +1,4 @@
-"""Keeps a reducer's plan current, and readies the buckets that it calls for and their inputs."""
+"""Keeps a reducer's plan current, builds the plan's buckets, and prepares their inputs."""
 
 import dataclasses
 import enum
@@ -29,16 +29,18 @@ from hvd_sparse.reducer.step import Step
 from hvd_sparse.reducer.tensors import Tensors
 from hvd_sparse.transport.work import Waiter
 
-LEVEL = "auto_rung"  # its key in saved feedback
-BACKUPS = "backups"  # in saved feedback, if the reducer keeps them for a rollback
-MASKS = "masks"  # in saved feedback: whether each tensor of the order has one, or null
-# A rate that falls further at once has reached zero, as a cosine's does, but for rounding.
+# Keys of `Position.settings`, which is saved with the error-feedback state.
+LEVEL = "auto_rung"  # the index of the method that `auto` has chosen
+BACKUPS = "backups"  # present if the reducer keeps backups for a rollback
+MASKS = "masks"  # for each tensor in the plan's order, whether it has a mask, or null
+# A learning rate that falls by more than this factor at once has reached zero but for rounding, as
+# at the end of a cosine schedule.
 LARGEST_RESCALE = 1e4
-RATES = "rescale_rates"  # in saved feedback: each tensor's learning rate at its last launch
+RATES = "rescale_rates"  # a key too: each tensor's learning rate at its last launch
 
 
 class CountedBy(enum.Enum):
-    """Who knows best how many steps have been taken."""
+    """Which source has the most reliable count of the steps taken."""
 
     CALLER = enum.auto()  # at first, and after it has loaded a checkpoint
     SAVED_FEEDBACK = enum.auto()
@@ -47,13 +49,13 @@ class CountedBy(enum.Enum):
 
 @dataclass
 class Position:
-    """How far training has come, which ends the warm-up, and what it has settled on."""
+    """The step that training has reached, which ends the warm-up, and the choices made so far."""
 
     step: int = 0
     counted_by: CountedBy = CountedBy.CALLER
-    # JSON values, alike on all ranks and saved with the feedback. A missing key is a default.
+    # JSON values, equal on all ranks and saved with the residuals. A missing key means its default.
     settings: dict[str, Any] = field(default_factory=dict)
-    saved_ranks: int = 0  # of the loaded feedback, if that had a route
+    saved_ranks: int = 0  # how many ranks saved the loaded state, or 0 if they had no plan yet
 
 
 class Inputs:
@@ -70,8 +72,8 @@ class Inputs:
     def follow(
         self, config: Config, lossy: Mapping[str, Spec], nodes: Nodes, saved: dict[str, Any]
     ) -> None:
-        # A method's momentum sums about 1 / (1 - M) gradients. Weighted, it is their mean, which
-        # suits clipping, weight decay, and whatever method takes the residual over.
+        # A method's momentum M sums about 1 / (1 - M) gradients. Weighting the inputs by 1 - M
+        # makes it their mean, which suits clipping, weight decay, and any later method.
         carried = {name: carried_momentum(spec) for name, spec in lossy.items()}
         weighted = carried if config.applies_recipes else {}
         self._weights = {name: 1 - factor for name, factor in weighted.items() if factor}
@@ -96,7 +98,7 @@ class Inputs:
         ]
 
     def _rescale(self, bucket: Bucket) -> None:
-        """Keeps rate times residual, the move that the weights are still owed."""
+        """Keeps learning rate times residual constant: that is the update still to be applied."""
         factors = {}
         for name in self._rescaled.intersection(bucket.names, self.learning_rates):
             rate = self.learning_rates[name]
@@ -124,16 +126,16 @@ class Planner:
     ) -> None:
         self.config = config
         self.plan: Plan | None = None  # until the ranks have one, nothing may be launched early
-        self.is_current = False  # or else the next status allreduce asks for an agreement
+        self.is_current = False  # if false, the next status allreduce asks for an agreement
         self.position = Position()
         self.order: list[str] = []
-        # The methods after the warm-up. It is a new dict for each plan, and each choice of `auto`.
+        # The lossy specs after the warm-up. Each plan, and each choice of `auto`, makes a new dict.
         self.lossy_specs: dict[str, Spec] = {}
         self.inputs = Inputs()
         self._autotuner: Autotuner | None = None
-        self.sparse: dict[str, int] = {}  # the sparse dimensions, of tensors known to have some
-        self.clears_feedback = False  # this rank asks all to do so, at the next agreement
-        self.signature: dict[str, tuple[object, ...]] = {}  # of the tensors that it was for
+        self.sparse: dict[str, int] = {}  # sparse_dim() of each tensor known to be sparse
+        self.clears_feedback = False  # asks all ranks to clear theirs at the next agreement
+        self.signature: dict[str, tuple[object, ...]] = {}  # of the tensors that the plan is for
         self._residuals = residuals
         self._meter = meter
         self._count_steps = count_steps
@@ -153,7 +155,7 @@ class Planner:
         self.outdate()
 
     def recount(self) -> None:
-        """The caller has loaded its state. Saved feedback knows better, whichever came first."""
+        """Takes the step from the caller's count again, unless loaded error feedback has set it."""
         if self.position.counted_by is CountedBy.REDUCER:
             self.position.counted_by = CountedBy.CALLER
         self.outdate()
@@ -174,7 +176,7 @@ class Planner:
         return position.step if counted is None else counted
 
     def next_config(self, templates: Mapping[str, Tensor]) -> Config:
-        """The settings that an agreement would put in force now."""
+        """Returns the settings that an agreement would put in force now."""
         masked = frozenset(name for name, has_mask in self._masks().items() if has_mask)
         return dataclasses.replace(
             self.config.resumed_at(self.position.step, self.position.settings.get(LEVEL)),
@@ -188,7 +190,7 @@ class Planner:
             self.outdate()
 
     def uncompressed_groups(self, templates: Mapping[str, Tensor]) -> list[list[str]]:
-        """Returns those that need not wait for the status, since any new plan has them too."""
+        """Returns the groups that need not wait for the status, since any new plan has them too."""
         groups = self.plan.uncompressed if self.plan else []
         if self.is_current or not groups:
             return groups
@@ -198,7 +200,7 @@ class Planner:
         ]
 
     def agree(self, waiter: Waiter, tensors: Tensors, checksum: int) -> Plan:
-        """Needs every rank, and waits. It cannot be resumed."""
+        """Agrees on a new plan and adopts it. It needs every rank, waits, and cannot be resumed."""
         templates, known_masks = tensors.templates, self._masks()
         for name in templates:
             if (tensor := tensors.get(name)) is not None and tensor.is_sparse:
@@ -208,7 +210,7 @@ class Planner:
             order=[*self.order, *tensors.order],
             step=self.counted_steps(),
             level=self.position.settings.get(LEVEL),
-            # A save says nothing of a link of low latency.
+            # A save without this key was made on a low-latency link.
             link=self.position.settings.get(LINK, to_saved(None, self.position.saved_ranks)),
             sparse=self.sparse,
             shared_checksum=checksum,
@@ -248,7 +250,7 @@ class Planner:
         return plan
 
     def buckets(self, templates: Mapping[str, Tensor]) -> list[Bucket]:
-        """The buckets for this step, which are new if any spec is. None may be in flight."""
+        """Returns this step's buckets, rebuilt if a spec has changed. None may be in flight."""
         plan, step = self.plan, self.position.step
         assert plan is not None
         if self._autotuner and self._autotuner.level != self.config.level:
@@ -292,7 +294,7 @@ class Planner:
         return self._built
 
     def share_measurements(self, step: Step) -> None:
-        """Call it when a step is launched. It starts to gather the timings that `auto` needs."""
+        """Starts to gather the guard's norms and `auto`'s timings. Call it after the launches."""
         if self.inputs.guard.has_measured:
             self.inputs.guard.send_to_host()
         if self._autotuner is not None and step.all_present:
@@ -305,7 +307,7 @@ class Planner:
                 self._autotuner.hear(waiter)
 
     def learn_from(self, step: Step, sample: Sample | None) -> None:
-        """Takes what a finished step has shown: sparse tensors, its timings and its norms."""
+        """Records what a finished step has shown: its sparse tensors, timings and norms."""
         if step.found_sparse:
             self.sparse.update(step.found_sparse)
             self.outdate()
@@ -317,12 +319,12 @@ class Planner:
             self.inputs.guard.judge()
 
     def _masks(self) -> dict[str, bool]:
-        """Whether each matrix has a mask, for those that the ranks have looked at."""
+        """Returns whether each matrix has a mask, for those that the ranks have examined."""
         pairs = zip(self.order, self.position.settings.get(MASKS, ()), strict=False)
         return {name: has_mask for name, has_mask in pairs if has_mask is not None}
 
     def _patterns(self, tensors: Tensors, known: Collection[str]) -> dict[str, Pattern | None]:
-        """Each matrix is looked at only once, so that a resumed run keeps its methods."""
+        """Samples each matrix only once, so that a resumed run keeps its methods."""
         return {
             name: pattern_of(weight, tensors.get(name))
             for name, weight in tensors.templates.items()

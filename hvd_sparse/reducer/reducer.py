@@ -43,11 +43,11 @@ class StepResult(NamedTuple):
     """Describes what `finish` or `flush` has written into the tensors."""
 
     is_compressed: bool = False  # the methods' recipes are in force
-    is_lossy: bool = False  # it has left residuals
+    is_lossy: bool = False  # compression has left part of it in the residuals
     is_late: bool = False  # it is the result of the step before, and this step's is deferred
-    is_finite: bool = True  # as far as anything has looked
-    is_checked: bool = True  # nothing looks at a sum in place
-    empty: Collection[str] = ()  # tensors whose zeros stand for no result at all
+    is_finite: bool = True  # no check has found inf or NaN
+    is_checked: bool = True  # false for a sum in place, which is not checked for inf or NaN
+    empty: Collection[str] = ()  # tensors that got zeros because they have no result yet
 
     @property
     def is_known_finite(self) -> bool:
@@ -58,7 +58,7 @@ class ReducerState(TypedDict):
     """What a reducer needs to go on exactly as it would have."""
 
     position: Position
-    order: list[str]  # of the tensors, which decides what each rank owns
+    order: list[str]  # the tensors' order, which decides what each rank owns
     feedback: Feedback
 
 
@@ -89,12 +89,12 @@ class Reducer:
         self._planner = Planner(config, self._feedback.residuals, self._meter, count_steps)
         self._phase = _Phase.IDLE
         self._tensors = Tensors({}, {})
-        self._step: Step | None = None  # once the other ranks have been told of it
+        self._step: Step | None = None  # set once the status allreduce has been launched
         self._result = StepResult()
-        self._report = Report(True, False, 0, False, False)  # as far as the caller decides it
+        self._report = Report(True, False, 0, False, False)  # `_open` fills in the rest
         self._next_poll_at = 0.0
         self._step_in_errors: int | None = None
-        self._all_skip_overflow = False  # as the latest status said
+        self._all_skip_overflow = False  # from the latest status allreduce
 
     # A step.
 
@@ -111,8 +111,8 @@ class Reducer:
         """Begins a step. Only a method with `rescale=lr` needs the `learning_rates`.
 
         `skips_overflow` promises that a result with inf or NaN will not be used, which saves an
-        uncompressed allreduce. `checksum` and `may_leave` are for the other ranks' callers, who
-        learn of them from `wait_for_status`.
+        uncompressed allreduce. `checksum` and `may_leave` travel in the status allreduce, and the
+        callers on all ranks read the outcome from `wait_for_status`.
         """
         self._phase = _Phase.PENDING
         self._tensors = tensors
@@ -121,7 +121,7 @@ class Reducer:
         self._planner.inputs.learning_rates = learning_rates or {}
 
     def announce(self) -> None:
-        """Starts the status allreduce early. Without a plan, it has to wait for `finish`."""
+        """Launches the status allreduce early. Without a plan, that is left to `finish`."""
         if self._step is None and self._planner.plan is not None:
             with shielded():
                 step = self._open(self._tensors)
@@ -129,9 +129,9 @@ class Reducer:
                     step.assign(self._planner.buckets(self._tensors.templates))
 
     def mark_ready(self, name: str) -> None:
-        """Takes a tensor as final, and launches its bucket if that is now complete.
+        """Marks a tensor as final, and launches its bucket if all its tensors now are.
 
-        It never waits, except on torch.distributed's NCCL, once a step, for the status.
+        It waits only on torch.distributed's NCCL, once a step, for the status allreduce.
         """
         self.announce()
         if (step := self._step) is not None:
@@ -142,7 +142,7 @@ class Reducer:
                 step.launch_complete_buckets()
 
     def wait_for_status(self) -> Status:
-        """Returns what the ranks have said as they began this step. It launches nothing."""
+        """Waits for this step's status allreduce, and returns it. It launches no bucket."""
         with self._resumably():
             return (self._step or self._open(self._tensors)).wait_for_status()
 
@@ -152,11 +152,11 @@ class Reducer:
         self._step, self._phase, self._tensors = None, _Phase.IDLE, Tensors({}, {})
 
     def poll(self) -> None:
-        """Advances the launched buckets, or just one on a GPU, where hooks come very often."""
+        """Advances the launched buckets; on a GPU only one, since hooks come very often there."""
         plan = self._planner.plan
         if plan is not None and plan.device.is_async:
             advance_next()
-        elif (now := time.monotonic()) > self._next_poll_at:  # small tensors' hooks come often too
+        elif (now := time.monotonic()) > self._next_poll_at:  # small tensors also bring many hooks
             advance_all()
             self._next_poll_at = now + POLL_INTERVAL_S
 
@@ -165,8 +165,8 @@ class Reducer:
     ) -> StepResult:
         """Waits until every tensor holds the result. After Ctrl-C or a stall, call it again.
 
-        A rank that is not present has joined, and only serves the others' step with zeros. The
-        statistics count the tensors as `stands_for` uncompressed allreduces.
+        `is_present=False` is for a rank in Horovod's join, which only adds zeros to the others'
+        step. The statistics count the tensors as `stands_for` uncompressed allreduces.
         """
         with self._resumably():
             if self.is_alone:
@@ -201,9 +201,9 @@ class Reducer:
             return self._conclude(result)
 
     def commit(self, except_for: Collection[str] = ()) -> None:
-        """Says that the result is used, so that the residuals which it left are kept.
+        """Declares that the result was used, so that the residuals which it left are kept.
 
-        The tensors that are excepted await a later `commit` or `rollback`, even over more steps.
+        The tensors in `except_for` await a later `commit` or `rollback`, even over more steps.
         """
         if self._phase is _Phase.REDUCED:
             self._phase = _Phase.IDLE
@@ -211,11 +211,11 @@ class Reducer:
             self._feedback.commit(except_for)
 
     def rollback(self, names: Collection[str] | None = None, *, restores: bool = True) -> None:
-        """Says that these tensors' results, or all, are dropped back to their last commit.
+        """Declares that the results of these tensors, or all, since their last commit are dropped.
 
-        No part of them may then arrive later. What the committed steps left unsent is restored
-        from a backup. That costs a copy in every step, so backups begin only after the first
-        rollback, which clears the residuals. So does one with `restores=False`.
+        No part of those results may arrive later, so the residuals are restored from a backup.
+        Backups cost a copy in every step, so they begin only after the first rollback, which clears
+        the residuals instead. A rollback with `restores=False` clears them too.
         """
         if self._phase is _Phase.REDUCED:
             self._phase = _Phase.IDLE
@@ -277,7 +277,7 @@ class Reducer:
 
     @property
     def lossy_specs(self) -> Mapping[str, Spec]:
-        """The methods that lose something, by tensor. It is a new mapping whenever they change."""
+        """The spec of each tensor with a lossy method. It is a new mapping whenever they change."""
         return self._planner.lossy_specs
 
     @property
@@ -339,7 +339,7 @@ class Reducer:
         return self._planner.next_config(templates)
 
     def waiter(self) -> Waiter:
-        """Returns what waits for the caller's own collectives, with this reducer's timeout."""
+        """Returns a `Waiter` with this reducer's timeout, for the caller's own collectives."""
         assert self._transport is not None
         return Waiter(
             self._transport, self.config.timeout_s, self.position.step, self._step_in_errors
@@ -362,8 +362,8 @@ class Reducer:
     def is_held_by_all(self, tensors: Tensors, checksum: int, *, if_only_rank: bool) -> bool:
         """Waits, and tells whether all ranks that are present have tensors with this checksum.
 
-        It asks through the next step's status allreduce, which another rank may have begun. So if
-        the answer is no, that step must follow, with the same `tensors`.
+        It uses the next step's status allreduce, which another rank may have launched already. So
+        if the answer is no, the caller must take that step next, with the same `tensors`.
         """
         with self._resumably():
             status = (self._step or self._open(tensors, checksum=checksum)).wait_for_status()
@@ -375,8 +375,8 @@ class Reducer:
     def settle(self, *, before_join: bool = False) -> None:
         """Waits for a deferred result that is in flight.
 
-        Before a join it does not complete one that has overflowed, since the other ranks may be
-        unable to help until this one has joined.
+        With `before_join`, a result with inf or NaN is not summed again uncompressed, since the
+        other ranks may be unable to take part until this one has joined.
         """
         self._all_skip_overflow |= before_join
         if self._feedback.deferred.is_in_flight:
@@ -384,7 +384,7 @@ class Reducer:
                 self._feedback.settle(skips_overflow=self._all_skip_overflow)
 
     def flush(self, tensors: Tensors) -> StepResult | None:
-        """In place of a step, waits for the deferred result and writes it, if there is one."""
+        """Waits for the deferred result, if any, and writes it. Call it in place of a step."""
         assert not self.is_pending
         self.settle()
         with shielded():
@@ -404,22 +404,22 @@ class Reducer:
         self._feedback.drop_deferred()
 
     def add_residuals(self, values: Mapping[str, Tensor]) -> None:
-        """Takes back results that the caller could not use. Every rank must pass the same."""
+        """Adds results that the caller could not use to the residuals. All ranks pass the same."""
         self._feedback.add_residuals(values)
 
     def scale_residuals(self, factors: Tensor, names: tuple[str, ...] | None = None) -> None:
         """Multiplies the residuals by a factor for each name, as the caller did the result.
 
-        With no names, one factor tells how much larger all inputs will be from now on.
+        Without `names`, one factor scales all state, as when the loss scale of the inputs changes.
         """
         self._feedback.scale(factors, names)
 
     def add_deferred(self, values: Mapping[str, Tensor]) -> None:
-        """Takes back results that the next step is to give again. Every rank must pass the same."""
+        """Adds values to the result that the next step writes. Every rank must pass the same."""
         self._feedback.add_deferred(values)
 
     def clear_on_all_ranks(self) -> None:
-        """Drops all that is left of earlier steps. The other ranks follow at their next step."""
+        """Drops the residuals and any deferred result. The other ranks do so at their next step."""
         self._feedback.clear()
         self._planner.clears_feedback = True
         self._planner.outdate()
@@ -448,10 +448,10 @@ class Reducer:
         self._transport = transport
 
     def state_dict(self) -> ReducerState:
-        """Returns views, and not copies. It waits for a deferred result.
+        """Returns views of the reducer's state. It waits for a deferred result.
 
-        Whoever loads the state will never commit a result that is undecided now, so it is the
-        state that a rollback would leave.
+        If a result awaits `commit` or `rollback`, this is the state after a rollback, because
+        whoever loads it will never commit that result.
         """
         feedback: Feedback = {}
         if self._step is None:  # buckets in flight are writing to the residuals
@@ -459,7 +459,7 @@ class Reducer:
             if self._result.is_finite or not self.has_result:  # an overflow restores nothing
                 feedback = self._feedback.state_dict(is_undecided=self.has_result)
             if self.has_result and not self.config.defers_results:
-                self._begin_backups()  # as the rollback that this stands for would
+                self._begin_backups()  # a real rollback would begin them too
         return {"position": self.position, "order": self._planner.order, "feedback": feedback}
 
     def load_state_dict(self, state: ReducerState) -> None:
@@ -470,7 +470,7 @@ class Reducer:
         self._planner.restore(state["position"], state["order"])
 
     def take_over(self, earlier: "Reducer", *, keeps_step: bool) -> None:
-        """Inherits the error feedback of a reducer that this one replaces. It may wait."""
+        """Inherits the error-feedback state of a reducer that this one replaces. It may wait."""
         state = earlier.state_dict()
         before = state["position"]
         settings = {key: before.settings[key] for key in before.settings.keys() & {MASKS, BACKUPS}}
@@ -499,7 +499,7 @@ class Reducer:
         return self._step
 
     def _prepare_launch(self) -> Prepare:
-        """Returns what a step calls before it launches a bucket. That must not hold this object."""
+        """Returns the function that a step calls before each launch. It must not hold `self`."""
         inputs, feedback = self._planner.inputs, self._feedback
 
         def prepare_and_back_up(bucket: Bucket, tensors: list[Tensor], step: int) -> list[Tensor]:
@@ -538,7 +538,8 @@ class Reducer:
             feedback.clear()
         if plan.shared_state_differs:
             feedback.drop_deferred()
-        # The transport's own allreduce keeps no residual, so it sends at once what a bucket left.
+        # A tensor that now takes the transport's own allreduce can keep no residual, so add what a
+        # bucket left of it to this step's tensor.
         uncompressed = {name for group in plan.uncompressed for name in group}
         feedback.residuals.add_unsent_to(uncompressed - step.launched().names, tensors.dense)
         return plan
@@ -581,13 +582,13 @@ class Reducer:
         self._planner.learn_from(step, sample if result.is_compressed else None)
 
     def _reduce_alone(self) -> StepResult:
-        """Adds at once what a larger job left unsent, since one rank has nothing to compress."""
+        """Adds to the tensors what a larger job left unsent. A lone rank compresses nothing."""
         self._feedback.pay_out(self._tensors)
         return StepResult()
 
     def _conclude(self, result: StepResult) -> StepResult:
         if self._all_skip_overflow and not result.is_finite and not self.is_alone:
-            self._feedback.clear()  # it is at a scale that has proved too large
+            self._feedback.clear()  # the residuals are at a loss scale that has proved too large
         self._step = None
         self._tensors = Tensors({}, {})
         self._phase, self._result = _Phase.REDUCED, result
@@ -595,7 +596,7 @@ class Reducer:
 
     @contextlib.contextmanager
     def _resumably(self) -> Iterator[None]:
-        """Ctrl-C and a stall come only out of a wait, and leave all as it is. Others abandon."""
+        """Abandons the step on any error but Ctrl-C or a stall, which come only from a wait."""
         with shielded():
             try:
                 yield

@@ -22,7 +22,7 @@ class Rules:
     """Which method each tensor gets. The first glob that matches its name decides."""
 
     specs_by_glob: tuple[tuple[str, Spec], ...] = ()
-    compressor: Any = None  # in their place, it wraps a plain allreduce of each tensor
+    compressor: Any = None  # or a Horovod compressor, which wraps each tensor's plain allreduce
     typed: str = field(default="", compare=False)  # the script's own words, such as a preset
 
     @property

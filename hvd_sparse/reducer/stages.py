@@ -4,7 +4,7 @@ TRACE_VARIABLE = "HVD_SPARSE_TRACE"
 TRACE_FORMAT = "hvd_sparse.trace"
 TRACE_VERSION = 1
 LIMIT_EVENT = "size limit"  # the last event of a trace that had no room for more steps
-BALANCING = "batch shares"  # what the batch sampler waits for, which shows that a job has one
+BALANCING = "batch shares"  # the subject of the batch sampler's wait; shows that a job has one
 
 # Every moment of a step belongs to exactly one of these.
 STAGES = {

@@ -1,7 +1,7 @@
-"""The collectives of one step.
+"""Launches and waits for the collectives of one step.
 
 A step opens with a status allreduce, which counts the ranks that are present and those that want a
-new agreement. Buckets are launched only once it says that all are here, content, and at one step.
+new plan. Buckets are launched only once all are present, at the same step, and accept the plan.
 """
 
 import contextlib
@@ -28,28 +28,29 @@ from hvd_sparse.reducer.tensors import Tensors
 from hvd_sparse.transport.handshake import COUNT_LIMIT, gather_json
 from hvd_sparse.transport.work import Phases, Waiter, drive, shielded, spawn, when
 
-# Until a reducer has a plan it communicates only while the script waits, so all can share this.
+# The prefix of collectives' names until a reducer has a plan. All reducers can share it, because
+# without a plan they communicate only while the script waits.
 FIRST_CHANNEL = "hvd_sparse.first"
 # Turns a bucket's tensors into its inputs at the given step, just before its launch.
 Prepare = Callable[[Bucket, list[Tensor], int], list[Tensor]]
 
 
 class Report(NamedTuple):
-    """What this rank says in the status allreduce."""
+    """What this rank contributes to the status allreduce."""
 
     is_present: bool
     wants_agreement: bool
     checksum: int
     skips_overflow: bool
-    may_leave: bool  # for something else, before it finishes this step
+    may_leave: bool  # the caller may turn to something else before it finishes this step
 
 
 class Status(NamedTuple):
-    """What the status allreduce has found."""
+    """The outcome of the status allreduce."""
 
     present: int
     all_present: bool
-    wants_agreement: bool  # on any rank
+    wants_agreement: bool  # true if any rank wants one
     is_in_step: bool
     has_same_checksum: bool
     all_skip_overflow: bool
@@ -57,11 +58,11 @@ class Status(NamedTuple):
 
 
 class Launched(NamedTuple):
-    """The tensors that a step has taken so far."""
+    """The tensors that a step has launched so far."""
 
     names: Set[str] = frozenset()
     are_overwritten: bool = False  # by a sum in place
-    made_dense: Mapping[str, int] = {}  # sparse ones that the plan took for dense
+    made_dense: Mapping[str, int] = {}  # sparse_dim() of those that the plan took for dense
 
 
 class Step:
@@ -86,7 +87,7 @@ class Step:
         self.tensors = tensors
         self.scale = plan.scale if plan else config.scale_for(waiter.transport.size)
         self.buckets: list[Bucket] = []
-        self.found_sparse: dict[str, int] = {}  # tensors that turned out sparse, off the plan
+        self.found_sparse: dict[str, int] = {}  # sparse tensors that the plan took for dense
         self.all_present = True
         self.is_fully_launched = False
         self.is_finite = True
@@ -106,10 +107,10 @@ class Step:
         self._status: Status | None = None
 
         transport = waiter.transport
-        # Where the order of the calls matters, these wait for the end of the step.
+        # Where collectives match by the order of the calls, the groups wait for the step's end.
         self._groups = [] if transport.is_ordered else early_groups
-        # A rank in Horovod's join serves one device, and the status is on the host. So NCCL
-        # gets nothing until all are known to be here.
+        # A rank in Horovod's join serves only one device, and the status allreduce is on the host.
+        # So nothing is launched on NCCL until all ranks are known to be present.
         self._joins_on_host = transport.has_nccl and not transport.is_ordered
         self._holds_groups = self._joins_on_host and bool(plan and plan.device.is_async)
         self._due_groups: list[list[str]] = []
@@ -117,18 +118,19 @@ class Step:
         self._awaited: dict[str, set[str]] = {}  # what each tensor's bucket or group still lacks
         self._await_together(self._groups)
         self._complete_buckets = 0
-        # Only buckets depend on the step, and Gloo would abort on payloads of another size.
+        # Steps are compared only if there are buckets. Their payloads' sizes depend on the step,
+        # and Gloo would abort on a payload of another size.
         has_buckets = plan is not None and bool(plan.buckets)
         self._step_digest = zlib.crc32(str(waiter.step).encode()) if has_buckets else 0
         self._checksum = report.checksum
         self._status_transport = plan.transport if plan else transport
         self._status_allreduce = self._status_transport.allreduce(
-            f"{self._channel}.roll_call",  # as every release names it
+            f"{self._channel}.roll_call",  # ranks of all releases must use this name
             self._encode(report),
         )
 
     def follow(self, plan: Plan, config: Config, prepare: Prepare) -> None:
-        """Takes a plan that the ranks have agreed on within this step."""
+        """Switches to a plan that the ranks have agreed on during this step."""
         self._plan, self._config, self._prepare = plan, config, prepare
         self.waiter = dataclasses.replace(self.waiter, step=plan.step)
 
@@ -138,7 +140,7 @@ class Step:
             self._await_together(bucket.names for bucket in buckets)
 
     def go_without_buckets(self, *, divides_by_present: bool) -> None:
-        """Sends all uncompressed, since a rank that has joined can serve only an allreduce."""
+        """Sends all tensors uncompressed, since a joined rank can serve only an allreduce."""
         self.all_present = False
         self.buckets = []
         if divides_by_present:
@@ -183,7 +185,7 @@ class Step:
         return name in self._awaited and name not in self._group_of and not self.is_in_place
 
     def mark_ready(self, name: str) -> None:
-        """Takes a tensor as final, and launches whatever it can. It never waits."""
+        """Marks a tensor as final, and launches whatever it can. It never waits."""
         if (device := device_of(self.tensors.templates[name].device)).is_async:
             self._producers[device].add(device.stream())
         awaited = self._awaited.get(name, ())
@@ -193,7 +195,8 @@ class Step:
                 self._due_groups.append(self._group_of[name])
             elif not awaited:
                 self._complete_buckets += 1
-        # If it can, at once, and so in step with the script's own calls to Horovod on all ranks.
+        # Launch at once if possible, so that all ranks do it at the same place among the script's
+        # own Horovod calls.
         if self._due_groups and (not self._holds_groups or self._may_send()):
             self._launch_groups(self._due_groups)
             self._due_groups = []
@@ -206,7 +209,7 @@ class Step:
 
     @property
     def must_wait_for_status(self) -> bool:
-        """Whether a bucket is complete that may not be left to be launched in some later hook.
+        """Whether a ready bucket must be launched in this hook, which needs the status first.
 
         NCCL can deadlock unless all ranks launch in one order, the model's own collectives
         included. Horovod sees to that itself. Under torch.distributed, timing must play no part.
@@ -216,7 +219,7 @@ class Step:
         return is_due and transport.is_ordered and transport.has_nccl
 
     def launch_early_groups(self) -> None:
-        """Launches all that need no status, since another rank may have launched any of them."""
+        """Launches all groups that need no status, since a peer may have launched any of them."""
         if not self._holds_groups:
             self._launch_groups(self._groups)
 
@@ -231,7 +234,7 @@ class Step:
         return self._status
 
     def out_of_step(self) -> DisagreementError:
-        """Needs every rank, and waits."""
+        """Returns an error that names a rank at another step. It needs every rank, and waits."""
         waiter = self.waiter
         steps = gather_json(waiter, f"{self._channel}.steps", waiter.step, "status allreduce")
         other = next(index for index, step in enumerate(steps) if step != waiter.step)
@@ -242,7 +245,7 @@ class Step:
         )
 
     def launch_the_rest(self) -> None:
-        """Launches all that is left, but for buckets that are deferred."""
+        """Launches all that is not yet launched, except deferred buckets."""
         for bucket in () if self.defers else self.buckets:
             if bucket not in self._in_flight:
                 self._wait_for_room(bucket)
@@ -253,7 +256,7 @@ class Step:
         self.is_fully_launched = True
 
     def wait_and_write(self, *, skips_overflow: bool) -> None:
-        """Waits for all that is launched, and writes the results. A second call goes on."""
+        """Waits for all that is launched, and writes the results. A second call resumes it."""
         for bucket in self._in_flight[len(self._checks) :]:
             self._meter.wait_for(bucket, self.waiter)
             outputs = [self.tensors.dense(name) for name in bucket.names]
@@ -292,7 +295,7 @@ class Step:
     def run_out(self) -> None:
         """Ends a step that the caller drops, by sending zeros in the buckets that are left.
 
-        Which were launched differs by rank, and a collective without its peers would never end.
+        Ranks may have launched different buckets, and a collective ends only if all launch it.
         """
 
         def send_zeros() -> Phases[None]:
@@ -305,7 +308,7 @@ class Step:
                         bucket.start(zeros, self.waiter.step)
                         self._in_flight.append(bucket)
             works = [bucket.work for bucket in self._in_flight]
-            yield when(lambda: all([work.done() for work in works]))  # noqa: C419  # all advance
+            yield when(lambda: all([work.done() for work in works]))  # noqa: C419  # polls each
 
         if self.buckets:
             self._allow_fallback()
@@ -339,13 +342,14 @@ class Step:
             self._awaited.update(dict.fromkeys(names, shared))
 
     def _encode(self, report: Report) -> Tensor:
-        """Each word holds a flag and a number, which are summed apart, as in `StatusAllreduce`."""
+        """Packs a report. Each word holds a flag and a number, as in `StatusAllreduce`."""
         is_present = report.is_present
         pairs = [
             (is_present, self._step_digest * is_present),
             (report.wants_agreement, report.checksum),
         ]
-        # Ranks of any version must get through their first one, to compare their versions.
+        # The first status allreduce has two words in every release, so that ranks of different
+        # releases get far enough to compare their versions.
         if self._plan is not None:
             pairs.append((is_present and report.skips_overflow, int(report.may_leave)))
         words = [flag + COUNT_LIMIT * number for flag, number in pairs]
@@ -353,7 +357,7 @@ class Step:
 
     def _allow_fallback(self) -> None:
         """Lets the status complete even if a rank has joined. All ranks must call it alike."""
-        if self._status_transport.sends_eagerly:  # any other is one that a joined rank serves
+        if self._status_transport.sends_eagerly:  # a joined rank serves any other transport
             self._status_transport.allow_fallback()
 
     def _read(self, words: Tensor) -> Status:
@@ -385,10 +389,10 @@ class Step:
             if not self._awaited[bucket.names[0]] and self._has_room(bucket):
                 drive(self._launch_bucket(bucket).work)
             elif self.waiter.transport.is_ordered or device_of(bucket.device).is_async:
-                return  # ranks that waited for room for different buckets would wait for ever
+                return  # ranks that launched different buckets first would deadlock
 
     def _has_room(self, bucket: Bucket) -> bool:
-        """A node's dense sum takes 8 bytes a value, so on a device only one runs at a time."""
+        """Whether it may launch. A node's dense sum takes 8 bytes a value, so a GPU runs one."""
         is_scarce = device_of(bucket.device).is_async
         return not (is_scarce and any(other.holds_dense_buffers for other in self._in_flight))
 
@@ -418,7 +422,7 @@ class Step:
         step, inputs = self.waiter.step, [self.tensors.dense(name) for name in bucket.names]
         device = device_of(bucket.device)
         caller = device.stream()
-        # A deferred bucket's tensors are about to be overwritten, so it reads them on their stream.
+        # A deferred bucket's tensors will soon be overwritten, so read them on the caller's stream.
         with (
             self._meter.stage("encode", bucket),
             device.on(caller if is_deferred else device.side),

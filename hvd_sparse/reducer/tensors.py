@@ -15,7 +15,7 @@ class Tensors:
 
     def __init__(self, templates: Mapping[str, Tensor], values: Mapping[str, Tensor]) -> None:
         self.templates = dict(templates)
-        self.order: dict[str, object] = {}  # its keys, in the order in which they became ready
+        self.order: dict[str, object] = {}  # its keys are the names, in the order they became ready
         self.values = dict(values)
 
     def get(self, name: str) -> Tensor | None:
@@ -25,10 +25,10 @@ class Tensors:
         self.values[name] = tensor
 
     def dense(self, name: str) -> Tensor:
-        """Makes the tensor dense, or zeros if it is missing, since another rank may have one.
+        """Returns a tensor's dense memory. A missing one becomes zeros, since a peer may have it.
 
-        Returns its memory without its history or its version, so that a result does not look like
-        the caller's own change.
+        The view has no autograd history and its own version counter, so that writing a result does
+        not look like the caller's own change.
         """
         tensor = self.get(name)
         if tensor is None:

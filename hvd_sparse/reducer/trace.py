@@ -1,7 +1,7 @@
 """`HVD_SPARSE_TRACE`: a file for each rank and optimizer, in the JSON format that Perfetto opens.
 
 Each step overwrites the closing brackets and writes them again, so a killed job's trace is whole.
-docs/profiling.md describes the events.
+docs/internals/formats.md describes the events.
 """
 
 import contextlib
@@ -72,7 +72,7 @@ class Trace:
     def note_plan(self, plan: Mapping[str, Any]) -> None:
         self._warmup_steps = plan["warmup_steps"]
         if (transport := self._transport()) and transport.processes:
-            # It is alike on ranks that exchange together, so a report can tell two jobs apart.
+            # The hash is equal on ranks that reduce together, so a report can tell two jobs apart.
             group = hashlib.sha256(" ".join(transport.processes).encode()).hexdigest()[:16]
             plan = {**plan, "group": group}
         now = self._microseconds(time.monotonic())
@@ -93,7 +93,7 @@ class Trace:
             self._exchanges.append(self._span("exchange", label, track, *span))
 
     def write_step(self, step: int, spans: Sequence[Span]) -> bool:
-        """Tells whether the trace goes on."""
+        """Appends a step's events to the file, and returns whether the trace goes on."""
         ends = [self._microseconds(ended) for _, _, ended in spans]
         sent, dense, seconds = self._totals
         facts = {"step": step, "bytes_sent": sent, "dense_bytes": dense, "exchange_s": seconds}
@@ -116,7 +116,7 @@ class Trace:
         return self._append(text)
 
     def end_at_limit(self) -> None:
-        """Tells the user, and through the file the report, that no more steps fit."""
+        """Warns that no more steps fit, and marks that in the file for the report."""
         event = self._event(LIMIT_EVENT, "i", {}, ts=self._began, s="p")
         if not self._size or self._append(f",\n{event}".encode()):
             _warn_of_end(f"it has reached its limit of {MAX_BYTES / 2**20:.3g} MiB a rank.")
@@ -162,7 +162,7 @@ class Trace:
         return json.dumps(event, separators=(",", ":"))
 
     def _span(self, stage: str, subject: str, track: int, began: int, ended: int) -> str:
-        """By hand, since a step has hundreds of these."""
+        """Formats an event without `json.dumps`, for speed: a step has hundreds of these."""
         name = f"{stage} {subject}" if subject else stage
         if name not in self._quoted:
             self._quoted[name] = json.dumps(name)

@@ -1,4 +1,4 @@
-"""Tensors that no bucket holds. They take the transport's own collectives, with no feedback."""
+"""Reduces tensors that no bucket holds, with the transport's own collectives and no residuals."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -29,7 +29,7 @@ def start_allreduce(
     sparse_dims: int | None,
     on_host: bool,
 ) -> Transfer:
-    """With `sparse_dims`, the result becomes sparse again."""
+    """Launches a tensor's dense allreduce. With `sparse_dims`, the result is made sparse again."""
     tensor, compressor = tensors.dense(name), config.rules.compressor
     compressed, context = compressor.compress(tensor) if compressor else (tensor, None)
     sent = _sendable(compressed.cpu() if on_host else compressed)
@@ -80,7 +80,7 @@ def start_sparse_allgather(
 
 
 def _sendable(tensor: Tensor) -> Tensor:
-    """Horovod refuses bfloat16, complex and non-contiguous tensors."""
+    """Converts a bfloat16, complex or non-contiguous tensor, all of which Horovod refuses."""
     if tensor.is_complex():
         return torch.view_as_real(tensor.resolve_conj().contiguous())
     return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).contiguous()
