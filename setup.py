@@ -1,4 +1,4 @@
-"""Builds the native op. It includes no torch or Horovod header, so one wheel serves every torch."""
+"""Builds the C++ extension. It uses no torch or Horovod header, so one wheel fits every torch."""
 
 import os
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +11,7 @@ from setuptools.command.build_ext import build_ext
 from setuptools.command.build_py import build_py
 
 NANOBIND = Path(nanobind.include_dir()).parent
-MOST_COMPILERS = 8  # login nodes are shared
+MOST_COMPILERS = 8  # compilers at once; a cluster's login nodes are shared
 
 
 class BuildInParallel(build_ext):
@@ -55,7 +55,8 @@ native = Extension(
         "-fno-strict-aliasing",  # nanobind asks for it
         "-ffp-contract=off",  # a fused multiply-add would round differently on some ranks
     ],
-    # Horovod may keep a fusion buffer of ours, and call its destructor, until the process ends.
+    # Never unload the library: Horovod may keep one of our fusion buffers until the process ends,
+    # and then call its destructor.
     extra_link_args=["-Wl,-z,nodelete"],
     libraries=["dl"],
     language="c++",

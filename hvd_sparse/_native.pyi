@@ -1,3 +1,5 @@
+"""Type stubs for the C++ extension, which csrc/python/ binds. Tensors are DLPack capsules."""
+
 import enum
 from collections.abc import Sequence
 
@@ -8,17 +10,21 @@ WIRE_VERSION: int
 MAX_RANKS: int
 
 class Isa(enum.Enum):
+    """An instruction set for which the kernels are compiled."""
+
     scalar = 0
     avx2 = 1
 
 def cpu_supports(isa: Isa, /) -> bool: ...
 
 class Threads:
+    """Up to `limit` of the OpenMP threads of a loaded library. See csrc/op/threads.h."""
     def __init__(self, library: str, limit: int, /) -> None: ...
     @property
     def limit(self) -> int: ...
 
-class Transport: ...
+class Transport:
+    """The collectives on which the C++ schedule runs. See csrc/op/transport.h."""
 
 def link_to_horovod(library: str, process_set: int, rank: int, size: int, /) -> Transport: ...
 def make_local_transports(size: int, /) -> list[Transport]: ...
@@ -28,6 +34,8 @@ def skip_exit_handlers() -> None: ...
 def survive_with(process: int, signal: int, /) -> None: ...
 
 class State(enum.Enum):
+    """Whether an allreduce has ended, and how. See csrc/op/outcome.h."""
+
     pending = 0
     complete = 1
     failed = 2
@@ -36,6 +44,7 @@ class State(enum.Enum):
     disagreed = 5
 
 class Outcome:
+    """The handle on which a caller waits for an allreduce. See csrc/op/outcome.h."""
     @property
     def state(self) -> State: ...
     @property
@@ -49,6 +58,7 @@ class Outcome:
     def wait(self, seconds: float, /) -> State: ...
 
 class Introduction:
+    """What a rank tells the others before an allreduce. See csrc/op/preflight.h."""
     def __init__(self, line: str, is_new: bool, /) -> None: ...
     @property
     def line(self) -> str: ...
@@ -56,6 +66,7 @@ class Introduction:
     def is_new(self) -> bool: ...
 
 class Route:
+    """One rank's role in the allreduce of one bucket. See csrc/op/route.h."""
     def __init__(
         self,
         nodes: int,
@@ -66,6 +77,7 @@ class Route:
     ) -> None: ...
 
 class UpdateRule:
+    """One parameter's factors for one step of a sparse optimizer. See csrc/op/update.h."""
     def __init__(self, *factors: float) -> None: ...
 
 def update_from(
@@ -90,6 +102,7 @@ def settle(
 def orthogonalize(factor: object, noise: object, isa: Isa) -> None: ...
 
 class Bucket:
+    """One bucket's allreduce on the C++ schedule, with its residuals. See csrc/op/bucket.h."""
     def __init__(
         self,
         transport: Transport,
@@ -114,11 +127,13 @@ class Bucket:
     def owner_residual(self) -> NDArray[np.float32]: ...
 
 class Frame:
+    """Where a buffer holds its payloads. Each part is (first chunk, end chunk, offset, stride)."""
     def __init__(
         self, parts: Sequence[tuple[int, int, int, int]], copies: int, dense: bool, /
     ) -> None: ...
 
 class Coder:
+    """Encodes and decodes a bucket's chunks for the Python schedule. See csrc/op/coder.h."""
     def __init__(
         self, segments: Sequence[tuple[int, int, int, float, float]], isa: Isa, /
     ) -> None: ...
@@ -150,6 +165,7 @@ class Coder:
     ) -> bool: ...
 
 class HeartbeatSender:
+    """A thread that sends a datagram to the peers at a fixed interval, without the GIL."""
     def __init__(
         self, socket: int, peers: Sequence[tuple[str, int]], message: str, interval_s: float, /
     ) -> None: ...

@@ -32,7 +32,8 @@ def open_tap(name: str) -> int:
     tap = os.open("/dev/net/tun", os.O_RDWR)
     request = struct.pack("16sH22x", name.encode(), IFF_TAP | IFF_NO_PI | IFF_VNET_HDR)
     fcntl.ioctl(tap, TUNSETIFF, request)
-    # TCP then hands over up to 64 kB at once, as to a veth, which makes Python fast enough.
+    # With offloads, TCP hands over up to 64 kB at once, as to a veth. That makes Python fast
+    # enough.
     fcntl.ioctl(tap, TUNSETOFFLOAD, TUN_F_CSUM | TUN_F_TSO4)
     return tap
 
@@ -44,6 +45,7 @@ def deliver(tap: int, frame: bytes) -> None:
 
 
 def relay(port_of: dict[int, int], delay_s: float) -> None:
+    """Passes frames between each host's tap and its port forever, and delays those from hosts."""
     host_of = {port: host for host, port in port_of.items()}
     taps = [*port_of, *host_of]
     # All frames wait equally long, so one queue keeps both their times and their order.
@@ -68,7 +70,7 @@ def detach() -> None:
     nothing = os.open(os.devnull, os.O_RDWR)
     for stream in range(3):
         os.dup2(nothing, stream)
-    # Otherwise busy ranks would lengthen the link. A container may forbid this.
+    # Ask for real-time priority, or busy ranks would add to the delay. A container may forbid it.
     with contextlib.suppress(PermissionError):
         os.sched_setscheduler(0, os.SCHED_FIFO, os.sched_param(1))
 

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Stands in for ssh between the hosts that hosts.sh made: like ssh, it gives its words to a shell.
+# Stands in for ssh between the hosts that hosts.sh made. Like ssh, it runs its words in a shell.
 set -euo pipefail
 
 if (($# < 2)); then

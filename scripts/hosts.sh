@@ -24,9 +24,9 @@ hosts_new_name() {
     printf 'hvd%s\n' "$(od -An -N4 -tx1 /dev/urandom | tr -d ' ')"
 }
 
-# hosts_create CLUSTER COUNT RATE [RTT], where RATE is such as 100mbit or 1gbit, or none for no
-# limit, and RTT is the round trip between two hosts, such as 40ms, or none for no delay.
-# After a failure, hosts_remove takes away the part that was made.
+# hosts_create CLUSTER COUNT RATE [RTT] makes COUNT hosts. RATE is each link's bandwidth, such as
+# 100mbit or 1gbit, or none for no limit. RTT is the round trip between two hosts, such as 40ms, or
+# none for no delay. After a failure, hosts_remove takes away the part that was made.
 hosts_create() {
     local cluster=$1 count=$2 rate=${3,,} rtt=${4-none} index delay_us wire=veth
     _hosts_check "$cluster" "$count" "$rate" "${rtt,,}" || return
@@ -64,7 +64,8 @@ hosts_mpirun() {
     shift 2
     scripts=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
     mapfile -t hosts < <(_hosts_namespaces "$cluster" | grep -v -- '-switch$' | sort -V)
-    # mpirun would split the agent's path at spaces, and take arguments such as ":" for its own.
+    # mpirun would split the agent's path at spaces, and take arguments such as ":" for its own. So
+    # the agent is found through PATH, and the command travels in a variable.
     export PATH=$PATH:$scripts HOSTS_COMMAND="${*@Q}"
     # shellcheck disable=SC2016  # each rank's shell expands HOSTS_COMMAND
     exec "$scripts/host-exec.sh" "${hosts[0]}" mpirun --allow-run-as-root --bind-to none \
@@ -141,7 +142,7 @@ _hosts_have_netem() {
     tc -n "$1" qdisc add dev lo root netem 2>/dev/null && tc -n "$1" qdisc delete dev lo root
 }
 
-# The relay runs in the switch's namespace, so hosts_remove ends it.
+# Starts delay_relay.py in the switch's namespace, so that hosts_remove ends it too.
 _hosts_start_relay() {
     command -v python3 >/dev/null ||
         hosts_fail "a delay needs the kernel module sch_netem, or python3; install one" || return
@@ -172,7 +173,7 @@ _hosts_link() {
 }
 
 _hosts_bring_up() {
-    # Without an IPv6 address a link is silent, so its counters show the job alone.
+    # Without an IPv6 address a link sends nothing by itself, so its counters show only the job.
     ip -n "$1" link set "$2" addrgenmode none 2>/dev/null || true
     ip -n "$1" link set "$2" up
 }

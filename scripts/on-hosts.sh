@@ -31,7 +31,7 @@ refuse() {
 # shellcheck disable=SC2317  # the trap calls it
 clean_up() {
     trap '' INT TERM HUP
-    # Given a moment, mpirun removes its temporary files.
+    # Give the launcher a moment to exit, so that mpirun can remove its temporary files.
     if [[ -n $launcher ]] && kill -TERM "$launcher" 2>/dev/null; then
         timeout 5 tail --pid "$launcher" --sleep-interval 0.1 -f /dev/null || true
     fi
@@ -67,7 +67,7 @@ mpirun)
     command -v mpirun >/dev/null || hosts_fail "mpirun is missing; install Open MPI"
     ;;
 torchrun)
-    # The one beside the command belongs to the command's Python.
+    # Prefer the hvd-sparse beside the command, because it belongs to the command's Python.
     program=$(PATH=$(dirname -- "$(command -v -- "$1")"):$PATH command -v hvd-sparse) ||
         hosts_fail "torchrun needs hvd-sparse, beside the command or on PATH"
     set -- "$program" "$@"
@@ -83,8 +83,9 @@ trap 'exit 130' INT
 trap 'exit 143' TERM
 hosts_create "$cluster" "$count" "$rate" "$rtt"
 
-# In the background, as bash runs no trap while a command is in the foreground. In a process group
-# of its own, as Ctrl-C followed by our signal would make mpirun quit without tidying up.
+# The launcher runs in the background, because bash runs no trap during a foreground command. It
+# gets its own process group, because Ctrl-C followed by our signal would make mpirun quit without
+# cleaning up.
 set -m
 "hosts_$launcher_name" "$cluster" "$ranks_per_host" "$@" </dev/null &
 launcher=$!

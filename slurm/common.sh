@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# What the scripts here share. Settings belong in site.sh.
+# Functions that the scripts in this folder share. Your cluster's settings belong in site.sh.
 set -eo pipefail
 
 slurm_folder=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd -P)
@@ -10,6 +10,7 @@ fail() {
     exit 1
 }
 
+# Loads the settings from site.sh, or from the file that HVD_SPARSE_SITE names.
 read_site() {
     local text
     site=${HVD_SPARSE_SITE:-$slurm_folder/site.sh}
@@ -45,8 +46,8 @@ prepare_job() {
     ulimit -S -l "$(ulimit -H -l)" # RDMA locks memory
     local gpus=''
     [[ -z ${wants_gpus:-} ]] || count_gpus
-    # Where no tasks were asked for, Slurm counts one for each core. Some releases of 23.02 leave
-    # SLURM_NTASKS unset under --ntasks-per-node too.
+    # If the job asked for no tasks, Slurm counts one for each core, so set the count here. Some
+    # releases of 23.02 leave SLURM_NTASKS unset under --ntasks-per-node too.
     if [[ -z $SLURM_NTASKS ]]; then
         export SLURM_TASKS_PER_NODE="${SLURM_NTASKS_PER_NODE:-1}(x$SLURM_JOB_NUM_NODES)"
         [[ -n $SLURM_NTASKS_PER_NODE || -z $gpus ]] || SLURM_TASKS_PER_NODE=$gpus
@@ -62,7 +63,7 @@ prepare_job() {
     launch+=("${run_options[@]}" --)
 }
 
-# Like prepare_job, and adds the user's command to `launch`. A .py file or -m gets Python.
+# Runs prepare_job, and adds the user's command to `launch`. A .py file or -m is run by python3.
 prepare_training() {
     (($# > 0)) || fail "name the script to run, as in: sbatch slurm/train.sbatch train.py --epochs 3"
     prepare_job
@@ -73,11 +74,11 @@ prepare_training() {
     launch+=("$@")
 }
 
-# Sets `gpus` to what the ranks of each node will see, such as 4,4, unless the job has no GPUs.
+# Sets `gpus` to the number of GPUs that each node's ranks will see, such as 4,4, if there are any.
 # An exclusive job holds all GPUs of its nodes, but its steps get only those that it asked for.
 count_gpus() {
-    export NCCL_DEBUG=${NCCL_DEBUG:-WARN} # or it fails without saying why
-    # Where GPUs were asked for by the task, Slurm has already matched their numbers.
+    export NCCL_DEBUG=${NCCL_DEBUG:-WARN} # or NCCL fails without saying why
+    # If the job asked for GPUs per task, Slurm has already matched the numbers of tasks and GPUs.
     [[ -n $SLURM_GPUS_ON_NODE && -z $SLURM_GPUS_PER_TASK$SLURM_NTASKS_PER_GPU ]] || return 0
     gpus=$(gpus_of_a_step)
     if [[ $gpus != *[1-9]* ]]; then
@@ -86,7 +87,8 @@ count_gpus() {
     fi
 }
 
-# Asks a step, since there are many ways to request GPUs, and some leave no variable.
+# Prints how many GPUs a job step gets on each node. It runs a step to find out, because there are
+# many ways to request GPUs, and some set no variable.
 gpus_of_a_step() {
     # shellcheck disable=SC2016  # each node expands these
     env -u SLURM_GPUS_ON_NODE srun --mpi=none --cpu-bind=none --export=ALL --ntasks-per-node=1 \
@@ -96,6 +98,7 @@ gpus_of_a_step() {
         fail "cannot start a step with this job's GPUs, as above; set --gpus-per-node"
 }
 
+# Fails if a node has more ranks than GPUs.
 check_gpus() {
     local run repeat ranks have node=0
     IFS=, read -ra have <<<"$gpus"
@@ -129,6 +132,7 @@ find_environment() {
     PATH=$(cd "$VENV/bin" && pwd):$PATH
 }
 
+# Passes the site file's HCA to UCX and NCCL. An adapter without a port number gets port 1.
 choose_adapters() {
     local names name ports=
     IFS=', ' read -ra names <<<"${HCA[*]}"

@@ -24,6 +24,6 @@ prepare_training "$@"
 if [[ $LAUNCHER != torchrun ]] && python3 -c 'import horovod.torch as hvd
 raise SystemExit(bool(hvd.nccl_built()))' 2>/dev/null; then
     echo "warning: this Horovod has no NCCL, so gradients pass through host memory." \
-        "docs/install.md shows how to build it with NCCL." >&2
+        "docs/reference/commands.md shows how to build it with NCCL." >&2
 fi
 exec "${launch[@]}"

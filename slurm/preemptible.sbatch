@@ -3,9 +3,9 @@
 #
 #   sbatch [--nodes=4 --time=4:00:00] slurm/preemptible.sbatch train.py --epochs 3
 #
-# The script must load its checkpoint if there is one, and save and exit when should_stop().
-# It has the 120 seconds below for that. For GPUs, add the options of gpu.sbatch. For DDP beside an
-# installed Horovod, set LAUNCHER=torchrun in site.sh.
+# The script must load its checkpoint if there is one, and save and exit when should_stop() is true.
+# It has 120 seconds for that, as --signal sets below. For GPUs, add the options of gpu.sbatch. For
+# DDP where Horovod is installed too, set LAUNCHER=torchrun in site.sh.
 #
 #SBATCH --job-name=train
 #SBATCH --nodes=2
@@ -23,7 +23,8 @@ source "$(dirname "${script%%.sbatch*}")/common.sh" ||
 
 prepare_training "$@"
 
-# should_stop() is true once this file exists, and writes into it when it has said so.
+# should_stop() returns true once this file exists, and then writes to it. So a file that is not
+# empty means that the script stopped early, and has not finished.
 folder=$(mktemp -d)
 trap 'rm -rf "$folder"' EXIT
 export HVD_SPARSE_STOP_FILE=$folder/stop
@@ -36,16 +37,16 @@ done
 status=0
 wait $! || status=$?
 
-# The plain id of an array's last task would name the whole array.
+# In a job array, name the array and the task: the last task's plain id would name the whole array.
 id=${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}${SLURM_ARRAY_TASK_ID:+_$SLURM_ARRAY_TASK_ID}
 job=$(scontrol show job "$id")
 if ((status == 0)); then
-    [[ -s $HVD_SPARSE_STOP_FILE ]] || exit 0 # it has finished
+    [[ -s $HVD_SPARSE_STOP_FILE ]] || exit 0 # training has finished
 else
-    [[ $job == *" PreemptTime="[0-9]* ]] || exit "$status" # it has failed by itself
+    [[ $job == *" PreemptTime="[0-9]* ]] || exit "$status" # it failed without a preemption
 fi
-# A job that was cancelled must stay so.
+# Do not requeue a job that was cancelled.
 [[ $job == *" JobState=RUNNING "* ]] || exit "$status"
 echo "Requeueing job $id."
-trap '' TERM # Slurm sends it at once
+trap '' TERM # Slurm sends SIGTERM as soon as the job is requeued
 scontrol requeue "$id"

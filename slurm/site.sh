@@ -2,7 +2,7 @@
 # Your cluster's settings, for every script here. This is bash: no spaces around =.
 # To keep them elsewhere, copy this file and name the copy in HVD_SPARSE_SITE.
 
-# Modules to load, such as "gcc/12 openmpi/4.1 cuda/12". Horovod must be built with the same.
+# Modules to load, such as "gcc/12 openmpi/4.1 cuda/12". If you use Horovod, build it with these.
 MODULES=""
 
 # The virtual environment. Empty: the one that was active at sbatch, or else a checkout's .venv.

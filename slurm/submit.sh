@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# sbatch, in the partition and account of site.sh. Options given here win:
+# Runs sbatch with the partition and account of site.sh. Options given here override them:
 #
 #   slurm/submit.sh --nodes=4 slurm/train.sbatch train.py --epochs 3
 

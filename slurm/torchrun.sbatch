@@ -3,8 +3,9 @@
 #
 #   sbatch [--nodes=4 --gpus-per-node=8 --time=2:00:00] slurm/torchrun.sbatch train.py --epochs 3
 #
-# The job uses the GPUs that you ask for, or else all. A node has one rank for each, or one rank
-# without GPUs, unless you ask for tasks. Each rank sees them all, and picks one by LOCAL_RANK.
+# The job uses the GPUs that you ask for, or else all. Unless you ask for tasks, a node runs one
+# rank for each GPU, or one rank if it has none. Each rank sees all GPUs of its node, and picks one
+# by LOCAL_RANK.
 #
 #SBATCH --job-name=train
 #SBATCH --nodes=2

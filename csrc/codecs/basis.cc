@@ -1,3 +1,4 @@
+// Orthogonalizes and rounds the factors of `lowrank`, with the bits that codecs/basis.py gives.
 #include "codecs/basis.h"
 
 #include <algorithm>
@@ -13,22 +14,23 @@ constexpr int kWeightBits = 27;
 constexpr int kDoubleBits = 52;
 constexpr float kSmallestBasisPeak = 0x1p-20F;
 constexpr float kSmallestCoefficientPeak = 0x1p-90F;
-constexpr std::int64_t kBlockColumns = 64;  // at a time, which stay in the cache
+constexpr std::int64_t kBlockColumns = 64;  // so many columns at a time stay in the cache
 
-// The power of two of which `peak` is less than 2^bits times.
+// Returns a grid's spacing: the smallest power of two for which peak < 2^bits * spacing.
 float unit_of(float peak, int bits, float smallest_peak) {
   const std::int32_t size = std::max(magnitude_bits(peak), magnitude_bits(smallest_peak));
   return bit_cast<float>(size & kInfinityBits) / static_cast<float>(1 << (bits - 1));
 }
 
-// To the nearest integer, ties to even, and never to -0. Unlike std::rint, it vectorizes anywhere.
+// Rounds to the nearest integer, ties to even, and never to -0. Unlike std::rint, this vectorizes
+// on every target.
 template <typename T>
 T rounded(T value) {
   constexpr T kRounder = T{1.5} / std::numeric_limits<T>::epsilon();
   return value + kRounder - kRounder;
 }
 
-// Scales each row to whole numbers, whose products add up exactly.
+// Scales each row to whole numbers, whose products add up exactly, and adds the noise.
 void make_whole(Matrix<float> factor, const std::int8_t* noise) {
   const int length_bits = 64 - __builtin_clzll(factor.columns);
   const int bits = std::min(16, (kDoubleBits - length_bits) / 2);
@@ -45,7 +47,8 @@ void make_whole(Matrix<float> factor, const std::int8_t* noise) {
   }
 }
 
-// Only where it matters: right of each pivot, and up to the diagonal of the identity.
+// Runs Gaussian elimination on a matrix with an identity to its right. It updates only the entries
+// that matter: those right of each pivot, up to the identity's diagonal.
 void eliminate(Matrix<double> system) {
   for (std::int64_t pivot = 0; pivot < system.rows; ++pivot) {
     const double* above = &system(pivot, pivot);
@@ -76,7 +79,7 @@ Matrix<double> weights_of(Matrix<double> system) {
   return weights;
 }
 
-// Gives each column a grid of its own.
+// Writes `exact` to `basis`, with each column rounded to a grid of its own.
 void round_columns(Matrix<double> exact, Matrix<float> basis) {
   std::array<float, kBlockColumns> units{};
   std::array<float, kBlockColumns> inverses;

@@ -1,5 +1,5 @@
-// The arithmetic on the factors of `lowrank`. What all ranks must agree on has the same bits as in
-// hvd_sparse/codecs/basis.py, which explains it.
+// The arithmetic on the factors of `lowrank`. Results that all ranks must agree on have the same
+// bits as in hvd_sparse/codecs/basis.py, which explains the approach.
 #pragma once
 
 #include <cstdint>
@@ -8,19 +8,22 @@
 
 namespace hvd_sparse {
 
-// In place. `factor` is contiguous and not empty, and `noise` has as many values.
+// Makes the rows of `factor` orthogonal, in place. `factor` must be contiguous and not empty, and
+// `noise` must have as many values.
 void orthogonalize(Matrix<float> factor, const std::int8_t* noise, Isa isa);
 
-// One matrix's coefficients once their sum has arrived, as in `Matrices.deliver`. The three are
-// contiguous and of one shape, and `scales` and `sizes` have a value for each column.
+// One matrix's coefficients after their allreduce, as in Python's `Matrices.deliver`. `result`,
+// `unsent` and `own` are contiguous and of one shape. `scales` and `sizes` have a value per column.
 struct Coefficients {
   Matrix<float> result;  // is multiplied by the scales
-  float* unsent;         // becomes that product, on a grid for each column
-  float* own;            // becomes what this rank has delivered
+  float* unsent;         // is overwritten with that product, rounded to a grid per column
+  float* own;            // this rank's coefficients, reduced to the part that was delivered
   const float* scales;
-  float* sizes;  // gets the largest magnitude on each grid
+  float* sizes;  // receives each column's largest magnitude after rounding
 };
 
+// Scales and rounds the result, and takes what was not delivered out of `own`. That includes
+// `share` times the rounding error, which is this rank's part of it.
 void settle(const Coefficients& coefficients, float share);
 
 }  // namespace hvd_sparse

@@ -1,4 +1,4 @@
-// Unaligned access, and the bits of a float.
+// Helpers for unaligned loads and stores, and for reading a float's bits.
 #pragma once
 
 #include <cstdint>
@@ -31,7 +31,7 @@ To bit_cast(From value) {
 constexpr std::int32_t kMagnitudeMask = 0x7fffffff;
 constexpr std::int32_t kInfinityBits = 0x7f800000;
 
-// Orders floats by magnitude, with inf and then NaN above all others.
+// Returns an integer that orders floats by magnitude, with inf and then NaN above all others.
 inline std::int32_t magnitude_bits(float value) {
   return bit_cast<std::int32_t>(value) & kMagnitudeMask;
 }

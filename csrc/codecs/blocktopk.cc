@@ -1,8 +1,8 @@
-// `blocktopk:D`: the lines of 16 values whose summed magnitude is largest in their chunk, then a
-// byte for each line's index. A short last line is padded with zeros.
+// The `blocktopk:D` codec. It sends the lines of 16 values whose summed magnitude is largest in
+// their chunk, then a byte for each line's index. A short last line is padded with zeros.
 //
-// Selecting cache lines is StellaTrain's idea. It compares them with a running threshold, while
-// this takes exactly the largest.
+// Selecting cache lines is StellaTrain's idea. StellaTrain compares them with a running threshold,
+// while this codec takes exactly the largest.
 #include <algorithm>
 #include <array>
 
@@ -20,14 +20,14 @@ int payload_bytes(Parameter parameter, int count) {
   return ValueCodec(parameter, Isa::kScalar).payload_bytes(keep * kLineValues) + keep;
 }
 
-// Only a damaged payload points past the chunk.
+// Returns where a line starts. It clamps, because a damaged payload may point past the chunk.
 int start_of(Byte line, int count) {
   return std::min<int>(line, (count - 1) / kLineValues) * kLineValues;
 }
 
 void copy_line(const float* from, int values_left, float* to) {
   if (values_left >= kLineValues) {
-    std::memcpy(to, from, sizeof(float) * kLineValues);  // a fixed size needs no call
+    std::memcpy(to, from, sizeof(float) * kLineValues);  // a fixed-size copy is inlined
   } else {
     std::copy_n(from, values_left, to);
   }

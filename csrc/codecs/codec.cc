@@ -1,3 +1,4 @@
+// Looks up a codec's kernels by its id.
 #include "codecs/codec.h"
 
 #include <array>

@@ -1,5 +1,5 @@
 // A codec turns one chunk of a tensor into a payload whose size depends on the chunk's length
-// alone. docs/wire-format.md describes each payload.
+// alone. docs/internals/formats.md describes each payload.
 #pragma once
 
 #include <cstdint>
@@ -20,7 +20,7 @@ struct Codec {
   Parameter parameter = 0;
 };
 
-// In all of these, 1 <= count <= kChunkValues.
+// One codec's functions for one instruction set. In all of them, 1 <= count <= kChunkValues.
 struct CodecKernels {
   bool lossless;
   bool (*accepts)(Parameter parameter);
@@ -35,10 +35,11 @@ struct CodecKernels {
                      float* momentum) = nullptr;
 };
 
-// Ids run from 0 up to this count.
+// Returns the number of codecs. Their ids count from 0.
 int codec_count();
 
-// Throws std::invalid_argument for an unknown codec or parameter, or a set that the CPU lacks.
+// Returns the codec's kernels. Throws std::invalid_argument for an unknown codec or parameter, or
+// for an instruction set that the CPU lacks.
 CodecKernels kernels_for(Codec codec, Isa isa);
 
 CodecKernels none_kernels(Isa isa);

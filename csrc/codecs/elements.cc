@@ -1,3 +1,4 @@
+// Scalar and AVX2 kernels that read and write tensors of each element type.
 #include "codecs/elements.h"
 
 #include <algorithm>
@@ -46,7 +47,7 @@ HVD_SPARSE_AVX2 bool all_below(__m256i keys, std::int32_t limit) {
   return _mm256_movemask_epi8(_mm256_cmpgt_epi32(_mm256_set1_epi32(limit), keys)) == -1;
 }
 
-// Returns what it stores.
+// Computes sums = sums * decay + added for eight values, and returns the new sums.
 HVD_SPARSE_AVX2 __m256 decay_and_add8(float* sums, float decay, __m256 added) {
   const __m256 sum =
       _mm256_add_ps(_mm256_mul_ps(_mm256_loadu_ps(sums), _mm256_set1_ps(decay)), added);

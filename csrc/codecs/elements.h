@@ -10,7 +10,7 @@ namespace hvd_sparse {
 
 enum class ElementType : std::uint8_t { kFloat32, kFloat16, kBfloat16, kFloat64 };
 
-// Each kernel returns whether all that it wrote is finite.
+// The kernels for one element type. Each returns whether all values that it wrote are finite.
 struct ElementKernels {
   int value_bytes;
   // sums = sums * decay + input
@@ -22,7 +22,7 @@ struct ElementKernels {
   bool (*write)(const float* sums, int count, float scale, void* output);
 };
 
-// The CPU must support `isa`.
+// Returns the kernels for `type`. The CPU must support `isa`.
 ElementKernels kernels_for(ElementType type, Isa isa);
 
 }  // namespace hvd_sparse

@@ -1,5 +1,6 @@
-// The floating-point types. Each converts one value, or eight, to float32 and back, and gives the
-// least magnitude that it stores as inf. Eight halves may lie at any address.
+// Conversions between float32 and the floating-point types of tensors and payloads, one struct for
+// each type. `widen` and `narrow` convert one value, and `read8` and `write8` convert eight, which
+// for the 16-bit types may be unaligned. `kOverflowBits` is the least magnitude stored as inf.
 #pragma once
 
 #include <cmath>

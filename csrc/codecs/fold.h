@@ -1,5 +1,5 @@
-// Sums of magnitudes in one fixed order: the second half of the values is added to the first,
-// until one sum is left. That order suits vectors of any width, so every version has the same bits.
+// Sums magnitudes in one fixed order: the second half of the values is added to the first, until
+// one sum is left. Vectors of any width can keep that order, so all kernels give the same bits.
 #pragma once
 
 #include <array>
@@ -9,7 +9,7 @@
 
 namespace hvd_sparse {
 
-// Of `count` values, padded with zeros to kSize, which is a power of two.
+// Sums the magnitudes of `count` values, padded with zeros to kSize, which is a power of two.
 template <int kSize>
 float summed_magnitudes(const float* values, int count) {
   std::array<float, kSize> sums{};
@@ -22,7 +22,7 @@ float summed_magnitudes(const float* values, int count) {
 
 #if HVD_SPARSE_HAS_AVX2
 
-// Folds kSize values down to one vector. Only the recursion gives a stride.
+// Folds the magnitudes of kSize values down to one vector. Only the recursion sets kStride.
 template <int kSize, int kStride = kLanes>
 HVD_SPARSE_AVX2 inline __m256 fold_to_lanes(const float* values) {
   if constexpr (kStride == kSize) {
@@ -33,7 +33,7 @@ HVD_SPARSE_AVX2 inline __m256 fold_to_lanes(const float* values) {
   }
 }
 
-// Folds a run and the fourth after it down to half a vector each.
+// Folds run 0 and run 4, of kSize values each, down to half a vector each.
 template <int kSize>
 HVD_SPARSE_AVX2 inline __m256 fold_to_halves(const float* run) {
   const __m256 lower = fold_to_lanes<kSize>(run);
@@ -42,7 +42,7 @@ HVD_SPARSE_AVX2 inline __m256 fold_to_halves(const float* run) {
                        _mm256_permute2f128_ps(lower, upper, 0x31));
 }
 
-// The same for two runs in a row, down to two lanes each.
+// Folds runs 0, 1, 4 and 5 down to two lanes each.
 template <int kSize>
 HVD_SPARSE_AVX2 inline __m256 fold_to_pairs(const float* runs) {
   const __m256 first = fold_to_halves<kSize>(runs);
@@ -51,7 +51,7 @@ HVD_SPARSE_AVX2 inline __m256 fold_to_pairs(const float* runs) {
                        _mm256_shuffle_ps(first, second, 0xee));
 }
 
-// The summed magnitudes of eight runs of kSize values.
+// Returns the summed magnitudes of eight consecutive runs of kSize values, one in each lane.
 template <int kSize>
 HVD_SPARSE_AVX2 inline __m256 summed_magnitudes8(const float* runs) {
   return _mm256_hadd_ps(fold_to_pairs<kSize>(runs),

@@ -1,5 +1,5 @@
-// `fp16` and `bf16`: each value rounded to nearest even. A value past the type's range is sent as
-// the largest finite one, and the rest of it waits in the residual.
+// The `fp16` and `bf16` codecs, which round each value to nearest even. A value past the type's
+// range is sent as the largest finite one, and the rest of it stays in the residual.
 #include <algorithm>
 
 #include "codecs/codec.h"

@@ -1,3 +1,4 @@
+// Detects which instruction sets this CPU supports.
 #include "codecs/isa.h"
 
 #if HVD_SPARSE_HAS_AVX2
@@ -24,7 +25,7 @@ bool cpu_has_avx2() {
 }  // namespace
 
 bool cpu_supports(Isa isa) {
-  static const bool avx2 = cpu_has_avx2();  // CPUID traps in a virtual machine
+  static const bool avx2 = cpu_has_avx2();  // cached, because CPUID traps in a virtual machine
   return isa == Isa::kScalar || avx2;
 }
 

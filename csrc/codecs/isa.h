@@ -1,5 +1,5 @@
-// Which instruction set the kernels use. Only single functions are compiled for AVX2, so the
-// library loads on any node.
+// The instruction sets that kernels can use. Only single functions are compiled for AVX2, so the
+// library also loads on a CPU without it.
 #pragma once
 
 #include <cstdint>

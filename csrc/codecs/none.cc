@@ -1,4 +1,5 @@
-// `none`: the float32 values themselves. Memory bounds it, so one version serves every CPU.
+// The `none` codec, which sends the float32 values themselves. It is limited by memory bandwidth,
+// so one version serves every CPU.
 #include "codecs/codec.h"
 
 namespace hvd_sparse {

@@ -1,3 +1,4 @@
+// A tiled matrix product, in a scalar and an AVX2 version.
 #include "codecs/product.h"
 
 #include <algorithm>
@@ -7,13 +8,14 @@
 namespace hvd_sparse {
 namespace {
 
-// Short enough that the requests for memory between two tiles do not fill the CPU's queue.
+// The number of terms that a tile sums. It is small enough that the prefetches between two tiles do
+// not fill the CPU's queue.
 constexpr std::int64_t kTileDepth = 64;
 
 template <typename T>
 using Line = typename Panels<T>::Line;
 
-// Spreads the requests for some rows of memory over a number of calls. It may leave a few out.
+// Prefetches some rows of memory, spread over `calls` calls of advance(). It may skip a few lines.
 class Prefetcher {
  public:
   Prefetcher(Matrix<const Byte> bytes, std::int64_t calls)
@@ -37,7 +39,7 @@ class Prefetcher {
   std::int64_t column_ = 0;
 };
 
-// The compiler makes shuffles of it.
+// Transposes a 4 x 4 block. The compiler turns these loops into shuffles.
 template <typename T>
 void transpose4(const T* from, std::int64_t from_stride, T* to, std::int64_t to_stride) {
   std::array<std::array<T, 4>, 4> rows;
@@ -57,7 +59,7 @@ void put(const Line<T>* sums, Into into, const Matrix<T>& out) {
   }
 }
 
-// A tile is up to kTileRows rows of one panel.
+// Computes one tile of the product. A tile is up to kTileRows rows of one panel.
 template <typename T>
 void multiply_tile(const Matrix<T>& left, const Line<T>* right, Into into, const Matrix<T>& out) {
   std::array<Line<T>, kTileRows> sums{};
@@ -82,7 +84,8 @@ HVD_SPARSE_AVX2 __m256d multiply_add(double factor, __m256d values, __m256d sums
   return _mm256_fmadd_pd(_mm256_set1_pd(factor), values, sums);
 }
 
-// The sums take 12 of the 16 registers, provided that each loop over them is unrolled.
+// Computes one tile with AVX2. The sums stay in 12 of the 16 vector registers, provided that each
+// loop over them is unrolled.
 template <typename T>
 HVD_SPARSE_AVX2 void multiply_tile_avx2(const Matrix<T>& left, const Line<T>* right, Into into,
                                         const Matrix<T>& out) {
@@ -131,7 +134,8 @@ HVD_SPARSE_AVX2 void multiply_tile_avx2(const Matrix<T>& left, const Line<T>* ri
 
 template <typename T>
 void copy(Matrix<T> from, Matrix<T> to) {
-  // A line of each row at a time: rows that lie a power of two apart share a few places in a cache.
+  // Copy one cache line of each row at a time, because rows that lie a power of two apart compete
+  // for a few cache sets.
   constexpr std::int64_t kWidth = Panels<T>::kWidth;
   if (from.column_stride != 1) {
     from = from.transposed();

@@ -1,5 +1,5 @@
 // Matrix products in which one operand is thin, for `lowrank`. Like a BLAS, they round differently
-// between instruction sets, so what all ranks must agree on needs operands that make them exact.
+// on different instruction sets. Where ranks must agree, the operands must make the product exact.
 #pragma once
 
 #include <array>
@@ -14,7 +14,7 @@ namespace hvd_sparse {
 constexpr int kLineBytes = 64;
 constexpr int kTileRows = 6;  // `multiply` is fastest on multiples of this
 
-// A view of another's memory.
+// A strided view of a matrix. It does not own the memory.
 template <typename T>
 struct Matrix {
   T* data = nullptr;
@@ -47,9 +47,9 @@ class Panels {
 
   explicit Panels(Matrix<T> matrix);
 
-  // With the zeros that fill the last panel.
+  // Returns the number of columns, including the zeros that pad the last panel.
   std::int64_t columns() const { return panels_ * kWidth; }
-  // The line that holds this value. Those of the next rows follow it.
+  // Returns the line that holds this value. The panel's lines for the next rows follow it.
   Line* line(std::int64_t row, std::int64_t column) const {
     return &lines_[column / kWidth * rows_ + row];
   }
@@ -60,14 +60,15 @@ class Panels {
   std::unique_ptr<Line[]> lines_;
 };
 
-// Memory that the caller reads next, to be fetched during a product. Never dereferenced.
+// Memory that the caller reads next. `multiply` prefetches it, and never dereferences it.
 using Ahead = std::array<Matrix<const Byte>, 2>;
 
+// How a product is combined with what the output already holds.
 enum class Into : std::uint8_t { kReplace, kAdd, kSubtract };
 
-// Puts into `out` the product of `left` with as many rows of `right` as it has columns, at least
-// one, from `first_row` on. The rows of `out` are contiguous, and no longer than those of `right`.
-// A sum starts from +0.
+// Multiplies `left` by the `left.columns` rows of `right` that start at `first_row`, and puts the
+// product into `out`. `left` needs at least one column. The rows of `out` must be contiguous, and
+// no longer than those of `right`. Each sum starts from +0.
 template <typename T>
 void multiply(Matrix<T> left, const Panels<T>& right, std::int64_t first_row, Into into,
               Matrix<T> out, Isa isa, const Ahead& ahead = {});

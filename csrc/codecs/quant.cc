@@ -1,4 +1,4 @@
-// `quant:B`: each block of 128 values becomes a float32 scale and B-bit levels.
+// The `quant:B` codec. Each block of 128 values becomes a float32 scale and B-bit levels.
 //
 // The levels run from -2^(B-1) to 2^(B-1) - 1, and the scale's sign puts the block's largest
 // magnitude on the lowest one (the idea of ggml's Q4_0). So every level is in use, zero stays
@@ -13,7 +13,8 @@ namespace hvd_sparse {
 namespace {
 
 constexpr int kBlockValues = 128;
-// Smaller blocks wait in the residual: the inverse of their scale could overflow.
+// A block whose largest magnitude is below this stays in the residual, because the inverse of its
+// scale could overflow.
 constexpr float kSmallestExtreme = 0x1p-90F;
 // Adding this and taking it away rounds to the nearest integer, ties to even.
 constexpr float kRounder = 0x1.8p23F;
@@ -26,6 +27,7 @@ int payload_bytes(Parameter bits, int count) {
   return scale_bytes(count) + ceil_div(count * static_cast<int>(bits), 8);
 }
 
+// The scalar kernels. They can start at any block, so that they can finish a chunk for Avx2.
 template <int kBits>
 struct Scalar {
   static constexpr int kZeroCode = 1 << (kBits - 1);
@@ -73,7 +75,7 @@ struct Scalar {
 
 #if HVD_SPARSE_HAS_AVX2
 
-// Whole blocks only: a last, short one goes to the scalar code.
+// The AVX2 kernels. They handle whole blocks, and leave a short last block to the scalar code.
 template <int kBits>
 struct Avx2 {
   using Tail = Scalar<kBits>;
@@ -144,7 +146,7 @@ struct Avx2 {
     std::array<float, 2> next = whole > 0 ? find_scale(values) : std::array<float, 2>{};
     for (int begin = 0; begin < whole; begin += kBlockValues) {
       const auto [scale, inverse] = next;
-      // One block ahead, which hides the latency of the reduction and the division.
+      // Finding the scale one block ahead hides the latency of the reduction and the division.
       if (begin + kBlockValues < whole) next = find_scale(values + begin + kBlockValues);
       store(payload + scale_bytes(begin), scale);
       upcoming.prefetch(kWhileEncoding, begin, kBlockValues);

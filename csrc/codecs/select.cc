@@ -1,8 +1,10 @@
-// A key is a value's magnitude, as integer bits. A cutoff for `keep` is a key such that at most
-// `keep` keys lie above it, and at least `keep` at or above it.
+// Selects a chunk's largest magnitudes by searching for a cutoff.
 //
-// The AVX2 version first cuts the chunk down. It deals the values into groups, and takes a cutoff
-// of the groups' maxima. At least `keep` values reach that bound, and seldom many more.
+// A key is a value's magnitude, as integer bits. A value reaches a bound if its key is at or above
+// it. A cutoff for `keep` is a key that at least `keep` values reach, and at most `keep` exceed.
+//
+// The AVX2 version first narrows the candidates. It deals the values into groups, and takes a
+// cutoff of the groups' maxima. At least `keep` values reach that bound, and seldom many more.
 #include "codecs/select.h"
 
 #include <algorithm>
@@ -18,7 +20,7 @@ namespace {
 
 using Key = std::int32_t;
 
-// Compacts `indices` to those whose key is above the cutoff, and the first that tie with it.
+// Compacts `indices` to `keep` entries: those whose key is above the cutoff, and the earliest ties.
 void keep_by_cutoff(const Key* keys, int count, Key cutoff, int keep, std::uint16_t* indices) {
   int ties_left = keep;
   for (int i = 0; i < count; ++i) ties_left -= static_cast<int>(keys[i] > cutoff);
@@ -37,10 +39,10 @@ constexpr int kWordBits = 64;
 constexpr int kGroupsPerKept = 3;
 constexpr Share kWhileBounding = {kWhileEncoding.begin, kChunkValues / 2};
 constexpr Share kWhileListing = {kWhileBounding.end, kChunkValues};
-constexpr int kCountedKeys = 4 * kLanes;  // at a time
-constexpr int kDenseFrom = 32;  // if one value in this many is kept, `list_dense` is the faster
+constexpr int kCountedKeys = 4 * kLanes;  // keys that count_at_least reads at a time
+constexpr int kDenseFrom = 32;  // if one value in this many is kept, `list_dense` is faster
 
-// For each mask of eight lanes, those that it has.
+// For each 8-bit mask, the positions of its set bits, ascending.
 alignas(16) constexpr auto kLanesOf = [] {
   std::array<std::array<std::uint16_t, kLanes>, 1 << kLanes> table{};
   for (int mask = 0; mask < 1 << kLanes; ++mask) {
@@ -68,8 +70,9 @@ HVD_SPARSE_AVX2 int count_at_least(const Key* keys, int size, Key lowest) {
   return _mm_cvtsi128_si32(_mm_add_epi32(sum, _mm_shuffle_epi32(sum, 0xb1)));
 }
 
-// Bisects from `low`, which `keep` keys must reach, until at most `keep + slack` reach it or it
-// can rise no further. With no slack that is a cutoff. `keys` is padded to kCountedKeys with 0.
+// Returns a bound, raised from `low` by bisection until at most `keep + slack` keys reach it or it
+// can rise no further. With no slack, that is a cutoff. At least `keep` keys must reach `low`, and
+// `keys` must be padded with zeros to a multiple of kCountedKeys.
 HVD_SPARSE_AVX2 Key raise_bound(const Key* keys, int count, Key low, int keep, int slack) {
   Key least = kMagnitudeMask;
   Key high = 0;
@@ -82,14 +85,14 @@ HVD_SPARSE_AVX2 Key raise_bound(const Key* keys, int count, Key low, int keep, i
     const Key middle = high - (high - low) / 2;
     const int reaching = count_at_least(keys, count, middle);
     if (static_cast<unsigned>(reaching - keep) <= static_cast<unsigned>(slack)) return middle;
-    const Key enough = -static_cast<Key>(reaching >= keep);  // a mask: a branch would be a guess
+    const Key enough = -static_cast<Key>(reaching >= keep);  // a branch would be unpredictable
     low = (middle & enough) | (low & ~enough);
     high = (high & enough) | ((middle - 1) & ~enough);
   }
   return low;
 }
 
-// A key that at least `keep` of the `count` values reach. `count` is a multiple of kWordBits.
+// Returns a key that at least `keep` of the `count` values reach. kWordBits must divide `count`.
 HVD_SPARSE_AVX2 Key find_bound(const float* values, int count, int keep, Key* maxima,
                                Upcoming upcoming) {
   const int groups = ceil_div(keep * kGroupsPerKept, kWordBits) * kWordBits;
@@ -97,7 +100,7 @@ HVD_SPARSE_AVX2 Key find_bound(const float* values, int count, int keep, Key* ma
   Key* next = maxima;
   for (int first = 0, done = 0; first < groups; first += kWordBits) {
     __m256i largest[kWordBits / kLanes];  // NOLINT(*-avoid-c-arrays): keeps its alignment
-#pragma GCC unroll 8                      // or it calls for a slow string instruction
+#pragma GCC unroll 8                      // or GCC emits a slow string instruction
     for (__m256i& keys : largest) keys = _mm256_setzero_si256();
     for (int i = first; i < count; i += groups, done += kWordBits) {
       upcoming.prefetch(kWhileBounding, done, kWordBits);
@@ -112,7 +115,7 @@ HVD_SPARSE_AVX2 Key find_bound(const float* values, int count, int keep, Key* ma
   return raise_bound(maxima, groups, 0, keep, keep / 8);
 }
 
-// Bit i tells whether values[i] lies above `below`.
+// Returns a mask of 32 bits, in which bit i tells whether the key of values[i] exceeds `below`.
 HVD_SPARSE_AVX2 std::uint64_t above32(const float* values, __m256i below) {
   __m256i above[4];  // NOLINT(*-avoid-c-arrays)
   for (int v = 0; v < 4; ++v) {
@@ -126,8 +129,8 @@ HVD_SPARSE_AVX2 std::uint64_t above32(const float* values, __m256i below) {
       _mm256_movemask_epi8(_mm256_permutevar8x32_epi32(bytes, order)));
 }
 
-// Lists the values that reach the bound. Zeros, of which there may be
-// thousands, can only win among the first `keep` places.
+// Writes the indices of the values that reach the bound, and returns their number. There may be
+// thousands of zeros, but only those among the first `keep` values can win, so most are skipped.
 HVD_SPARSE_AVX2 int list_sparse(const float* values, int whole, int keep, Key bound,
                                 std::uint16_t* indices, Upcoming upcoming) {
   const __m256i below = _mm256_set1_epi32(std::max(bound, 1) - 1);
@@ -137,7 +140,7 @@ HVD_SPARSE_AVX2 int list_sparse(const float* values, int whole, int keep, Key bo
     std::uint64_t word = above32(values + base, below) | above32(values + base + 32, below) << 32;
     if (bound == 0 && base < keep) word = ~std::uint64_t{0};
     const int end = found + static_cast<int>(_mm_popcnt_u64(word));
-    // Four at a time, whether or not there are four: the loop's length is then predictable.
+    // Write four indices at a time, even if fewer remain, so that the loop's length is predictable.
     do {
       for (int n = 0; n < 4; ++n, word &= word - 1) {
         indices[found++] = static_cast<std::uint16_t>(base + _tzcnt_u64(word));
@@ -148,7 +151,7 @@ HVD_SPARSE_AVX2 int list_sparse(const float* values, int whole, int keep, Key bo
   return found;
 }
 
-// The same for a bound above zero, with no branch.
+// Does the same as list_sparse without branches. The bound must be above zero.
 HVD_SPARSE_AVX2 int list_dense(const float* values, int whole, Key bound, std::uint16_t* indices,
                                Upcoming upcoming) {
   const __m256i below = _mm256_set1_epi32(bound - 1);
@@ -182,7 +185,7 @@ HVD_SPARSE_AVX2 void select_avx2(const float* values, int count, int keep, std::
     keep_by_cutoff(keys.data(), found, cutoff, keep, indices);
     return;
   }
-  // No tie needs breaking.
+  // Exactly `keep` keys reach the cutoff, so no tie needs breaking.
   const __m256i below = _mm256_set1_epi32(cutoff - 1);
   for (int i = 0, kept = 0; i < found; i += kLanes) {
     const unsigned mask = lanes_above(load_ints(&keys[i]), below);

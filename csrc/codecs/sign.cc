@@ -1,11 +1,12 @@
-// `sign`: each block of 128 values becomes a bfloat16 scale and their sign bits.
+// The `sign` codec. Each block of 128 values becomes a bfloat16 scale and the values' sign bits.
 //
 // The scale is the block's mean magnitude. That leaves the least squared error, which is always
-// below the block's own. Larger scales trained worse under a decayed residual: see docs/specs.md.
+// below the block's own sum of squares. Larger scales trained worse under a decayed residual: see
+// docs/reference/methods.md.
 //
-// One bit cannot say zero, and Adam would magnify what stood in for it. So a block that holds a
-// zero is halved: it sends only its even or its odd values, each as a sign and a bit for "not
-// zero".
+// One bit cannot represent zero, and Adam would magnify any value sent in its place. So a block
+// that holds a zero is "halved": it sends only its even or its odd values, each as a sign bit and a
+// bit for "not zero".
 #include <algorithm>
 #include <array>
 
@@ -27,7 +28,8 @@ int payload_bytes(Parameter /*parameter*/, int count) {
   return scale_bytes(count) + ceil_div(count, 8);
 }
 
-// Of a scale's 16 bits, these mark a halved block, and one whose odd values are sent.
+// Flags in a scale's 16-bit word. kHalved marks a halved block, and kOdd says that such a block
+// sends its odd values.
 constexpr std::uint16_t kHalved = 0x8000;
 constexpr std::uint16_t kOdd = 1;
 
@@ -41,7 +43,8 @@ std::uint16_t mean_of(float sum, int count) {
   return Bfloat16::narrow(std::min(sum, kLargestSum) * static_cast<float>(1.0 / count));
 }
 
-// Each of these functions takes one block of `size` values, and that block's own bits.
+// Encodes a halved block, and returns its scale's word. This function and the next two take one
+// block of `size` values, and `bits` points to that block's part of the payload.
 std::uint16_t encode_halved(float* values, int size, Byte* bits) {
   std::array<std::array<float, kBlockValues / 2>, 2> halves{};
   for (int i = 0; i < size; ++i) halves[i % 2][i / 2] = values[i];
@@ -89,7 +92,7 @@ void decode_block(std::uint16_t word, const Byte* bits, int size, float* sums) {
   }
 }
 
-// `first` begins a block.
+// Stores the scales of the blocks from value `first` on, which must be the start of a block.
 void store_scales_from(int first, const float* values, int count, Byte* payload) {
   for (int begin = first; begin < count; begin += kBlockValues) {
     const int size = std::min(kBlockValues, count - begin);
@@ -98,7 +101,7 @@ void store_scales_from(int first, const float* values, int count, Byte* payload)
   }
 }
 
-// Once the scales are stored.
+// Encodes the blocks from value `first` on. Their scales must already be in the payload.
 void encode_from(int first, float* values, int count, Byte* payload) {
   for (int begin = first; begin < count; begin += kBlockValues) {
     const int size = std::min(kBlockValues, count - begin);

@@ -1,3 +1,4 @@
+// Reads a sparse codec's parameter, and picks the codec for the values that it sends.
 #include "codecs/sparse.h"
 
 #include <algorithm>

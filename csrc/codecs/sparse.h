@@ -1,5 +1,5 @@
-// What the codecs share that send a fixed fraction of each chunk. Their parameter holds the density
-// in parts per billion, and above its 32 bits the number of bits for each value.
+// Code shared by the codecs that send a fixed fraction of each chunk. The low 32 bits of their
+// parameter hold the density in parts per billion, and the high bits hold the bits per value.
 #pragma once
 
 #include "codecs/codec.h"
@@ -12,7 +12,7 @@ constexpr Parameter sparse_parameter(std::uint32_t density_ppb, int value_bits) 
 
 bool accepts_sparse(Parameter parameter);
 
-// How many of `count` are sent: at least one.
+// Returns how many of `count` values or lines are sent, which is at least one.
 int kept(Parameter parameter, int count);
 
 // Encodes the chosen values as if they were a chunk of their own.
@@ -23,14 +23,14 @@ class ValueCodec {
   [[nodiscard]] int payload_bytes(int count) const {
     return passes_ * kernels_.payload_bytes(parameter_, count);
   }
-  // Leaves in `chosen` what the payload does not hold, even if that is nothing.
+  // Writes the payload, and leaves the encoding error in `chosen`: zeros, if there is no error.
   void encode(float* chosen, int count, Byte* payload) const;
   void decode_add(const Byte* payload, int count, float* sums) const;
 
  private:
   CodecKernels kernels_{};
   Parameter parameter_ = 0;
-  int passes_ = 1;  // each encodes the error of the one before
+  int passes_ = 1;  // each pass encodes the error of the one before
 };
 
 }  // namespace hvd_sparse

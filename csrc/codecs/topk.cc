@@ -1,5 +1,5 @@
-// `topk:D`: a chunk's largest values, then the low bytes of their 12-bit indices, then the high
-// nibbles, two to a byte. `dgc` sends the same.
+// The `topk:D` codec. It sends a chunk's largest values, then the low bytes of their 12-bit
+// indices, then the high nibbles, two to a byte. `dgc` sends the same payload.
 #include <algorithm>
 #include <array>
 
@@ -20,7 +20,7 @@ int payload_bytes(Parameter parameter, int count) {
   return value_bytes(parameter, keep) + keep + ceil_div(keep, 2);
 }
 
-// Returns how many there are.
+// Reads the payload's indices, and returns their number.
 int read_indices(Parameter parameter, const Byte* payload, int count, Indices& indices) {
   const int keep = kept(parameter, count);
   const Byte* low = payload + value_bytes(parameter, keep);
@@ -29,7 +29,7 @@ int read_indices(Parameter parameter, const Byte* payload, int count, Indices& i
     indices[i] = high[i / 2] & 0xf;
     indices[i + 1] = high[i / 2] >> 4;
   }
-  // Only a damaged payload points past the chunk.
+  // Clamp the indices, because a damaged payload may point past the chunk.
   const auto last = static_cast<std::uint16_t>(count - 1);
   for (int i = 0; i < keep; ++i) {
     indices[i] = std::min(static_cast<std::uint16_t>(indices[i] << 8 | low[i]), last);

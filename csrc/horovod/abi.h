@@ -1,6 +1,6 @@
-// Types laid out like those in Horovod 0.28.1's C++ interface, which installs no headers. Only
-// the order and the types of members and virtual functions matter. A test holds them against the
-// release's own headers.
+// Types laid out like those in Horovod 0.28.1's C++ interface, for which it installs no headers.
+// Only the order and the types of members and virtual functions matter. A test compares them with
+// that release's own headers.
 #pragma once
 
 #include <cstdint>
@@ -19,15 +19,17 @@ enum class Code : int { kOk = 0, kUnknownError = 1 };
 // NOLINTEND(performance-enum-size)
 constexpr int kHostDevice = -1;
 
+// Horovod's Event in a build without GPU support.
 struct HostEvent {};
 
+// Horovod's Event in a build for CUDA or ROCm.
 struct GpuEvent {
   std::shared_ptr<void> event;
   std::uint64_t index = 0;
   void* stream = nullptr;
 };
 
-// 40 bytes with HostEvent. A Horovod that was built for CUDA or ROCm has GpuEvent, and 72.
+// Horovod's Status. It takes 40 bytes with HostEvent, and 72 with GpuEvent.
 template <typename Event>
 struct Status {
   Event event;
@@ -35,14 +37,17 @@ struct Status {
   std::string reason;
 };
 
+// Horovod's TensorShape.
 struct Shape {
   std::vector<std::int64_t> sizes;
 };
 
+// Horovod's ReadyEventList.
 struct ReadyEvents {
   std::vector<std::shared_ptr<void>> events;
 };
 
+// Horovod's Tensor, through which it reads a collective's data.
 class Tensor {
  public:
   [[nodiscard]] virtual Element element() const = 0;
@@ -54,12 +59,14 @@ class Tensor {
 
 using TensorPtr = std::shared_ptr<Tensor>;
 
+// Horovod's PersistentBuffer, in which it fuses small tensors.
 class FusionBuffer {
  public:
   [[nodiscard]] virtual const void* data(std::shared_ptr<void> context) const = 0;
   virtual ~FusionBuffer() = default;
 };
 
+// Horovod's OpContext, through which it allocates outputs and fusion buffers.
 template <typename Event>
 class Context {
  public:
@@ -72,6 +79,7 @@ class Context {
   virtual ~Context() = default;
 };
 
+// Pointers to Horovod's EnqueueTensor functions, which launch its collectives.
 template <typename Event>
 struct Enqueue {
   using Result = Status<Event>;
@@ -87,8 +95,8 @@ struct Enqueue {
                       std::int32_t process_set);
 };
 
-// The names spell out every parameter's type, and the string ABI, so a Horovod that differs in
-// those lacks them.
+// The mangled names of those functions. They spell out every parameter's type and the string ABI,
+// so the lookup fails on a Horovod that differs in either.
 constexpr const char* kAlltoallSymbol =
     "_ZN7horovod6common21EnqueueTensorAlltoallESt10shared_ptrINS0_9OpContextEES1_INS0_6TensorEES5_"
     "NS0_14ReadyEventListERKNSt7__cxx1112basic_stringIcSt11char_"

@@ -1,4 +1,4 @@
-// Our buffers, behind the interfaces through which Horovod reads and allocates.
+// Wraps our buffers in the interfaces through which Horovod reads and allocates memory.
 #pragma once
 
 #include <memory>
@@ -30,13 +30,14 @@ class BufferTensor final : public Tensor {
 
  private:
   BufferPtr buffer_;
-  // Copies, since Horovod may ask after the callback, when the next allreduce has the buffer.
+  // The address and size are copies, because Horovod may ask for them after the callback, when the
+  // next allreduce already uses the buffer.
   const void* data_;
   std::int64_t bytes_;
   Element element_;
 };
 
-// Horovod keeps it for good, and uses it for torch's tensors too.
+// A fusion buffer in host memory. Horovod keeps it for good, and uses it for torch's tensors too.
 class HostFusionBuffer final : public FusionBuffer {
  public:
   explicit HostFusionBuffer(std::int64_t bytes) : buffer_(bytes) {}
@@ -48,7 +49,7 @@ class HostFusionBuffer final : public FusionBuffer {
   Buffer buffer_;
 };
 
-// Gives Horovod `received` as its output.
+// The context of one collective, which gives Horovod `received` as its output.
 template <typename Event>
 class BufferContext final : public Context<Event> {
  public:
@@ -64,7 +65,8 @@ class BufferContext final : public Context<Event> {
     return allocate_output(0, std::move(shape), output, event);
   }
 
-  // An alltoall's second output is the received splits. The headers say the same, and more.
+  // Allocates an output. An alltoall's second output, the received splits, goes to a throwaway
+  // buffer, because the message headers hold the same sizes.
   Result allocate_output(int index, Shape shape, TensorPtr* output, void* /*event*/) override {
     return attempt([&] {
       const Element element = index == 0 ? Element::kByte : Element::kInt32;
@@ -76,7 +78,7 @@ class BufferContext final : public Context<Event> {
     });
   }
 
-  // Horovod asks this of join()'s context only.
+  // Always fails. Horovod asks for zeros only from the context of join().
   Result allocate_zeros(std::int64_t /*count*/, Element /*element*/,
                         TensorPtr* /*output*/) override {
     return {{}, Code::kUnknownError, "not for join()"};

@@ -1,3 +1,4 @@
+// Looks up Horovod's enqueue functions at run time, and builds a transport on them.
 #include "horovod/link.h"
 
 #include <dlfcn.h>
@@ -29,7 +30,8 @@ abi::TensorPtr as_tensor(BufferPtr buffer, abi::Element element = abi::Element::
   return std::make_shared<abi::BufferTensor>(std::move(buffer), element);
 }
 
-// Names get the prefixes that Horovod's torch binding adds, as the Python schedule's do.
+// A transport over one Horovod process set. It prefixes names as Horovod's torch binding does, so
+// that they match those of the Python schedule.
 template <typename Event>
 class HorovodTransport final : public Transport {
  public:
@@ -79,7 +81,8 @@ class HorovodTransport final : public Transport {
 
   template <typename Enqueue>
   void submit(const Done& done, Enqueue enqueue) {
-    // Horovod does not check: it would crash before init, and never call back after shutdown.
+    // Horovod does not check its own state. An enqueue would crash before init, and never call back
+    // after shutdown.
     if (is_initialized_() == 0) {
       done("Horovod is not initialized");
       return;
@@ -105,7 +108,7 @@ std::shared_ptr<Transport> link_to_horovod(const std::string& library, int proce
 #if !defined(__GLIBCXX__) || !_GLIBCXX_USE_CXX11_ABI || defined(_GLIBCXX_DEBUG)
   throw std::runtime_error("hvd_sparse was not compiled for libstdc++'s C++11 ABI");
 #endif
-  // Never closed: the transport calls into it.
+  // The handle is never closed, because the transport calls into the library.
   void* handle = dlopen(library.c_str(), RTLD_LAZY | RTLD_NOLOAD);
   if (handle == nullptr) throw std::runtime_error(library + " is not loaded");
   if (ask(handle, "horovod_cuda_built") || ask(handle, "horovod_rocm_built")) {

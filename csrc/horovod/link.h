@@ -8,8 +8,9 @@
 
 namespace hvd_sparse {
 
-// `library` is Horovod's torch extension, already loaded. `rank` and `size` are those within the
-// process set. Throws std::runtime_error, with the reason, if the op cannot link to it.
+// Returns a transport over a Horovod process set. `library` is Horovod's torch extension, already
+// loaded. `rank` and `size` are those within the process set. Throws std::runtime_error, with the
+// reason, if it cannot link to that library.
 std::shared_ptr<Transport> link_to_horovod(const std::string& library, int process_set, int rank,
                                            int size);
 

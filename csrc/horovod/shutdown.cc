@@ -1,3 +1,4 @@
+// Installs the exit handler that ends the process before Horovod's static destructors run.
 #include "horovod/shutdown.h"
 
 #include <unistd.h>
@@ -8,7 +9,7 @@
 namespace hvd_sparse {
 
 void skip_exit_handlers() {
-  // Handlers run newest first, and this kind alone is told the status.
+  // Exit handlers run newest first. Unlike atexit(), on_exit() passes the exit status to them.
   on_exit(
       [](int status, void* /*argument*/) {
         static_cast<void>(std::fflush(nullptr));

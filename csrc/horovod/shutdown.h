@@ -1,5 +1,5 @@
-// The way out of a job whose peer has stopped answering. A static destructor of Horovod's waits for
-// its thread, which under MPI then never returns.
+// Lets a process exit when a peer has stopped answering. One of Horovod's static destructors waits
+// for Horovod's thread, which under MPI then never ends.
 #pragma once
 
 namespace hvd_sparse {

@@ -1,3 +1,4 @@
+// The phases of one bucket's allreduce on the C++ schedule. op/bucket.h lists them.
 #include "op/bucket.h"
 
 #include <algorithm>
@@ -34,7 +35,7 @@ Bucket::Bucket(std::shared_ptr<Transport> transport, std::string name,
   owner_residual_.resize(coder_.residual_values(shard_));
 }
 
-// ---- The caller's thread
+// ---- Methods that run on the caller's thread
 
 OutcomePtr Bucket::start(const std::vector<TensorView>& inputs, std::uint32_t step,
                          const std::optional<Introduction>& introduction, const Threads& threads) {
@@ -48,7 +49,7 @@ OutcomePtr Bucket::start(const std::vector<TensorView>& inputs, std::uint32_t st
   if (outcome_ != nullptr && outcome_->wait(0) == State::kPending) {
     throw std::logic_error(name_ + " is still in flight");
   }
-  // These allocate, so they come before the residuals change.
+  // Allocate before the residuals change, so that running out of memory leaves them as they were.
   auto outcome = std::make_shared<Outcome>();
   const std::function<void()> proceed = [self = shared_from_this()] { self->launch(); };
   const std::function<void()> check_first = [&] {
@@ -67,7 +68,8 @@ void Bucket::read(const std::vector<TensorView>& inputs, const Threads& threads)
   const bool dense = is_hierarchical();
   const Messages messages = dense ? route_.slices_for_senders() : parts_for_owners();
   const auto fill = [&](const BlankPayloads& payloads) {
-    // One loop over all messages, because with many ranks each is too short to share out.
+    // One parallel loop covers all messages, because with many ranks a single message is too short
+    // to split among threads.
     return all_of(threads, route_.all(), [&](ChunkRange task) {
       bool finite = true;
       for (std::size_t i = 0; i < messages.size(); ++i) {
@@ -179,15 +181,16 @@ void Bucket::shared() {
 }
 
 void Bucket::conclude() {
-  // From here on the caller may start again, and so replace outcome_.
+  // Once the outcome is settled, the caller may start again and replace outcome_, so copy it first.
   const OutcomePtr outcome = outcome_;
   const std::string& fault = framer_.fault();
   outcome->settle(fault.empty() ? State::kComplete : State::kRejected, fault.c_str());
 }
 
-// ---- What the phases share
+// ---- Helpers of the phases
 
-// Among equals, the owners' results take the place of the parts that were sent to them.
+// Returns the buffer that receives the gather. When each rank is its own node, the owners' results
+// reuse the buffer from which their parts were sent.
 const BufferPtr& Bucket::gathered_buffer() const {
   return route_.has_owners() && !is_hierarchical() ? encoded_ : incoming_;
 }
@@ -243,6 +246,7 @@ void Bucket::alltoall(const char* phase, const BufferPtr& sent,
   transport_->alltoall(name_ + "." + phase, sent, split_bytes, incoming_, then(phase, next));
 }
 
+// Records that `phase` begins, and returns the callback that runs `next` when it succeeds.
 Done Bucket::then(const char* phase, Phase next) {
   outcome_->enter(phase);
   return on_success(outcome_, [self = shared_from_this(), next] { ((*self).*next)(); });

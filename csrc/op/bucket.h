@@ -5,10 +5,11 @@
 //   gather     every sender gets every message of its lane
 //   collect()  take the result, which write() decodes
 //
-// Where nodes hold several ranks, start() only sends dense slices to the node's senders, which
-// sum and encode them (collect), and in the end the senders hand their messages back (share).
+// Where nodes hold several ranks, there are two more phases. start() does not encode. In the
+// collect phase, dense slices go to the node's senders, which sum and encode them. In the final
+// share phase, the senders pass the gathered messages to the ranks of their node.
 //
-// The methods run on the caller's thread, and alone see tensors. The phases run in the
+// The public methods run on the caller's thread, and only they see tensors. The phases run in the
 // transport's callbacks, which touch only this object and keep it alive.
 #pragma once
 
@@ -29,29 +30,31 @@
 
 namespace hvd_sparse {
 
+// Runs one bucket's allreduces, one at a time, and keeps its residuals between them.
 class Bucket : public std::enable_shared_from_this<Bucket> {
  public:
-  // Must be owned by a shared pointer. One thread at a time may call its methods.
+  // A bucket must be owned by a shared pointer. One thread at a time may call its methods.
   Bucket(std::shared_ptr<Transport> transport, std::string name, std::vector<Segment> segments,
          Route route, std::uint32_t fingerprint, Isa isa);
   Bucket(const Bucket&) = delete;
   Bucket& operator=(const Bucket&) = delete;
 
-  // Reads the inputs, one for each segment, and does not wait. With an `introduction`,
-  // op/preflight.h goes first. The previous allreduce must be settled. If it throws, the residuals
-  // are unchanged.
+  // Launches an allreduce of the inputs, one for each segment, and returns without waiting. With an
+  // `introduction`, the checks of op/preflight.h run first. The previous allreduce must have ended.
+  // If this method throws, the residuals are unchanged.
   OutcomePtr start(const std::vector<TensorView>& inputs, std::uint32_t step,
                    const std::optional<Introduction>& introduction, const Threads& threads);
 
-  // Takes the result after State::kComplete, and tells whether all that went into it was finite.
-  // It is readable until the next start(), or with `makes_room` until the next collect().
+  // Takes the result after State::kComplete, and returns whether all that went into it was finite.
+  // write() can read it until the next start(), or with `makes_room` until the next collect().
   bool collect(bool makes_room);
   // Writes the collected sum times `scale`. If the reduction held inf or NaN, it returns false, and
   // the lossy chunks that held them are in the residuals and not in the sum.
   [[nodiscard]] bool write(const std::vector<TensorView>& outputs, float scale,
                            const Threads& threads) const;
 
-  // Of this rank's slice, and of its shard. Not to be touched while an allreduce is pending.
+  // Return the residuals of this rank's slice and of its shard. Do not touch them while an
+  // allreduce is pending.
   Residual& sender_residual() { return sender_residual_; }
   Residual& owner_residual() { return owner_residual_; }
 
@@ -91,7 +94,7 @@ class Bucket : public std::enable_shared_from_this<Bucket> {
   Route route_;
   int lane_;
   ChunkRange slice_;  // empty unless this rank is a sender
-  ChunkRange shard_;  // empty unless it is an owner
+  ChunkRange shard_;  // empty unless this rank is an owner
   Residual sender_residual_;
   Residual owner_residual_;
 
@@ -109,7 +112,7 @@ class Bucket : public std::enable_shared_from_this<Bucket> {
 
   // The allreduce in progress.
   OutcomePtr outcome_;
-  Payloads result_;  // route_.copies() for each part, in gathered_buffer()
+  Payloads result_;  // route_.copies() payloads for each part, in gathered_buffer()
 };
 
 }  // namespace hvd_sparse

@@ -10,11 +10,13 @@
 
 namespace hvd_sparse {
 
+// A resizable block of uninitialized bytes.
 class Buffer {
  public:
   explicit Buffer(std::int64_t bytes = 0) { resize(bytes); }
 
-  // Keeps the memory where it suffices, so that a step causes no page faults. Loses the contents.
+  // Sets the size, and loses the contents. It keeps memory that is large enough, so that a step
+  // causes no page faults.
   void resize(std::int64_t bytes) {
     if (data_ == nullptr && borrows_) data_.swap(spare());
     if (data_ == nullptr || bytes > data_.get_deleter().capacity) {
@@ -23,8 +25,9 @@ class Buffer {
     size_ = bytes;
   }
 
-  // Empties it, and leaves the memory to the next such buffer that is resized on this thread.
-  // Horovod fills one buffer at a time, so those that are read at once can all share one block.
+  // Empties the buffer, and lends its memory to the next buffer emptied in this way that is resized
+  // on this thread. Horovod fills one buffer at a time, so buffers that are read as soon as they
+  // are filled can all share one block.
   void pass_on() {
     spare() = std::move(data_);
     size_ = 0;

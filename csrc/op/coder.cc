@@ -1,3 +1,4 @@
+// Runs the element and codec kernels over ranges of a bucket's chunks.
 #include "op/coder.h"
 
 #include <algorithm>
@@ -37,7 +38,7 @@ T* Coder::locate(Span<T> payload, std::int64_t index, Form form) const {
   return payload.data + bytes({payload.first, index}, form);
 }
 
-// A lossy chunk is summed in its residual, and a lossless one in zeros.
+// Returns the memory in which to sum a chunk: its residual if it is lossy, or else zeroed scratch.
 float* Coder::start_sums(std::int64_t index, Span<float> residual, float* scratch) const {
   const Chunk& chunk = layout_.chunk(index);
   if (!layout_.kernels(chunk).lossless) {
@@ -57,7 +58,7 @@ void Coder::finish_chunk(std::int64_t index, bool finite, float* sums, Span<Byte
     codec.encode(parameter, sums, chunk.count, target, upcoming);
     return;
   }
-  // No lossy codec can carry inf or NaN, so zeros travel and the whole chunk stays in the residual.
+  // No lossy codec can carry inf or NaN, so send zeros and keep the whole chunk in the residual.
   Scratch zeros{};
   codec.encode(parameter, zeros.data(), chunk.count, target, upcoming);
 }

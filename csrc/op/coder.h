@@ -14,20 +14,21 @@ namespace hvd_sparse {
 struct TensorView {
   void* data;
   ElementType type;
-  float* momentum = nullptr;  // as long, for an input whose segment has a masked momentum
+  float* momentum = nullptr;  // as long as `data`; set for an input with a masked momentum
 };
 
 // Whether a payload holds plain float32, as inside a node, or each segment's codec.
 enum class Form : std::uint8_t { kDense, kEncoded };
 
-// Memory that holds consecutive chunks from `first` on.
+// Memory that holds consecutive chunks, starting with chunk number `first`.
 template <typename T>
 struct Span {
   T* data;
   std::int64_t first;
 };
 
-// Each method works on `chunks`, and returns whether all values were finite.
+// Encodes and decodes a bucket's chunks. Each coding method works on the range `chunks`, and
+// returns whether all values were finite.
 class Coder {
  public:
   Coder(std::vector<Segment> segments, Isa isa);
@@ -39,7 +40,8 @@ class Coder {
   // Converts the inputs to Form::kDense.
   [[nodiscard]] bool widen(ChunkRange chunks, const std::vector<TensorView>& inputs,
                            Span<Byte> payload) const;
-  // Encodes the decayed residual plus the inputs, or plus their momenta, which it updates.
+  // Encodes the decayed residual plus the inputs. For an input with a momentum, it updates the
+  // momentum and adds that instead.
   [[nodiscard]] bool encode(ChunkRange chunks, const std::vector<TensorView>& inputs,
                             Span<float> residual, Span<Byte> payload) const;
   // Encodes the decayed residual plus the sources, added in their order.

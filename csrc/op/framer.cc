@@ -1,3 +1,4 @@
+// Lays out the messages that a rank sends, and checks the headers of those that it receives.
 #include "op/framer.h"
 
 namespace hvd_sparse {

@@ -1,3 +1,4 @@
+// Compares a received header with the expected one, and describes the first difference.
 #include "op/header.h"
 
 namespace hvd_sparse {

@@ -9,7 +9,7 @@
 namespace hvd_sparse {
 
 constexpr std::uint8_t kWireVersion = 3;
-constexpr std::uint8_t kNonFiniteFlag = 1;  // some value on the way here was inf or NaN
+constexpr std::uint8_t kNonFiniteFlag = 1;  // this phase or an earlier one met inf or NaN
 constexpr std::uint8_t kRejectedFlag = 2;   // the sender rejected a message, and has no payload
 
 // The 16 bytes in front of a payload, as they lie on the wire.
@@ -18,14 +18,14 @@ struct Header {
   std::uint8_t version = kWireVersion;
   std::uint8_t flags = 0;
   std::uint32_t step = 0;
-  std::uint32_t fingerprint = 0;  // of the codecs and lengths
+  std::uint32_t fingerprint = 0;  // a checksum of the bucket's codecs and lengths
   std::uint32_t payload_bytes = 0;
 };
 
 constexpr std::int64_t kHeaderBytes = 16;
 static_assert(sizeof(Header) == kHeaderBytes);
 
-// What is wrong with the message that starts at `message`, to follow "rank N "; or nothing.
+// Returns what is wrong with the message, as text to follow "rank N ", or "" if it is valid.
 std::string find_fault(const Byte* message, std::int64_t available_bytes, const Header& expected);
 
 }  // namespace hvd_sparse

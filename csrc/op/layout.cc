@@ -1,3 +1,4 @@
+// Cuts a bucket's segments into chunks, and computes each chunk's offsets.
 #include "op/layout.h"
 
 #include <algorithm>

@@ -9,17 +9,17 @@
 
 namespace hvd_sparse {
 
-// The values of one tensor. No chunk spans two segments.
+// The part of a bucket that holds one tensor's values. No chunk spans two segments.
 struct Segment {
   std::int64_t values = 0;
   Codec codec;
   float decay = 1.0F;
-  // The factor of a momentum that is added in place of the input, and cleared where values are
-  // sent.
+  // If not zero, the factor of a momentum that is added to the residual in place of the input. The
+  // momentum is cleared at the positions that are sent, as `dgc` requires.
   float masked_momentum = 0.0F;
 };
 
-// The offsets count from the bucket's start.
+// Up to kChunkValues consecutive values of one segment. The offsets count from the bucket's start.
 struct Chunk {
   int segment;
   int count;
@@ -29,7 +29,7 @@ struct Chunk {
   std::int64_t residual_offset;  // lossless segments take no room
 };
 
-// The chunks from `begin` up to, but without, `end`.
+// The half-open range of chunks [begin, end).
 struct ChunkRange {
   std::int64_t begin = 0;
   std::int64_t end = 0;
@@ -39,6 +39,7 @@ inline ChunkRange overlap(ChunkRange one, ChunkRange other) {
   return {std::max(one.begin, other.begin), std::min(one.end, other.end)};
 }
 
+// The table of a bucket's chunks, with each segment's codec kernels.
 class Layout {
  public:
   Layout(std::vector<Segment> segments, Isa isa);
@@ -47,7 +48,7 @@ class Layout {
   [[nodiscard]] std::int64_t chunk_count() const {
     return static_cast<std::int64_t>(chunks_.size()) - 1;
   }
-  // `index` may be chunk_count(), whose offsets are the totals.
+  // Returns a chunk. `index` may be chunk_count(), which gives an entry whose offsets are totals.
   [[nodiscard]] const Chunk& chunk(std::int64_t index) const { return chunks_[index]; }
   [[nodiscard]] const Segment& segment(const Chunk& of) const { return segments_[of.segment]; }
   [[nodiscard]] const CodecKernels& kernels(const Chunk& of) const { return kernels_[of.segment]; }

@@ -1,3 +1,4 @@
+// Runs collectives between ranks of one process, by copying between their buffers.
 #include "op/local_transport.h"
 
 #include <algorithm>

@@ -1,6 +1,6 @@
-// Ranks in one process, for tests and convergence studies. The last rank to enter a collective
-// moves the data and runs every rank's callback. A collective that some rank never enters keeps the
-// others' buckets alive for good.
+// A transport for ranks in one process, used by tests and convergence studies. The last rank to
+// enter a collective moves the data and runs every rank's callback. If some rank never enters a
+// collective, the other ranks' buckets are never freed.
 #pragma once
 
 #include <memory>
@@ -10,7 +10,7 @@
 
 namespace hvd_sparse {
 
-// One connected transport for each rank.
+// Returns one transport for each rank, all connected to each other.
 std::vector<std::shared_ptr<Transport>> make_local_transports(int size);
 
 }  // namespace hvd_sparse

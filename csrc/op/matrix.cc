@@ -1,3 +1,4 @@
+// Splits the matrix products of `lowrank` among threads, and runs them band by band.
 #include "op/matrix.h"
 
 #include <algorithm>
@@ -6,18 +7,19 @@
 namespace hvd_sparse {
 namespace {
 
-constexpr std::int64_t kCombinedRows = 64;  // with fewer, the sums are read too often
+constexpr std::int64_t kCombinedRows = 64;  // per band; with fewer, sums are read too often
 
 // Calls `body(begin, end)` on the threads, with ranges of whole tiles that cover [0, count).
 template <typename Body>
 void for_ranges(const Threads& threads, std::int64_t count, Body body) {
-  constexpr std::int64_t kUnit = kTileRows / 2;  // a task has an even number of these
+  constexpr std::int64_t kUnit = kTileRows / 2;  // tasks hold an even number of units: whole tiles
   threads.for_chunks(0, ceil_div(count, kUnit), [&](std::int64_t begin, std::int64_t end) {
     body(begin * kUnit, std::min(end * kUnit, count));
   });
 }
 
-// Calls `body(band, first_row, ahead)` for each band of `part`, which is a view into `matrix`.
+// Calls `body(band, first_row, ahead)` for each band of `part`, which is a view into `matrix`. It
+// applies the addend to the band first.
 template <typename Body>
 void for_bands(Matrix<float> matrix, Matrix<float> part, std::int64_t band_rows, Addend addend,
                Isa isa, Body body) {

@@ -1,5 +1,5 @@
-// The passes of `lowrank` over a whole matrix. Each reads it from memory once, in bands, and
-// fetches the next band while it multiplies. The number of threads does not change the result.
+// The passes of `lowrank` over a whole matrix. Each reads it from memory once, in bands of rows,
+// and prefetches the next band while it multiplies. The thread count does not change the result.
 #pragma once
 
 #include "codecs/product.h"
@@ -8,23 +8,23 @@
 
 namespace hvd_sparse {
 
-// What a pass first does to each band: matrix = matrix * decay + gradient.
+// An update that a pass applies before it multiplies: matrix = matrix * decay + gradient.
 struct Addend {
-  TensorView gradient{};  // with no data, nothing
+  TensorView gradient{};  // if its data is null, the matrix stays as it is
   float decay = 1;
 };
 
 // All matrices here are contiguous, and none is empty.
 
-// out = factor * matrix
+// Computes out = factor * matrix.
 void combine_rows(Matrix<float> factor, Matrix<float> matrix, Addend addend, Matrix<float> out,
                   Isa isa, const Threads& threads);
 
-// out = factor * transposed matrix
+// Computes out = factor * transpose(matrix).
 void combine_columns(Matrix<float> factor, Matrix<float> matrix, Addend addend, Matrix<float> out,
                      Isa isa, const Threads& threads);
 
-// Puts transposed left * right into the matrix.
+// Computes transpose(left) * right, and combines it with `matrix` as `into` says.
 void expand(Matrix<float> left, Matrix<float> right, Into into, Matrix<float> matrix, Isa isa,
             const Threads& threads);
 

@@ -1,3 +1,4 @@
+// The thread-safe state of an allreduce, and the guards that turn exceptions into failures.
 #include "op/outcome.h"
 
 #include <algorithm>

@@ -1,5 +1,5 @@
-// Memory that outlives a step. Large blocks get pages of their own: in malloc's heap they would
-// settle among the gradients, which are freed at every step, and keep that space from shrinking.
+// Allocates memory that outlives a step. Large blocks get pages of their own. In malloc's heap they
+// would lie among the gradients, which are freed at every step, and keep the heap from shrinking.
 #pragma once
 
 #include <sys/mman.h>
@@ -8,7 +8,8 @@
 #include <new>
 #include <vector>
 
-// AddressSanitizer guards only the heap, where tests/native also makes allocations fail.
+// Use only the heap under AddressSanitizer, which guards nothing else. The heap is also where
+// tests/native makes allocations fail.
 #if defined(__SANITIZE_ADDRESS__)
 #define HVD_SPARSE_HEAP_ONLY
 #elif defined(__has_feature)
@@ -23,11 +24,11 @@ constexpr bool gets_own_pages([[maybe_unused]] std::size_t bytes) {
 #ifdef HVD_SPARSE_HEAP_ONLY
   return false;
 #else
-  return bytes >= std::size_t{128} * 1024;  // glibc's threshold, until a free raises it
+  return bytes >= std::size_t{128} * 1024;  // glibc's mmap threshold, until a free raises it
 #endif
 }
 
-// Throws std::bad_alloc.
+// Returns a block for release_lasting() to free, or throws std::bad_alloc.
 inline void* allocate_lasting(std::size_t bytes) {
   if (!gets_own_pages(bytes)) return ::operator new(bytes);
   void* pages = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
@@ -43,6 +44,7 @@ inline void release_lasting(void* memory, std::size_t bytes) noexcept {
   }
 }
 
+// Lets a standard container use allocate_lasting().
 template <typename T>
 struct LastingAllocator {
   using value_type = T;

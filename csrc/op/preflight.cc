@@ -1,3 +1,4 @@
+// The status allreduce and the comparison of settings that can precede a bucket's allreduce.
 #include "op/preflight.h"
 
 #include <algorithm>
@@ -39,7 +40,8 @@ void introduce(Transport& transport, const std::string& name, const std::string&
 void preflight(const std::shared_ptr<Transport>& transport, const std::string& name,
                const Introduction& introduction, const OutcomePtr& outcome,
                const std::function<void()>& proceed) {
-  constexpr std::int32_t kNew = 2 * kMaxRanks;  // two counts share the one integer
+  // One integer holds two counts: the ranks that are present, and the new ones in units of kNew.
+  constexpr std::int32_t kNew = 2 * kMaxRanks;
   const auto count = std::make_shared<Buffer>(sizeof(std::int64_t));
   store(count->data(), std::int64_t{introduction.is_new ? kNew + 1 : 1});
   const auto counted = [=] {

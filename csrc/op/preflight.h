@@ -14,13 +14,15 @@ constexpr int kMaxRanks = 1 << 14;
 
 // What a rank tells the others about itself before an allreduce.
 struct Introduction {
-  std::string line;  // ends in a newline; up to its first tab, it must be alike on all ranks
-  bool is_new = false;
+  std::string line;     // ends in a newline; the part before the first tab must match on all ranks
+  bool is_new = false;  // asks all ranks to compare their lines
 };
 
-// Counts the ranks that have not joined: Horovod crashes or hangs in any other collective while
-// one has. Then, if any rank's introduction is new, it gathers and compares them all. Calls
-// `proceed`, or settles `outcome`.
+// Calls `proceed` if all ranks are present and agree, and otherwise settles `outcome`.
+//
+// An allreduce first counts the ranks that are not in Horovod's join(), because any other
+// collective would crash or hang while one is. Then, if any rank's introduction is new, all
+// introductions are gathered and compared.
 void preflight(const std::shared_ptr<Transport>& transport, const std::string& name,
                const Introduction& introduction, const OutcomePtr& outcome,
                const std::function<void()>& proceed);

@@ -1,3 +1,4 @@
+// Derives each phase's messages from a route, and validates the route.
 #include "op/route.h"
 
 #include <algorithm>

@@ -1,3 +1,4 @@
+// Runs parallel loops on the OpenMP runtime that torch has loaded.
 #include "op/threads.h"
 
 #include <dlfcn.h>
@@ -17,12 +18,13 @@ struct Tasks {
   std::atomic<std::int64_t> next;
   std::int64_t end;
   const std::function<void(std::int64_t, std::int64_t)>* body;
-  std::fenv_t arithmetic;  // the caller's
+  std::fenv_t arithmetic;  // the caller's floating-point environment
 };
 
 void run_tasks(void* data) {
   auto& tasks = *static_cast<Tasks*>(data);
-  // Flushing denormals is set for each thread, and a result must not depend on which one made it.
+  // Adopt the caller's floating-point environment. Flushing denormals is set per thread, and a
+  // result must not depend on which thread computed it.
   std::fenv_t own;
   std::fegetenv(&own);
   std::fesetenv(&tasks.arithmetic);
@@ -49,7 +51,7 @@ void Threads::for_chunks(std::int64_t begin, std::int64_t end,
     body(begin, end);
     return;
   }
-  // Always the whole team: libgomp ends and restarts threads when a team's size changes.
+  // Always ask for the whole team, because libgomp restarts threads when a team's size changes.
   Tasks tasks{{begin}, end, &body, {}};
   std::fegetenv(&tasks.arithmetic);
   parallel_(run_tasks, &tasks, limit_, 0);

@@ -10,11 +10,13 @@
 
 namespace hvd_sparse {
 
+// A handle that runs loops over chunks in parallel.
 class Threads {
  public:
   Threads() = default;  // the calling thread alone
 
-  // Up to `limit` threads of the runtime that the already loaded `library` uses, if it uses one.
+  // Uses up to `limit` threads of the OpenMP runtime of `library`, which must already be loaded. If
+  // there is no such runtime, only the calling thread works.
   Threads(const std::string& library, int limit);
 
   [[nodiscard]] int limit() const { return limit_; }

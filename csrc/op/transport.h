@@ -1,4 +1,4 @@
-// The collectives that the op needs. Ranks match them by name, in any order.
+// The collectives that the C++ schedule needs. Ranks match them by name, in any order.
 #pragma once
 
 #include <cstdint>
@@ -10,11 +10,13 @@
 
 namespace hvd_sparse {
 
-// Called once, on any thread, perhaps before the collective's call returns. `error` is null on
-// success. It must not throw, and after an error it must start no collective.
+// A collective's completion callback. It is called once, on any thread, perhaps before the
+// collective's call returns. `error` is null on success. It must not throw, and after an error it
+// must start no collective.
 using Done = std::function<void(const char* error)>;
 
-// A transport resizes `received` to what arrives, which lies in the order of the senders' ranks.
+// Runs asynchronous collectives on byte buffers. It resizes `received` to fit the incoming bytes,
+// which lie in the order of the senders' ranks.
 class Transport {
  public:
   Transport(int rank, int size) : rank_(rank), size_(size) {}
@@ -31,7 +33,8 @@ class Transport {
                         Done done) = 0;
   virtual void allgather(const std::string& name, BufferPtr sent, BufferPtr received,
                          Done done) = 0;
-  // Sums one int64 in place. It alone is safe while a rank has joined, which adds zero.
+  // Sums one int64 in place. This is the only collective that is safe while a rank is in Horovod's
+  // join(). Such a rank adds zero.
   virtual void sum_int(const std::string& name, BufferPtr value, Done done) = 0;
 
  private:

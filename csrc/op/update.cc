@@ -1,3 +1,4 @@
+// Finds the positions whose gradient is not zero, and applies SGD or AdamW to them.
 #include "op/update.h"
 
 #include <array>
@@ -11,7 +12,7 @@ namespace {
 
 using Positions = std::array<std::uint16_t, kChunkValues>;
 
-// Appends to the `found` positions, and returns how many there are then.
+// Appends the non-zero positions from `begin` on to the `found` ones, and returns the new count.
 int find_from(int begin, const float* gradient, int count, Positions& positions, int found) {
   for (int i = begin; i < count; ++i) {
     positions[found] = static_cast<std::uint16_t>(i);
@@ -76,7 +77,7 @@ void apply_update(const Update& update, std::int64_t start, const float* gradien
                   Isa isa) {
   Positions positions;
   const int found = find_received(gradient, count, positions, isa);
-  const Update local = update;  // or each store could have changed the factors
+  const Update local = update;  // a copy, so that the stores cannot alias the factors
   for (int i = 0; i < found; ++i) {
     if (local.second == nullptr) {
       step_sgd(local, start + positions[i], gradient[positions[i]]);

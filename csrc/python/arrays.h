@@ -1,4 +1,4 @@
-// Turns Python's arguments into the op's. Tensors come as DLPack capsules.
+// Converts Python's arguments to the types of csrc/op. Tensors come as DLPack capsules.
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -40,7 +40,8 @@ inline ElementType element_type(const Array& array) {
   throw nb::type_error("expected float32, float16, bfloat16 or float64");
 }
 
-// Inputs come with `momenta`: a buffer for each segment with a masked momentum, in their order.
+// Returns a view of each array, after checking it against its segment. Inputs come with `momenta`,
+// which has a buffer for each segment with a masked momentum, in the segments' order.
 inline std::vector<TensorView> views_of(const std::vector<Segment>& segments,
                                         const std::vector<Array>& arrays,
                                         const std::vector<Floats>* momenta = nullptr) {
@@ -63,8 +64,10 @@ inline std::vector<TensorView> views_of(const std::vector<Segment>& segments,
   return views;
 }
 
-// Daemon threads may still be in here when the interpreter ends. Taking the GIL back then ends
-// the thread by unwinding, which would abort the process if it happened in a destructor.
+// Runs `work` with the GIL released, and returns its result.
+//
+// This is not a scope guard, because a daemon thread may still be here when the interpreter ends.
+// Taking the GIL back then ends the thread by unwinding, which in a destructor aborts the process.
 template <typename Work>
 auto without_gil(Work work) {
   PyThreadState* state = PyEval_SaveThread();

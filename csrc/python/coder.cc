@@ -1,3 +1,4 @@
+// Exposes Coder to Python, and checks that every frame fits its buffer before it is used.
 #include "python/coder.h"
 
 #include <algorithm>
@@ -14,8 +15,8 @@ using Bytes = nb::ndarray<Byte, nb::c_contig, nb::device::cpu>;
 struct Frame {
   struct Part {
     ChunkRange chunks;
-    std::int64_t start;   // of its first payload
-    std::int64_t stride;  // from there to the next copy
+    std::int64_t start;   // the byte offset of its first payload
+    std::int64_t stride;  // the bytes from one copy to the next
   };
 
   std::vector<Part> parts;
@@ -122,7 +123,7 @@ bool decode(const Coder& coder, const Frame& source, const Bytes& received,
 
 void bind_coder(nb::module_& module) {
   nb::class_<Frame>(module, "Frame").def("__init__", make_frame);
-  // No conversion: a temporary copy would get the result.
+  // Forbid implicit conversion, because the result would be written to a temporary copy.
   const auto exact = [](const char* name) { return nb::arg(name).noconvert(); };
   nb::class_<Coder>(module, "Coder")
       .def("__init__", [](Coder* self, const std::vector<SegmentFields>& fields,

@@ -1,4 +1,4 @@
-// Binds the coder alone, for transports that Python drives.
+// Binds the coder without a bucket, for the Python schedule.
 #pragma once
 
 #include <nanobind/nanobind.h>

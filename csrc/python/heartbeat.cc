@@ -40,7 +40,7 @@ std::vector<Address> parse(const std::vector<Endpoint>& endpoints) {
   return addresses;
 }
 
-// Sends until `stop` is called. The caller keeps the socket open until then.
+// A thread that sends heartbeats until `stop` is called. The socket must stay open until then.
 class HeartbeatSender {
  public:
   HeartbeatSender(int socket, const std::vector<Endpoint>& peers, const std::string& message,

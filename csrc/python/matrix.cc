@@ -1,3 +1,4 @@
+// Exposes the matrix passes of `lowrank` to Python, and checks their shapes.
 #include "python/matrix.h"
 
 #include <nanobind/stl/optional.h>
@@ -71,7 +72,7 @@ void settle_in_place(float share, const Floats& result, const Floats& unsent, co
 }  // namespace
 
 void bind_matrix(nb::module_& module) {
-  // No conversion: a temporary copy would get the result.
+  // Forbid implicit conversion, because the result would be written to a temporary copy.
   const auto exact = [](const char* name) { return nb::arg(name).noconvert(); };
   module.def("combine", combine, exact("factor"), exact("matrix"), exact("transposed"),
              exact("gradient").none(), nb::arg("decay"), exact("out"), exact("isa"),

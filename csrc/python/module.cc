@@ -1,4 +1,4 @@
-// The Python binding. It keeps no tensor beyond a call.
+// Defines the module hvd_sparse._native. It keeps no tensor beyond a call.
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
@@ -23,7 +23,7 @@
 namespace hvd_sparse {
 namespace {
 
-// Python holds these boxes, never the objects themselves. nanobind's own shared pointers keep a
+// A wrapper that Python holds in place of the object itself. nanobind's own shared pointers keep a
 // Python object alive, so Horovod's thread would need the GIL to drop one.
 template <typename T>
 struct Box {
@@ -99,7 +99,7 @@ bool write_result(const Box<Bucket>& self, const std::vector<Array>& outputs, fl
   return without_gil([&] { return self.object->write(views, scale, threads); });
 }
 
-// `arrays` has the weights, and then as many moments as the optimizer keeps.
+// Checks and unpacks `arrays`: the weights, and then as many moments as the optimizer keeps.
 Update update_of(const UpdateRule& rule, const std::vector<Floats>& arrays, std::int64_t values) {
   std::array<float*, 3> data{};
   if (arrays.empty() || arrays.size() > data.size()) {
@@ -143,7 +143,7 @@ void bind_bucket(nb::module_& module) {
       .def_ro("is_new", &Introduction::is_new);
   nb::class_<Route>(module, "Route")
       .def(nb::init<int, std::vector<int>, std::vector<int>, std::vector<std::int64_t>>());
-  // No conversion: a temporary copy would get the result.
+  // Forbid implicit conversion, because the result would be written to a temporary copy.
   nb::class_<Box<Bucket>>(module, "Bucket")
       .def("__init__", make_bucket)
       .def("start", start, nb::arg("inputs").noconvert(), nb::arg("momenta").noconvert(),
@@ -160,7 +160,7 @@ void bind_bucket(nb::module_& module) {
 }  // namespace hvd_sparse
 
 NB_MODULE(_native, module) {
-  // Objects that a script keeps in globals are no leak, and we print nothing at exit.
+  // At exit, nanobind would report the objects in a script's globals as leaks, which they are not.
   nanobind::set_leak_warnings(false);
   module.attr("WIRE_VERSION") = hvd_sparse::kWireVersion;
   module.attr("MAX_RANKS") = hvd_sparse::kMaxRanks;

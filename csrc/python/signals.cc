@@ -18,7 +18,7 @@ namespace {
 std::array<struct sigaction, NSIG> earlier_actions;
 pid_t rank_id = 0;
 
-// Whether a process has a handler for a signal. It runs in a handler, so it must not allocate.
+// Returns whether a process catches a signal. It runs in a signal handler, so it must not allocate.
 bool catches(pid_t process, int number) {
   constexpr int kFieldsFromNameToMask = 32;  // proc(5) lists comm as field 2, and sigcatch as 34
   std::array<char, 32> path{"/proc/"};
@@ -55,6 +55,8 @@ void on_signal(int number, siginfo_t* info, void* context) {
   errno = interrupted_error;
 }
 
+// Makes this process ignore signal `number` while the process `rank` has a handler for it, unless
+// `rank` or this process's parent sent it.
 void survive_with(pid_t rank, int number) {
   rank_id = rank;
   struct sigaction action {};

@@ -1,4 +1,4 @@
-"""Compression methods: their specs, and their portable kernels."""
+"""The compression methods: their specs, and their encoders and decoders in torch."""
 
 from hvd_sparse.codecs.chunked import CHUNK_VALUES, ChunkSpec, Place
 from hvd_sparse.codecs.custom import Codec

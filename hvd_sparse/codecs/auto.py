@@ -1,4 +1,4 @@
-"""`auto[:CEILING]`: levels of compression, among which a job moves as its link allows."""
+"""The `auto[:CEILING]` spec, with which a job picks a method that suits its link's bandwidth."""
 
 import functools
 from dataclasses import dataclass
@@ -9,15 +9,17 @@ from hvd_sparse.codecs.quant import Quant
 from hvd_sparse.codecs.sign import Sign
 from hvd_sparse.codecs.spec import Spec
 
-# The mildest first. The ceiling takes the place of those that send no more than it does.
+# The candidate methods, mildest first. A "level" is an index into the candidates. The ceiling
+# replaces those that send no more bytes than it does.
 _LEVELS = (Uncompressed(), Bf16(), Quant(8), Quant(4), Sign())
-# Before anything is measured: too mild a start on a slow link costs far more than the reverse.
+# The level to use before anything is measured. Starting too mildly on a slow link costs far more
+# than starting too strongly on a fast one.
 FIRST_LEVEL = _LEVELS.index(Quant(4))
 
 
 @dataclass(frozen=True)
 class Auto(Spec):
-    """Stands for whichever level the engine's autotuner has chosen."""
+    """Stands for whichever candidate method the reducer's autotuner has chosen."""
 
     method = "auto"
     form = "auto[:CEILING] (follows the link, up to a spec or preset)"
@@ -35,10 +37,11 @@ class Auto(Spec):
 
     @property
     def needs_feedback(self) -> bool:
-        return False  # each level has its own recipe
+        return False  # each candidate method has its own recipe
 
     @functools.cached_property
     def levels(self) -> tuple[Spec, ...]:
+        """The candidate methods, from the mildest to the ceiling."""
         least = self.ceiling.byte_share
         return (*(spec for spec in _LEVELS if spec.byte_share > least), self.ceiling)
 

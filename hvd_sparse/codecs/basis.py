@@ -1,8 +1,8 @@
 """Linear algebra that gives the same bits on every device, at the speed of its BLAS.
 
 A BLAS adds in any order, and may fuse or narrow its multiplications. None of that shows if every
-product and every partial sum is exact. So operands are first rounded to small whole multiples of
-a power of two. Vectors are rows, and every tensor is a batch of matrices.
+product and every partial sum is exact. So operands are first rounded to a "grid": small whole
+multiples of a power of two. Vectors are rows, and every tensor is a batch of matrices.
 """
 
 import functools
@@ -16,24 +16,25 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import pad
 
-# Operands this short survive even bfloat16, and 256 of their products add up within float32's 24.
+# Operands of 8 bits are exact even in bfloat16, and a sum of 256 of their products fits in
+# float32's 24 bits.
 _GRID_BITS = 8
 _EXPONENT_MASK = 0x7F800000
 _ONE_BITS = 0x3F800000
-# Their product, less the grids' bits, is still a normal float32.
+# A grid is never finer than for these peaks, so a product of two grid steps is a normal float32.
 _SMALLEST_BASIS_PEAK, _SMALLEST_COEFFICIENT_PEAK = 2.0**-20, 2.0**-90
 _DOUBLE_BITS = 52
 _WEIGHT_BITS = 27
 
 
 def peaks(values: Tensor, dim: int) -> Tensor:
-    """The largest magnitudes along `dim`, which stays as a dimension of one."""
+    """Returns the largest magnitudes along `dim`, which is kept with size one."""
     found: Tensor = torch.linalg.vector_norm(values, math.inf, dim, keepdim=True)
     return found
 
 
 def _unit(values: Tensor, dim: int, bits: int, smallest_peak: float) -> Tensor:
-    """The power of two of which the values along `dim` are less than 2^bits times."""
+    """Returns a grid's spacing: the least power of two above the peak along `dim`, over 2^bits."""
     peak = peaks(values, dim).float().clamp_(min=smallest_peak)
     return (peak.view(torch.int32) & _EXPONENT_MASK).view(torch.float32).mul_(2.0 ** (1 - bits))
 
@@ -44,7 +45,10 @@ def _on_grid(values: Tensor, dim: int, bits: int, smallest_peak: float) -> Tenso
 
 
 def rough_fourth_root(values: Tensor) -> Tensor:
-    """Within 13%, from the bits of positive floats. A library's roots round differently."""
+    """Returns the fourth roots of positive floats, to within 13%.
+
+    It works on their bits, because a library's roots round differently on different devices.
+    """
     return ((values.view(torch.int32) >> 2) + 3 * _ONE_BITS // 4).view(torch.float32)
 
 
@@ -53,8 +57,11 @@ def round_coefficients(coefficients: Tensor) -> Tensor:
 
 
 def expand(left: Tensor, right: Tensor) -> list[Callable[[Tensor], object]]:
-    """For each matrix, what writes `left.T @ right`: a basis and rounded coefficients."""
-    # One more product, of +0, settles the sign of a zero.
+    """Returns, for each matrix, a function that writes `left.T @ right` into a given tensor.
+
+    One operand is a basis, and the other holds rounded coefficients.
+    """
+    # The padding adds a term of +0 to each sum, so that a zero has the same sign on every device.
     pairs = zip(pad(left, (0, 0, 0, 1)).mT, pad(right, (0, 0, 0, 1)), strict=True)
     return [functools.partial(_multiply, *pair) for pair in pairs]
 
@@ -64,17 +71,17 @@ def _multiply(left: Tensor, right: Tensor, out: Tensor) -> None:
 
 
 def draw_noise(seed: int, count: int) -> Tensor:
-    """`count` small odd numbers, on the host."""
+    """Returns `count` small odd random numbers, on the host."""
     return torch.from_numpy(_noise(seed, 1 << (count // 8).bit_length())[:count])
 
 
-@functools.lru_cache(maxsize=8)  # all buckets of a step ask for the start of the same numbers
+@functools.lru_cache(maxsize=8)  # all buckets of a step take a prefix of the same numbers
 def _noise(seed: int, words: int) -> NDArray[np.int8]:
     return np.asarray(np.random.Philox(key=seed).random_raw(words)).view(np.int8) >> 4 | 1
 
 
 def eliminate(systems: Tensor) -> None:
-    """Gaussian elimination in place, with no search for pivots."""
+    """Runs Gaussian elimination in place, with no search for pivots."""
     for pivot in range(systems.shape[1] - 1):
         row, below = systems[:, pivot : pivot + 1], systems[:, pivot + 1 :]
         below -= below[:, :, pivot : pivot + 1] / row[:, :, pivot : pivot + 1] * row
@@ -83,10 +90,10 @@ def eliminate(systems: Tensor) -> None:
 def orthogonalize(
     factors: Sequence[Tensor], noise: Tensor, solver: Callable[[Tensor], None] = eliminate
 ) -> list[Tensor]:
-    """For each matrix, a basis of its rows: orthogonal, and of lengths near 1.
+    """Returns, for each matrix, a basis of its rows: orthogonal vectors with lengths near 1.
 
-    A trace of noise fills in for rows that are zero or dependent, or the basis could never leave
-    the directions that it has.
+    A trace of noise fills in for rows that are zero or linearly dependent. Without it, the basis
+    could never gain a new direction.
     """
     by_shape = defaultdict(list)
     for factor in factors:
@@ -103,7 +110,10 @@ def orthogonalize(
 def _orthogonalize(
     factors: Sequence[Tensor], noise: Tensor, solver: Callable[[Tensor], None]
 ) -> list[Tensor]:
-    """Eliminates each Gram matrix beside an identity. A square root's rounding would vary."""
+    """Orthogonalizes each batch by Gaussian elimination on its Gram matrix beside an identity.
+
+    This needs no square root, whose rounding would vary between devices.
+    """
     counts = [len(factor) for factor in factors]
     most = max(factor.shape[1] for factor in factors)
     identity = torch.eye(most, dtype=torch.float64, device=factors[0].device)

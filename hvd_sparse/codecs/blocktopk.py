@@ -1,4 +1,4 @@
-"""`blocktopk:D`: the lines of 16 values whose summed magnitude is largest in their chunk."""
+"""The `blocktopk:D` method, which sends a chunk's 16-value lines of largest summed magnitude."""
 
 from dataclasses import dataclass
 
@@ -38,7 +38,7 @@ class BlockTopK(Sparse):
 
     def decode_add(self, payload: Tensor, sums: Tensor, place: Place) -> None:
         padded = as_blocks(sums, LINE_VALUES)
-        # Only a damaged payload points past the chunk.
+        # Clamp the indices, because a damaged payload may point past the chunk.
         lines = payload[:, -self.kept(padded.shape[1]) :].long().clamp_(max=padded.shape[1] - 1)
         self.decode_add_at(_indices_of(lines), payload, padded.flatten(1), place)
         sums.copy_(padded.flatten(1)[:, : sums.shape[1]])

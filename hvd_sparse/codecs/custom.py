@@ -1,4 +1,4 @@
-"""The base of a codec that a user writes in Python."""
+"""The base class of a compression method that a user writes in Python."""
 
 import re
 from abc import abstractmethod
@@ -14,12 +14,27 @@ from hvd_sparse.codecs.parse import ADDED_METHODS, METHODS, PRESETS
 
 @dataclass(frozen=True)
 class Codec(ChunkSpec):
-    """The base class of a user's own method, which gets error feedback and the exchange.
+    """The base class for a compression method of your own.
 
-    Set `method` to its name, and write the three methods. Each row of their tensors is one chunk
-    of at most 4,096 values. For settings, decorate the class with `@dataclass(frozen=True)`: its
-    first field is the value after the colon, and the others are options. Once the class is
-    defined, on every rank, its name works in a spec, and so does an instance in place of one.
+    Set `method`, and implement `payload_bytes`, `compress` and `decompress`. Error feedback, the
+    allreduce, checkpoints and the options of `Spec` come with the base class. Define the class on
+    every rank. Its name then works in a spec, and an instance works in place of one.
+
+    To give it settings, declare fields of type `int`, `float`, `bool` or `str` under
+    `@dataclass(frozen=True)`. The first field is the value after the colon, and the others are
+    `key=value` options. Check them in `__post_init__`, after calling the base class's.
+
+    The encoding error should be smaller than the values, or the residual grows without bound. If
+    your codec raises, that rank gets the error when it waits for the result, and the other ranks
+    get `DisagreementError`. Later reductions still work.
+
+    Attributes:
+        method: The name in a spec. It starts with a lower-case letter, and may also hold digits
+            and single underscores. A class without one can only be a base for other codecs.
+
+    Raises:
+        TypeError: If a subclass defines its own `__init__`, or is instantiated without a `method`.
+        ValueError: If `method` is not a valid name, or is that of a built-in method or preset.
     """
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -47,11 +62,33 @@ class Codec(ChunkSpec):
 
     @abstractmethod
     def compress(self, values: Tensor) -> Tensor:
-        """Takes finite float32 rows. Returns uint8 rows of `payload_bytes(values.shape[1])`."""
+        """Encodes a batch of chunks. The library calls it on each rank that encodes them.
+
+        Args:
+            values: Finite float32 values of shape `(chunks, count)`, with `count` at most 4,096.
+                They are a copy, which you may change.
+
+        Returns:
+            A uint8 tensor of shape `(chunks, payload_bytes(count))`. Another type or shape is
+            reported as a `ValueError`.
+        """
 
     @abstractmethod
     def decompress(self, payload: Tensor, count: int) -> Tensor:
-        """Returns float32 rows of `count` values. Equal bytes must give equal bits on all ranks."""
+        """Decodes a batch of payloads. The library calls it on every rank.
+
+        The same bytes must give the same bits on every rank, or the replicas drift apart. So avoid
+        matrix products, float sums and random numbers here.
+
+        Args:
+            payload: A uint8 tensor with one payload in each row, as `compress` returned it. It is
+                a contiguous, aligned copy, which you may change.
+            count: The number of values in each chunk.
+
+        Returns:
+            A float32 tensor of shape `(chunks, count)`. Another type or shape is reported as a
+            `ValueError`.
+        """
 
     def encode(self, values: Tensor, place: Place) -> Tensor:
         rows, count = values.shape
@@ -64,7 +101,7 @@ class Codec(ChunkSpec):
         sums += self._decoded(payload, sums.shape[1])
 
     def _decoded(self, payload: Tensor, count: int) -> Tensor:
-        # The copy is aligned, so it can be viewed as any type, and may be changed.
+        # Pass a copy: it is aligned, so the user's code can view it as any type, and change it.
         values = self.decompress(payload.reshape(-1).clone().view(payload.shape), count)
         self._check("decompress", values, torch.float32, (len(payload), count))
         return values

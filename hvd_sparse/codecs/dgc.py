@@ -1,4 +1,4 @@
-"""`dgc:D`: Deep Gradient Compression (Lin et al., 2018), on the payloads of `topk`.
+"""The `dgc:D` method: Deep Gradient Compression (Lin et al., 2018), with the payloads of `topk`.
 
 Each rank adds its momentum to the residual in place of its gradient (momentum correction), and
 clears the momentum where it has sent a value (masking). The density falls to D in stages.

@@ -1,4 +1,4 @@
-"""`dither:B`: each value goes at random to the level below or above it, so that its mean is kept.
+"""The `dither:B` method, which rounds each value up or down at random, so that it is unbiased.
 
 The levels are fractions of the block's largest magnitude, and no gap between two is as large as
 that magnitude. So the residual stays bounded.
@@ -63,11 +63,11 @@ class Dither(ChunkSpec):
         sums += levels[codes.clamp_(max=len(levels) - 1)] * scales
 
     def _levels(self, device: torch.device) -> Tensor:
-        """Ascending from -1 to 1. Zero is one of them, except with two bits."""
+        """Returns the levels, ascending from -1 to 1. Zero is one of them, except with two bits."""
         top, stride = (3, 2) if self.bits == 2 else (2 ** (self.bits - 1) - 1, 1)
         steps = torch.arange(-top, top + 1, stride, dtype=torch.int32, device=device)
         if self.levels == "pow2":
             powers = ((steps.abs() + (127 - top)) << 23).view(torch.float32)
             return powers * steps.sign()
-        # A GPU would multiply by the inverse of a plain number.
+        # Divide by a tensor: a GPU would multiply by a scalar's inverse, which rounds differently.
         return steps / torch.full_like(steps, top)

@@ -1,4 +1,4 @@
-"""Counter-based random numbers: a hash of where and when, so they need no state and no device."""
+"""Counter-based random numbers. They hash a `Place`, so they need no state and fit any device."""
 
 from typing import TypeVar
 
@@ -12,7 +12,7 @@ _WORD = 2**32 - 1
 
 
 def scramble(words: Words) -> Words:
-    """A bijection of the lowest 32 bits, with multipliers from the hash-prospector project."""
+    """Hashes the lowest 32 bits bijectively, with multipliers from the hash-prospector project."""
     words = words & _WORD
     words = (words ^ words >> 16) * 0x21F0AAAD & _WORD
     words = (words ^ words >> 15) * 0x735A2D97 & _WORD
@@ -20,6 +20,7 @@ def scramble(words: Words) -> Words:
 
 
 def draw_words(place: Place, rows: int, columns: int, device: torch.device) -> Tensor:
+    """Returns random 32-bit words as int64, with a row for each chunk from `place.chunk` on."""
     seed = scramble(scramble(place.step) + place.sender) + place.chunk
     starts = scramble(torch.arange(seed, seed + rows, device=device))
     return scramble(starts.unsqueeze(1) + torch.arange(columns, device=device))

@@ -1,4 +1,4 @@
-"""`fp16` and `bf16`: each value rounded to nearest even. What overflows waits in the residual."""
+"""The `fp16` and `bf16` methods, which round to nearest even. Overflow stays in the residual."""
 
 from dataclasses import dataclass
 from typing import ClassVar

@@ -1,4 +1,7 @@
-"""`lowrank:R`: each matrix's part in a shared basis of R vectors. See allreduce/lowrank.py."""
+"""The `lowrank:R` spec, which projects each matrix onto a basis of R vectors that all ranks share.
+
+allreduce/lowrank.py has the algorithm.
+"""
 
 import math
 from collections.abc import Sequence
@@ -23,7 +26,7 @@ class LowRank(Spec):
 
     rank: int
     bits: int | None = field(default=None, kw_only=True)
-    ratio: float | None = field(default=None, kw_only=True)  # lowers a matrix's rank to reach it
+    ratio: float | None = field(default=None, kw_only=True)  # the compression ratio to aim for
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -46,7 +49,10 @@ class LowRank(Spec):
         return 2 * rank / _TYPICAL_SIDE * self.factor_spec.byte_share
 
     def rank_for(self, shape: Sequence[int]) -> int:
-        """Zero for a tensor that is too thin to gain, which travels as a factor would."""
+        """Returns the rank for a tensor of this shape, lowered as far as `ratio` requires.
+
+        It is 0 for a tensor too thin to gain, which is sent whole, encoded as `factor_spec`.
+        """
         rows, columns = as_matrix(shape)
         rank = self.rank
         if self.ratio is not None:

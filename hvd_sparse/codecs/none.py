@@ -1,4 +1,4 @@
-"""`none`: the float32 values themselves."""
+"""The `none` method, which sends the float32 values themselves."""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,4 @@
-"""Numbers as people type them in a spec."""
+"""Parses numbers in the forms that people type in a spec."""
 
 import re
 
@@ -12,7 +12,7 @@ def parse_number(text: str, what: str) -> float:
     if fraction := _FRACTION.fullmatch(text):
         return int(fraction[1]) / int(fraction[2])
     if number := _NUMBER.fullmatch(text):
-        # Twelve digits make 0.7% equal to 0.007.
+        # Rounding to twelve digits makes 0.7% equal to 0.007.
         return float(f"{float(number[1]) / 100:.12g}") if number[2] else float(number[1])
     raise ValueError(f"{what} must be a number, not {text!r}" if text else f"{what} is missing")
 

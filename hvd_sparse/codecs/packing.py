@@ -1,4 +1,4 @@
-"""Rows of floats and small integers, to bytes and back."""
+"""Packs rows of floats and small integers into bytes, and unpacks them."""
 
 import torch
 from torch import Tensor
@@ -14,7 +14,7 @@ def pack_floats(values: Tensor) -> Tensor:
 
 
 def unpack_floats(payload: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
-    # The copy aligns it.
+    # A payload may be unaligned. Its copy is aligned, so it can be viewed as `dtype`.
     return payload.reshape(-1).clone().view(dtype).view(len(payload), -1)
 
 
@@ -23,7 +23,7 @@ def _shifts(bits: int, device: torch.device) -> Tensor:
 
 
 def pack_bits(codes: Tensor, bits: int) -> Tensor:
-    """Puts the first code in a byte's lowest bits, and pads each row with zeros."""
+    """Packs each row's codes into bytes, from the lowest bits up, and pads the last with zeros."""
     per_byte = 8 // bits
     codes = pad(codes.to(torch.uint8), (0, -codes.shape[1] % per_byte))
     shifted = codes.reshape(len(codes), -1, per_byte) << _shifts(bits, codes.device)

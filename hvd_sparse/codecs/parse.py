@@ -44,7 +44,23 @@ PRESETS: dict[str, str] = {
 
 
 def parse_spec(spec: str | Spec) -> Spec:
-    """Returns the typed form of a spec such as `"topk:0.01"`, or raises `ValueError`."""
+    """Parses a compression spec such as `"topk:0.01,bits=4"`.
+
+    Case, quotes, spaces around the parts, and hyphens or underscores in a name do not matter. A
+    number may be written as `0.01`, `1e-2`, `1%` or `1/100`. Any rank may call this function alone,
+    since it does not communicate.
+
+    Args:
+        spec: Text of the form `name[:value][,key=value...]`. The name is a built-in method, a
+            preset (`safe`, `balanced` or `extreme`), or the `method` of a `Codec` subclass.
+            Options after a preset override its own. A `Spec` is returned as it is.
+
+    Returns:
+        An immutable `Spec`, which works wherever the text does.
+
+    Raises:
+        ValueError: If the spec is not valid. The message says why, and lists the valid forms.
+    """
     if isinstance(spec, Spec):
         return spec
     forms = "; ".join([*(codec.form for codec in METHODS.values()), *ADDED_METHODS, *PRESETS])
@@ -69,7 +85,7 @@ def _parse(typed: str) -> Spec:
         raise ValueError("a comma starts an option, so write numbers without one, as 0.01 or 1000")
     head, *options = (part.strip() for part in text.split(","))
     name, value = _split_head(head)
-    if name == Auto.method:  # all that follows is the ceiling's
+    if name == Auto.method:  # the value and all options describe the ceiling
         return Auto(_parse(",".join([value or "safe", *options])))
     if method := METHODS.get(name) or ADDED_METHODS.get(name):
         return method.from_text(value, _split_options(options))
@@ -80,7 +96,7 @@ def _parse(typed: str) -> Spec:
 
 
 def _split_head(head: str) -> tuple[str, str]:
-    """Return the method's name and its value. A colon, `=`, a space or nothing may part them."""
+    """Returns the method's name and value, which `:`, `=`, a space or nothing may separate."""
     if not re.match("[a-z]", head):
         raise ValueError("it must start with a method's name")
     names = sorted([*METHODS, *ADDED_METHODS, *PRESETS], key=len, reverse=True)

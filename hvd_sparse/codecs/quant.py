@@ -1,4 +1,7 @@
-"""`quant:B`: a float32 scale and B-bit levels for each block. csrc/codecs/quant.cc says why."""
+"""The `quant:B` method, which sends a float32 scale and B-bit levels for each block.
+
+csrc/codecs/quant.cc explains the choice of levels.
+"""
 
 from dataclasses import dataclass
 
@@ -9,7 +12,7 @@ from hvd_sparse.codecs.blocks import BLOCK_VALUES, as_blocks, for_each_value
 from hvd_sparse.codecs.chunked import ChunkSpec, Place
 from hvd_sparse.codecs.packing import ceil_div, pack_bits, pack_floats, unpack_bits, unpack_floats
 
-SMALLEST_EXTREME = 2.0**-90
+SMALLEST_EXTREME = 2.0**-90  # a smaller block is not sent: its scale's inverse could overflow
 
 
 @dataclass(frozen=True)

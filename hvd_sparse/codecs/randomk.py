@@ -1,7 +1,8 @@
-"""`randomk:D`: positions that every rank can work out, so only values travel.
+"""The `randomk:D` method. Every rank can compute its positions, so only the values are sent.
 
-A chunk is cut into as many runs as it sends values. Each run sends its values in turn, and starts
-every round at a random one. So all are equally likely, and none waits for two whole rounds.
+A chunk is cut into as many runs as it sends values. Each run sends one value per step, in turn, and
+starts every round through its values at a random one. So all values are equally likely to be sent,
+and none waits for two whole rounds.
 """
 
 from dataclasses import dataclass

@@ -1,4 +1,7 @@
-"""`sign`: a bfloat16 scale for each block, and a bit for each value. See csrc/codecs/sign.cc."""
+"""The `sign` method, which sends a bfloat16 scale for each block, and a bit for each value.
+
+csrc/codecs/sign.cc explains the scale, and why a block that holds a zero is "halved".
+"""
 
 from dataclasses import dataclass
 
@@ -11,7 +14,7 @@ from hvd_sparse.codecs.chunked import ChunkSpec, Place
 from hvd_sparse.codecs.packing import ceil_div, pack_bits, pack_floats, unpack_bits, unpack_floats
 
 LARGEST_SUM = 2.0**127  # so that no scale rounds up to inf
-# Of a scale's 16 bits, these mark a halved block, and one whose odd values are sent.
+# Flags in a scale's 16-bit word: the block is halved, and it sends its odd values.
 _HALVED, _ODD = -0x8000, 1
 
 

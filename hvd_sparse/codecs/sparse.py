@@ -1,4 +1,4 @@
-"""What the methods share that send a fixed fraction of each chunk."""
+"""Code shared by the methods that send a fixed fraction of each chunk."""
 
 from dataclasses import dataclass, field
 
@@ -17,9 +17,10 @@ BILLION = 10**9
 
 @dataclass(frozen=True)
 class _SignTwice(ChunkSpec):
-    """Two bits a value: a pass of `sign`, and another over its error.
+    """Sends two bits a value: a pass of `sign`, and another over its error.
 
-    Chosen values are alike in magnitude, which would waste the levels of `quant:2`.
+    The values that a sparse method chooses are alike in magnitude, which would waste the levels of
+    `quant:2`.
     """
 
     method = "sign twice"
@@ -35,7 +36,7 @@ class _SignTwice(ChunkSpec):
             Sign().decode_add(half, sums, place)
 
 
-# The chosen values are encoded as if they were a chunk of their own.
+# The codec for each `bits=`. It encodes the chosen values as if they were a chunk of their own.
 _VALUE_CODECS: dict[int, ChunkSpec] = {
     1: Sign(),
     2: _SignTwice(),
@@ -60,8 +61,11 @@ def _probably_meant(method: str, number: float) -> str:
 
 
 def select_largest(magnitudes: Tensor, keep: int) -> Tensor:
-    """Each row's indices, ascending. Among equal magnitudes the lower index wins."""
-    # torch.topk breaks ties as it likes, so no two keys are equal.
+    """Returns the indices of each row's `keep` largest magnitudes, ascending.
+
+    Among equal magnitudes the lower index wins.
+    """
+    # torch.topk breaks ties arbitrarily, so the index is mixed in to make all keys distinct.
     keys = magnitudes.view(torch.int32).long() * CHUNK_VALUES
     keys -= torch.arange(magnitudes.shape[1], device=magnitudes.device)
     return keys.topk(keep, sorted=False).indices.sort().values
@@ -74,7 +78,7 @@ class Sparse(ChunkSpec):
     value_label = "the density"
 
     density: float
-    bits: int = field(default=32, kw_only=True)  # of each value that is sent
+    bits: int = field(default=32, kw_only=True)  # bits for each value that is sent
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -102,13 +106,14 @@ class Sparse(ChunkSpec):
         return ceil_div(self.density_ppb * count, BILLION)
 
     def encode_at(self, indices: Tensor, values: Tensor, place: Place) -> Tensor:
+        """Encodes the values at `indices`, and leaves their encoding error in their place."""
         chosen = values.gather(1, indices)
         payload = self.value_codec.encode(chosen, place)
         values.scatter_(1, indices, torch.zeros_like(chosen) if self.bits == 32 else chosen)
         return payload
 
     def decode_add_at(self, indices: Tensor, payload: Tensor, sums: Tensor, place: Place) -> None:
-        """Reads the values with which the payloads begin."""
+        """Decodes the values at the start of each payload, and adds them to `sums` at `indices`."""
         chosen = sums.gather(1, indices)
         size = self.value_codec.payload_bytes(indices.shape[1])
         self.value_codec.decode_add(payload[:, :size], chosen, place)

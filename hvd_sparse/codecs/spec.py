@@ -1,4 +1,4 @@
-"""A compression method with its settings: how it is read and printed."""
+"""Defines `Spec`, a compression method with its settings, and reads and prints those settings."""
 
 from collections.abc import Mapping
 from dataclasses import MISSING, dataclass, field, fields
@@ -13,18 +13,31 @@ _GENERAL_OPTIONS = ("decay", "nesterov", "rescale")
 class Spec:
     """A compression method with its settings, as `parse_spec` returns it.
 
-    A subclass's first positional field is the value after the colon, and every other field is an
-    option `key=value`. Each is read as its annotation says: `int`, `float`, `bool` or `str`.
+    A spec is immutable, and works wherever the text of a spec does. `str(spec)` is its canonical
+    text. Each method is a subclass, whose first positional field is the value after the colon.
+    Every other field is an option `key=value`. Each field is read as its annotation says: `int`,
+    `float`, `bool` or `str`. To add a method, subclass `Codec`.
+
+    Args:
+        decay: The factor, from 0 to 1, by which the residual is multiplied in each step. None
+            means 1, or the value that the method's recipe sets for the optimizer.
+        nesterov: The factor of a Nesterov momentum that each rank applies before it compresses.
+            It is at least 0 and below 1, and 0 turns it off.
+        rescale: With `"lr"`, the residual is multiplied by the old learning rate over the new one
+            whenever the learning rate changes. An allreduce without an optimizer cannot use it.
+
+    Raises:
+        ValueError: If a setting is out of range, or is given to a method that has no residual.
     """
 
     method: ClassVar[str]
-    form: ClassVar[str]  # for the list of valid forms
-    value_label: ClassVar[str] = "the value"  # for messages
+    form: ClassVar[str]  # how error messages list the method among the valid forms
+    value_label: ClassVar[str] = "the value"  # what error messages call the value after the colon
     lossless: ClassVar[bool] = False
 
-    decay: float | None = field(default=None, kw_only=True)  # None leaves it to the caller
-    nesterov: float = field(default=0.0, kw_only=True)  # momentum, applied before compression
-    rescale: str | None = field(default=None, kw_only=True)  # "lr": the residual follows the rate
+    decay: float | None = field(default=None, kw_only=True)
+    nesterov: float = field(default=0.0, kw_only=True)
+    rescale: str | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         if self.lossless and (self.decay is not None or self.nesterov or self.rescale):
@@ -49,11 +62,11 @@ class Spec:
 
     @property
     def byte_share(self) -> float:
-        """About what it sends for a large matrix, over the float32 values."""
+        """The approximate bytes sent for a large matrix, as a fraction of its float32 size."""
         raise NotImplementedError
 
     def at_step(self, step: int) -> "Spec":
-        """The spec in effect after `step` compressed steps. It takes few distinct values."""
+        """Returns the spec in effect after `step` compressed steps, which is one of only a few."""
         return self
 
     @classmethod
@@ -64,6 +77,7 @@ class Spec:
 
     @classmethod
     def read_options(cls, options: Mapping[str, str]) -> dict[str, Any]:
+        """Converts each option's text to its field's type. Raises `ValueError` for a bad option."""
         names = cls.option_names()
         for key in options:
             if key not in names:

@@ -1,4 +1,4 @@
-"""`topk:D`: each chunk's largest values, exactly. Among equal magnitudes the lower index wins."""
+"""The `topk:D` method, which sends exactly each chunk's largest values. Low indices win ties."""
 
 from dataclasses import dataclass
 
@@ -36,5 +36,5 @@ class TopK(Sparse):
         keep = self.kept(count)
         packed = payload[:, self.value_codec.payload_bytes(keep) :]
         high = unpack_bits(packed[:, keep:], 4, keep).long()
-        # Only a damaged payload points past the chunk.
+        # Clamp the indices, because a damaged payload may point past the chunk.
         return (high << 8 | packed[:, :keep]).clamp_(max=count - 1)

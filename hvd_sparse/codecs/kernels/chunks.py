@@ -1,13 +1,19 @@
-"""The Triton kernel of all phases, which sums a chunk in registers and writes it in one pass.
+"""The Triton kernel for all phases, which sums a chunk in registers and writes it in one pass.
 
     encode   residual + a tensor       -> a payload, and the new residual
     recode   residual + some payloads  -> the same
     decode   some payloads, in order   -> a tensor
 
-`addresses` holds that of each segment's tensor. A chunk's row of `table` holds its segment, its
-start there, its length, how many values `topk` keeps, its start in the residual, its offset in the
-source, the distance to its next copy there, its offset in the target, and whether it is a
-rider, which has the launch's second method and no decay.
+`addresses` holds the address of each segment's tensor. `table` has a row for each chunk:
+
+    0  its segment                     5  its offset in the source
+    1  its start in that segment       6  the distance to its next copy in the source
+    2  its length                      7  its offset in the target
+    3  how many values `topk` keeps    8  whether it is a "rider"
+    4  its start in the residual
+
+A rider shares a launch with chunks of another method. It is coded as the `rider_` arguments say,
+and its residual does not decay.
 """
 
 import triton
@@ -54,7 +60,7 @@ def _load_tensor(
 def _store_tensor(
     address: tl.tensor, offsets: tl.tensor, inside: tl.tensor, sums: tl.tensor, form: tl.constexpr
 ) -> tl.tensor:
-    """Returns the values as they were stored."""
+    """Stores `sums` in a tensor of type `form`, and returns them as rounded to that type."""
     if form == "bfloat16":
         words = round_to_bfloat16(sums)
         tl.store(address.to(tl.pointer_type(tl.uint16)) + offsets, words.to(tl.uint16), inside)
@@ -139,7 +145,7 @@ def _sum_chunk(
     writes: tl.constexpr,
     bits: tl.constexpr,
 ) -> tl.tensor:
-    """Tells whether the chunk holds inf or NaN."""
+    """Sums and writes the chunk that `row` describes. Returns whether it holds inf or NaN."""
     has_residual: tl.constexpr = (writes != "tensor") & (writes != "none") & (writes != "dense")
     count = tl.load(row + 2).to(tl.int32)
     keep = tl.load(row + 3).to(tl.int32)
@@ -179,7 +185,7 @@ def _sum_chunk(
     return overflows
 
 
-# So that a trial compiles the very kernel that every later launch will use.
+# No run-time argument is specialized, so a trial compiles the very kernel that later launches use.
 @triton.jit(do_not_specialize=list(range(15)))
 def sum_chunks(
     table: tl.tensor,
@@ -205,6 +211,7 @@ def sum_chunks(
     rider_writes: tl.constexpr,
     rider_bits: tl.constexpr,
 ) -> None:
+    """Runs one program for each row of `table`. The last to finish handles the headers."""
     row = table + 9 * tl.program_id(0).to(tl.int64)
     if tl.load(row + 8) != 0:
         overflows = _sum_chunk(
@@ -217,8 +224,9 @@ def sum_chunks(
             dtype, reads, writes, bits,
         )  # fmt: skip
 
-    # A header tells of every chunk. One word counts both the programs and their overflows, so the
-    # last to add to it knows all, with no fence. A sum of integers has no order.
+    # A header's flags cover all chunks. One atomic word counts the finished programs in its low
+    # half and their overflows in its high half, so the last program knows both without a fence. An
+    # integer sum does not depend on the order of the programs.
     own = 1 + (overflows.to(tl.int64) << 32)
     total = tl.atomic_add(finished, own, sem="relaxed") + own
     if total.to(tl.int32) == tl.num_programs(0):

@@ -1,4 +1,4 @@
-"""The methods that send every value. Each encoder returns what its payload does not hold."""
+"""Triton code for the methods that send every value. Each encoder returns its encoding error."""
 
 import triton
 import triton.language as tl
@@ -17,7 +17,7 @@ from hvd_sparse.codecs.kernels.words import (
 
 _SMALLEST_EXTREME = tl.constexpr((127 - 90) << 23)  # 2^-90, as a word
 _LARGEST_SUM = tl.constexpr(254 << 23)  # 2^127
-_ROUNDER = tl.constexpr(1.5 * 2**23)  # adding it drops a fraction, to nearest even
+_ROUNDER = tl.constexpr(1.5 * 2**23)  # adding and subtracting it rounds to nearest even
 
 
 @triton.jit
@@ -79,7 +79,7 @@ def decode_quant(payload: tl.tensor, count: tl.tensor, bits: tl.constexpr) -> tl
 def _sign_value(
     words: tl.tensor, places: tl.tensor, bit: tl.tensor, neighbour: tl.tensor
 ) -> tl.tensor:
-    """From a place's own bit, the other bit of its pair, and its block's scale."""
+    """Decodes values from their own bit, the other bit of their pair, and their block's scale."""
     is_whole = words < 0x8000
     is_sent = is_whole | ((((places ^ words) & 1) == 0) & (neighbour != 0))
     scales = tl.where(is_whole, words, words & 0x7FFE)
@@ -94,8 +94,10 @@ def _mean_words(sums: tl.tensor, counts: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def encode_sign(sums: tl.tensor, payload: tl.tensor, count: tl.tensor) -> tl.tensor:
-    """The tile is reduced first, and only then do blocks choose their form. If it were reduced
-    after such a choice, Triton would lay it out like the blocks' sums: 2,048 values a thread.
+    """Writes the payload of `sign`, and returns the encoding error.
+
+    All sums over the tile come before the blocks choose between whole and halved. If a sum came
+    after that choice, Triton would lay the tile out like the blocks' sums: 2,048 values a thread.
     """
     halves = as_float(magnitude(sums))
     for level in tl.static_range(6):  # a sum of two has only one order
@@ -103,7 +105,8 @@ def encode_sign(sums: tl.tensor, payload: tl.tensor, count: tl.tensor) -> tl.ten
     even_sums, odd_sums = tl.split(halves)
     negative = (as_word(sums) >> 31) & 1
     nonzero = (magnitude(sums) != 0).to(tl.int32)
-    # Each of these two holds one byte above another.
+    # Both pack two bytes into a word. `counts` has the number of even non-zeros below that of the
+    # odd ones, and `flags` has the sign bits below the non-zero bits.
     counts = tl.sum(nonzero << (8 * (positions() & 1)), 1)
     flags = tl.where(positions() < count, (negative | (nonzero << 8)) << (positions() & 7), 0)
     flags = tl.sum(tl.reshape(flags, (32, 16, 8)), 2)
@@ -147,7 +150,7 @@ def decode_sign(payload: tl.tensor, count: tl.tensor) -> tl.tensor:
 def quant_at(
     payload: tl.tensor, places: tl.tensor, count: tl.tensor, bits: tl.constexpr
 ) -> tl.tensor:
-    """Decodes any places, where `decode_quant` reads each scale only once."""
+    """Decodes `quant` at any places. It loads a scale per place, and `decode_quant` per block."""
     scales = as_float(load_words(payload + 4 * (places >> 7), places < count, 4))
     levels = load_codes(payload + 4 * ((count + 127) >> 7), places, count, bits)
     return (levels - (1 << (bits - 1))).to(tl.float32) * scales

@@ -1,4 +1,4 @@
-"""`eliminate` of basis.py in one launch, in place of three for each pivot."""
+"""A Triton kernel that does `eliminate` of basis.py in one launch, instead of three per pivot."""
 
 import triton
 import triton.language as tl
@@ -11,7 +11,7 @@ def _pick(values: tl.tensor, is_wanted: tl.tensor, axis: tl.constexpr) -> tl.ten
 
 @triton.jit(do_not_specialize=["systems", "size"])
 def eliminate(systems: tl.tensor, size: tl.tensor, most: tl.constexpr) -> None:
-    """Each program takes one system: `size` rows, at most `most`, of twice as many values."""
+    """Eliminates one system per program. Each has `size` <= `most` rows and `2 * size` columns."""
     rows, columns = tl.arange(0, most), tl.arange(0, 2 * most)
     inside = (rows[:, None] < size) & (columns[None, :] < 2 * size)
     places = systems + (tl.program_id(0) * size + rows[:, None]) * 2 * size + columns[None, :]

@@ -1,7 +1,8 @@
-"""The headers of allreduce/wire.py, which a launch's last program checks and writes.
+"""Triton code with which a launch's last program checks and writes the messages' headers.
 
-A row of `headers` holds a message's start, and its header's words but for the flags and the step.
-The rows of the source's messages come before those of the target's.
+allreduce/wire.py defines the header. A row of `headers` holds a message's offset, and then the four
+words of its header, without the flags and the step. The rows of the source's messages come before
+those of the target's.
 """
 
 import triton
@@ -19,7 +20,7 @@ _AT_ONCE = tl.constexpr(64)
 def _expected(
     headers: tl.tensor, first: tl.tensor, count: tl.tensor, step: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """For some messages from `first` on: each word's offset, its value, and whether it exists."""
+    """Returns the offset, value and mask of each header word, for `_AT_ONCE` messages."""
     messages, word = first + tl.arange(0, _AT_ONCE)[:, None], tl.arange(0, 4)[None, :]
     exists = (messages < count) & (word < 4)
     starts = tl.load(headers + 5 * messages, messages < count, other=0)
@@ -39,7 +40,10 @@ def check_and_stamp(
     step: tl.tensor,
     has_overflowed: tl.tensor,
 ) -> None:
-    """Copies the source's headers to `seen`, and adds what it finds to `status`."""
+    """Checks the `received` headers of the source, and writes the `sent` headers of the target.
+
+    It copies the source's headers to `seen`, and records an overflow or a rejection in `status`.
+    """
     overflow = tl.load(status) | has_overflowed.to(tl.int32)
     rejected = tl.load(status + 1)
     word = tl.arange(0, 4)[None, :]
@@ -54,7 +58,8 @@ def check_and_stamp(
         rejected |= tl.max((differences != 0).to(tl.int32))
         first += _AT_ONCE
 
-    tl.debug_barrier()  # all threads have read the status, and a source that is also the target
+    # Wait until all threads have read the status and the source, which may also be the target.
+    tl.debug_barrier()
     tl.store(status, overflow)
     tl.store(status + 1, rejected)
     flags = tl.where(word == 0, overflow * _NON_FINITE + rejected * _REJECTED, 0)

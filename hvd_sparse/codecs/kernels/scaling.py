@@ -1,7 +1,7 @@
 """Multiplies residuals by factors that only the device knows, and that are nearly always 1.
 
-A row of `table` holds a residual's address, its length, and the place of its factor. Each residual
-has `parts` programs, which end at once if there is nothing to do.
+A row of `table` holds a residual's address, its length, and the index of its factor. Each residual
+has `parts` programs, which end at once if its factor is 1.
 """
 
 import triton

@@ -1,4 +1,4 @@
-"""`topk`, with no sort and no atomics: both directions are binary searches."""
+"""Triton code for `topk`. Encoding and decoding use binary searches, and no sort or atomics."""
 
 import triton
 import triton.language as tl
@@ -36,7 +36,7 @@ def _value_bytes(keep: tl.tensor, bits: tl.constexpr) -> tl.tensor:
 def _encode_values(
     values: tl.tensor, payload: tl.tensor, keep: tl.tensor, bits: tl.constexpr
 ) -> tl.tensor:
-    """As a chunk of their own. Returns the errors."""
+    """Encodes the chosen values as a chunk of their own, and returns the encoding error."""
     if bits <= 2:
         values = encode_sign(values, payload, keep)
         if bits == 2:
@@ -59,7 +59,11 @@ def encode_topk(
     keep: tl.tensor,
     bits: tl.constexpr,
 ) -> tl.tensor:
-    """The chosen values move together in `scratch`, whose `room` is `count`, or 0 if all are 0."""
+    """Writes the payload of `topk`, and returns the encoding error.
+
+    The chosen values are packed together in `scratch`, which has room for `room` values. That is
+    `count`, or 0 if `scratch` must stay untouched, in which case all `sums` are 0.
+    """
     values = tl.reshape(sums, (4096,))
     index = tl.arange(0, 4096)
     sizes = tl.where(index < count, magnitude(values), -1)
@@ -96,7 +100,8 @@ def encode_topk(
         tl.debug_barrier()
     indices = payload + _value_bytes(keep, bits)
     store_words(indices + slots, index, chosen, 1)
-    # An index's high bits are its row of 256, which is the count of rows that end before its slot.
+    # An index's high bits number its row of 256 values. For the index in a given slot, that is the
+    # count of rows whose chosen values all lie in earlier slots.
     ends = tl.cumsum(tl.sum(tl.reshape(chosen.to(tl.int32), (16, 256)), 1), 0)[None, :]
     first = keep * 0
     while 2 * first < keep:
@@ -118,7 +123,7 @@ def _index_at(indices: tl.tensor, slots: tl.tensor, keep: tl.tensor) -> tl.tenso
 
 @triton.jit
 def add_topk(sums: tl.tensor, payload: tl.tensor, keep: tl.tensor, bits: tl.constexpr) -> tl.tensor:
-    """Each position looks for itself among the indices, which ascend."""
+    """Returns `sums` plus a `topk` payload. Each position bisects the ascending indices."""
     indices = payload + _value_bytes(keep, bits)
     slots = positions() * 0
     width = keep
@@ -127,7 +132,7 @@ def add_topk(sums: tl.tensor, payload: tl.tensor, keep: tl.tensor, bits: tl.cons
         slots = tl.where(_index_at(indices, slots + half, keep) <= positions(), slots + half, slots)
         width -= half
     found = _index_at(indices, slots, keep) == positions()
-    slots = tl.where(found, slots, keep)  # where nothing is read
+    slots = tl.where(found, slots, keep)  # the loads below mask out slot `keep`
     if bits <= 2:
         added = sums + sign_at(payload, slots, keep)
         if bits == 2:

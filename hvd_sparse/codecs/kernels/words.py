@@ -1,6 +1,7 @@
-"""Numbers in payloads, which are not aligned, and the roundings that Triton leaves open.
+"""Triton helpers that access unaligned numbers in payloads, and round alike on every back end.
 
-A chunk is a tile of 32 blocks by 128 values. Outside the chunk's length, its values are zero.
+A chunk is a tile of 32 blocks by 128 values. Past the chunk's length, the values are zero. A "word"
+is an int32 that holds a number's bits.
 """
 
 import triton
@@ -24,13 +25,13 @@ def as_float(words: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def magnitude(values: tl.tensor) -> tl.tensor:
-    """As a word, which sorts like the float. A library's `abs` may flush subnormals."""
+    """Returns magnitudes as words, which sort like the floats. `abs` may flush subnormals."""
     return as_word(values) & 0x7FFFFFFF
 
 
 @triton.jit
 def round_to_bfloat16(values: tl.tensor) -> tl.tensor:
-    """To nearest even, as a 16-bit word. The interpreter's own conversion truncates."""
+    """Rounds to nearest even, as a 16-bit word. A cast would truncate in Triton's interpreter."""
     words = as_word(values)
     rounded = (words + 0x7FFF + ((words >> 16) & 1)) >> 16
     return tl.where(magnitude(values) > 0x7F800000, 0x7FC0, rounded & 0xFFFF)
