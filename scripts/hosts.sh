@@ -95,7 +95,7 @@ _hosts_check() {
     [[ $count =~ ^[1-9][0-9]{0,2}$ ]] && ((count <= HOSTS_MOST)) ||
         hosts_fail "the number of hosts must be from 1 to $HOSTS_MOST, not '$count'" || return
     [[ $rate =~ ^(none|[1-9][0-9]*(\.[0-9]+)?[kmg]bit)$ ]] ||
-        hosts_fail "the rate must be such as 100mbit, 2.5gbit or none, not '$rate'" || return
+        hosts_fail "the bandwidth must be such as 100mbit, 2.5gbit or none, not '$rate'" || return
     [[ $rtt =~ ^(none|[0-9]{1,4}(\.[0-9]{1,3})?ms)$ ]] ||
         hosts_fail "the round trip must be such as 40ms, 0.5ms or none, and under 10 s, not '$rtt'" ||
         return

@@ -7,7 +7,7 @@ std::string find_fault(const Byte* message, std::int64_t available_bytes, const 
   using std::to_string;
   if (available_bytes < kHeaderBytes) return "sent a message that is cut short";
   const auto header = load<Header>(message);
-  if (header.magic != expected.magic) return "sent something that is no hvd_sparse message";
+  if (header.magic != expected.magic) return "sent something that is not an hvd_sparse message";
   if (header.version != expected.version) {
     return "uses wire format " + to_string(header.version) + ", not " + to_string(expected.version);
   }

@@ -49,7 +49,7 @@ def find_fault(start: bytes, available_bytes: int, expected: Header) -> str:
         return "sent a message that is cut short"
     header = Header(*_FORMAT.unpack(start))
     if header.magic != expected.magic:
-        return "sent something that is no hvd_sparse message"
+        return "sent something that is not an hvd_sparse message"
     if header.version != expected.version:
         return f"uses wire format {header.version}, not {expected.version}"
     if header.flags & REJECTED:

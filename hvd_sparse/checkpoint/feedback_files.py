@@ -31,7 +31,7 @@ INDEX_FILE = "feedback-index.safetensors"
 OWN_SUFFIX = ".own"
 _SAVE_NAME = re.compile(r"feedback-ranks-[0-9a-f]{32}")
 _PIECE_KEY = re.compile(rf"({'|'.join(ROLES)})/([0-9]{{1,18}})/(.*)", re.DOTALL)
-_REMEDY = "Use another save, or start without saved feedback"
+_REMEDY = "Use another save, or resume without load_feedback()"
 
 
 class Index(NamedTuple):

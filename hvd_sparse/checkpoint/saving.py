@@ -294,7 +294,7 @@ def _read_index(team: Team, root: Path, shard: Shard | None) -> tuple[Path, Inde
             then, now = (f"sharded over {held}" if held else "whole" for held in (index.mesh, mesh))
             raise FeedbackError(
                 f"{root} is of a model that was {then}, and this one is {now}. Shard it over a mesh"
-                " of the same shape, or start without saved feedback"
+                " of the same shape, or resume without load_feedback()"
             )
         return index
 
@@ -311,7 +311,7 @@ def _read_index(team: Team, root: Path, shard: Shard | None) -> tuple[Path, Inde
     if len(distinct) != math.prod(shard.mesh) or not are_alike:
         raise FeedbackError(
             f"Cannot load the feedback: the shards in {root} are not those of one whole save. Use"
-            " another save, or start without saved feedback."
+            " another save, or resume without load_feedback()."
         )
     return own_root, index._replace(shard=shard.number)
 
@@ -329,8 +329,8 @@ def _keep_the_average(reducer: Reducer, feedback: Feedback, saved_ranks: int, ra
 def _come_to_rest(reducer: Reducer) -> None:
     if reducer.is_announced:
         raise FeedbackError(
-            "a backward pass has begun a reduction. Call step() first, or to discard it,"
-            " synchronize() and zero_grad()"
+            "a backward pass has begun a reduction. Call step() first, or let the reduction finish"
+            " and call zero_grad()"
         )
     reducer.settle()
 
@@ -350,7 +350,7 @@ def _match_names(root: Path, saved: Shapes, shapes: Shapes) -> dict[str, str]:
             raise FeedbackError(
                 f"{root} has a parameter {name} of shape {shape}, and this optimizer has"
                 f" {shapes.get(names[name], 'none of that name')}. Wrap the same parameters under"
-                " the same names, or start without saved feedback"
+                " the same names, or resume without load_feedback()"
             )
     return names
 

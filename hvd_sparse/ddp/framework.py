@@ -27,7 +27,7 @@ class FrameworkCompression:
 
     def __init__(self, **options: Any) -> None:
         self.exchange: GradientExchange | None = None
-        self._options = options
+        self.replace_options(**options)
         # The optimizers' parameter groups, each with the learning rate of its last step.
         self._groups: list[tuple[dict[str, Any], Any]] = []
 
@@ -52,6 +52,8 @@ class FrameworkCompression:
 
     def replace_options(self, **options: Any) -> None:
         """Replaces all keywords for `hvd_sparse.ddp.compress`, from the next training on."""
+        if isinstance(options.get("exclude"), Iterator):  # A second training reads it again.
+            options["exclude"] = list(options["exclude"])
         self._options = options
 
     def _start(self, model: nn.Module, optimizers: Sequence[Optimizer]) -> GradientExchange:
@@ -165,8 +167,8 @@ def save_unless_mid_step(exchange: GradientExchange, folder: Folder) -> bool:
         exchange.save_feedback(folder)
     except MidStepError:
         warnings.warn(
-            "This checkpoint is made between backward() and step(), so it gets no feedback, and a"
-            " resume from it loses what was unsent. Make checkpoints after a step.",
+            "This checkpoint is made between backward() and step(), so it has no error feedback,"
+            " and a resume from it loses the residuals. Make checkpoints after a step.",
             stacklevel=1,
         )
         return False

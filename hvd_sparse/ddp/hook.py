@@ -67,7 +67,7 @@ def check_wrapper(model: DistributedDataParallel, group: Any) -> Any:
             " Pass it to DistributedDataParallel as process_group, and leave group= out."
         )
     if option := option_past_the_hook(model):
-        raise ValueError(f"With {option}, DDP takes gradients past our hook. Leave it out.")
+        raise ValueError(f"With {option}, some gradients skip DDP's hook. Leave it out.")
     return own
 
 

@@ -44,7 +44,7 @@ class Replica:
         options: Options,
         group: Any,
     ) -> None:
-        self._model = weakref.ref(model)  # which holds this object where no collector can see it
+        self._model = weakref.ref(model)  # DDP holds this object in C++, unseen by the collector.
         self._module = bare(model)
         self._group = group
         self.optimizers = optimizers
@@ -88,7 +88,7 @@ class Replica:
         return Checkpoints(self.front_end, model, Waiter(job, timeout_s, 0))
 
     def _notice_optimizer(self, stepped: Optimizer) -> None:
-        """Follows an optimizer that is about to use gradients for which ours were meant."""
+        """Switches to a new optimizer that is about to step this model in place of ours."""
         session = self.front_end.session
         if session.is_detached or not self.front_end.awaits_step:
             return
@@ -125,7 +125,7 @@ def bare(model: nn.Module) -> nn.Module:
 
 def find_parameters(module: nn.Module, optimizers: Sequence[Optimizer]) -> Parameters:
     named = named_weights(module)
-    # The innermost take the steps. A wrapper may skip one, as Accelerate's does.
+    # Our hooks go on the innermost optimizers, since Accelerate's wrapper may skip a step.
     wrappers = {}
     for outer in optimizers:
         innermost = [o for o in optimizers_within(outer) if len(optimizers_within(o)) == 1]
@@ -186,7 +186,7 @@ def _check_local_steps(model: nn.Module, optimizers: Sequence[Optimizer]) -> Non
 
 
 def _shares_its_work(optimizer: Optimizer) -> bool:
-    """The first Muons update each matrix on one rank, and gather the results in `step()`."""
+    """Tells whether `step()` needs all ranks, as in ZeRO and in some implementations of Muon."""
     kind = type(optimizer)
     code = getattr(inspect.unwrap(kind.step), "__code__", None)
     gathers = code is not None and any(name.startswith("all_gather") for name in code.co_names)

@@ -67,7 +67,7 @@ def read_pin() -> str:
         return text.replace("auto", "")
     if not (found := _PIN.fullmatch(text)) or not (float(found[1]) and float(found[2])):
         raise ValueError(
-            f"{VARIABLE}={text!r} is not valid. Unset it, or give short, or a round trip and a rate"
+            f"{VARIABLE}={text!r} is not valid. Unset it, or give short, or a latency and bandwidth"
             " such as 40ms,100mbit."
         )
     return f"{float(found[1])}ms,{float(found[2])}{found[3]}bit"

@@ -40,8 +40,7 @@ def op_name(op: Any) -> str:
     if dist.is_available() and (op is dist.ReduceOp.AVG or op is dist.ReduceOp.SUM):
         return "Sum" if op is dist.ReduceOp.SUM else "Average"
     raise ValueError(
-        f'A compressed allreduce needs op=hvd.Average or op=hvd.Sum, or "average" or "sum", not'
-        f" {op!r}."
+        f'A compressed allreduce needs op="average" or op="sum", or a constant for one, not {op!r}.'
     )
 
 
@@ -255,7 +254,7 @@ class CompressedAllreduce:
         if tensor.dtype not in DTYPES or tensor.layout != torch.strided or tensor.is_meta:
             raise TypeError(
                 f"{self._name!r} takes a dense float32, float16, bfloat16 or float64 tensor, not"
-                f" {tensor.dtype} ({tensor.layout}, on {tensor.device}). Use hvd.allreduce for it."
+                f" {tensor.dtype} ({tensor.layout}, on {tensor.device}). Reduce it uncompressed."
             )
         if self._form is not None and self._form != (tensor.shape, tensor.device):
             raise ValueError(

@@ -1,7 +1,7 @@
 """`momentum="auto"`: lowers an optimizer's momentum, for the length of a `step()`.
 
-Nothing of it outlasts the step. So a cap may begin or end at any step, and a `state_dict()` means
-the same to an optimizer with no cap.
+Nothing of it outlasts the step. So a limit, which the code calls a cap, may begin or end at any
+step, and a `state_dict()` means the same to a plain optimizer.
 """
 
 import contextlib
@@ -48,19 +48,25 @@ def _has_betas(group: Group) -> bool:
 
 
 def _momentum_of(group: Group) -> float:
-    """Under the names that optimizers commonly give it."""
+    """Returns the group's momentum, under whichever of the common names it has."""
     return float(
         group["betas"][0] if _has_betas(group) else group.get("momentum") or group.get("beta1") or 0
     )
 
 
+def has_decoupled_decay(optimizer: optim.Optimizer, group: Group) -> bool:
+    """Tells whether each step multiplies the group's weights by `1 - lr * weight_decay`."""
+    is_decoupled = group.get("decoupled_weight_decay", family_of(optimizer) == "muon")
+    return bool(is_decoupled and group.get("weight_decay"))
+
+
 def has_momentum(optimizer: optim.Optimizer) -> bool:
-    """Whether it has one that a recipe could change."""
+    """Tells whether the optimizer has a momentum that a recipe could change."""
     return family_of(optimizer) is not None and any(map(_momentum_of, optimizer.param_groups))
 
 
 class _OwnRateError(Exception):
-    """The optimizer's `step()` has set the learning rate that a cap had raised."""
+    """The optimizer's `step()` has set the learning rate that a recipe had changed."""
 
 
 class Momentum:
@@ -76,8 +82,8 @@ class Momentum:
         self._optimizer = optimizer
         self.owned = owned
         self._family = family_of(optimizer)
-        # With local steps, what SGD's learning rate is divided by, by the parameter's id.
-        self.outer_gains: Mapping[int, float] = {}
+        # With local steps, what the learning rate is divided by, by the parameter's id.
+        self.slowdowns: Mapping[int, float] = {}
         self.is_lowered = False
         self.sets_own_rate = False
         self._recipes: dict[int, Recipe] = {}  # that have a cap, by the parameter's id
@@ -109,7 +115,7 @@ class Momentum:
         steps_ahead: int,
         cause: str,
     ) -> None:
-        """Takes each parameter's method, also of those that the optimizer may only get later.
+        """Sets each parameter's recipe by its method, even if the optimizer lacks it as yet.
 
         `steps_ahead` makes up for a late gradient. `cause` names the option in a warning.
         """
@@ -152,18 +158,20 @@ class Momentum:
                 enter(self._remembering(group, (1 - kept) / (1 - cap)))
             if cap is not None:
                 enter(capped(optimizer, group, cap))
-            if self._family == "sgd" and self.outer_gains:
+            if self.slowdowns:
                 self._divide_rate(group)
 
     def _divide_rate(self, group: Group) -> None:
-        ids_by_gain = defaultdict(set)
+        ids_by_divisor = defaultdict(set)
         for parameter in group["params"]:
-            ids_by_gain[self.outer_gains.get(id(parameter), 1.0)].add(id(parameter))
+            ids_by_divisor[self.slowdowns.get(id(parameter), 1.0)].add(id(parameter))
         enter, rate = self.undo.enter_context, group["lr"]
-        while ids_by_gain:
-            gain, ids = ids_by_gain.popitem()
-            part = enter(_split_off(self._optimizer, group, ids)) if ids_by_gain else group
-            enter(_at_rate(part, rate / gain))
+        while ids_by_divisor:
+            divisor, ids = ids_by_divisor.popitem()
+            part = enter(_split_off(self._optimizer, group, ids)) if ids_by_divisor else group
+            enter(_at_rate(part, rate / divisor))
+            if has_decoupled_decay(self._optimizer, part):  # The outer step does not multiply it.
+                enter(_overridden(part, weight_decay=part["weight_decay"] * divisor))
 
     def restore(self) -> None:
         if not self.is_lowered:
@@ -175,8 +183,8 @@ class Momentum:
             for momentum in (self, *self._sharers()):
                 momentum.sets_own_rate = True
             warnings.warn(
-                f"{self._optimizer.__class__.__name__}.step() sets its own learning rate, but to"
-                " lower SGD's momentum hvd_sparse must raise that rate. So this step's change of"
+                f"{self._optimizer.__class__.__name__}.step() sets its own learning rate, but"
+                " hvd_sparse's recipe must change that rate. So this step's change of"
                 " the rate is undone, and from now on the momentum is left alone. Set the rate in"
                 ' a scheduler or a step pre-hook, or pass a lower momentum and momentum="keep".',
                 stacklevel=1,
@@ -200,11 +208,11 @@ class Momentum:
         return ", and ".join(effects) or "the optimizer is left alone"
 
     def _sharers(self) -> list["Momentum"]:
-        """Those of the other models that share this optimizer."""
+        """Returns the `Momentum` of each other model that shares this optimizer."""
         return [other for other in vars(self._optimizer).get(_MOMENTA, ()) if other is not self]
 
     def _own_groups(self) -> Iterator[Group]:
-        """Where a group also has another model's parameters, this one's are split off."""
+        """Yields this model's groups, split off from any that hold another's parameters too."""
         sharers = self._sharers()
         own = set(map(id, self.owned().values())) if sharers else set()
         others = {id(p) for other in sharers for p in other.owned().values()} - own
@@ -289,7 +297,7 @@ def _split_off(optimizer: optim.Optimizer, group: Group, ids: set[int]) -> Itera
 
 @contextlib.contextmanager
 def _capped_mean(_: optim.Optimizer, group: Group, cap: float) -> Iterator[None]:
-    """Adam's first moment is a mean, and Muon normalizes its own, so no size depends on the cap."""
+    """Limits the momentum of Adam or Muon, whose steps have a length that does not depend on it."""
 
     def capped(momentum: Tensor | float) -> Tensor | float:
         return (
@@ -307,11 +315,12 @@ def _capped_mean(_: optim.Optimizer, group: Group, cap: float) -> Iterator[None]
 
 @contextlib.contextmanager
 def _capped_sgd(optimizer: optim.Optimizer, group: Group, cap: float) -> Iterator[None]:
-    """Its buffer is a sum, of about 1 / (1 - momentum) gradients. The rate makes up for fewer."""
+    """Limits SGD's momentum, and raises its learning rate so that the steps keep their length."""
     momentum = float(group["momentum"])
     if not cap < momentum < 1:
         yield
         return
+    # The buffer is a sum of about 1 / (1 - momentum) gradients.
     # With no momentum at all, torch ignores the dampening, and the buffer too.
     factor = (1 - (cap or group["dampening"])) / (1 - momentum)
     _scale_buffers(optimizer, group, 1 / factor if cap else 0.0)

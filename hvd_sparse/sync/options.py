@@ -52,7 +52,7 @@ class Options:
                     "LBFGS needs the gradient of the point that it tries. Use staleness=0."
                 )
             if self.local_steps > 1:
-                raise ValueError("An exchange would void LBFGS's history. Leave local_steps out.")
+                raise ValueError("A sync would invalidate LBFGS's history. Leave local_steps out.")
         families = {family_of(optimizer) for optimizer in optimizers}
         family = families.pop() if len(families) == 1 else None
         looks_ahead = self._looks_ahead and any(map(has_momentum, optimizers))
@@ -88,9 +88,7 @@ class Options:
     def _obstacle_to_local_steps(self) -> str:
         config = self.config
         if config.op != "Average":
-            return (
-                f"op={config.op}, since no step sees all gradients. Use Average, and scale the rate"
-            )
+            return f"op={config.op}, since no step sees all gradients. Use Average, and scale lr"
         if config.rules.compressor is not None:
             return f'{config.rules}, one of Horovod\'s compressors. Pass a spec such as "balanced"'
         for spec in (*config.specs, *(auto.ceiling for auto in config.autos)):
@@ -131,6 +129,6 @@ def _check_values(momentum: object, staleness: Any, local_steps: Any) -> None:
         raise ValueError(f"staleness must be 0 or 1, not {staleness!r}.")
     if not isinstance(local_steps, Integral) or int(local_steps) < 1:
         raise ValueError(
-            "local_steps is the number of steps between two exchanges, so it must be a whole"
+            "local_steps is the number of steps between two syncs, so it must be a whole"
             f" number, 1 or more, not {local_steps!r}."
         )

@@ -35,8 +35,10 @@ class ScriptState:
     @unwatched()
     def module_tensors(self) -> dict[str, Tensor]:
         """Returns this rank's part of each of the modules' tensors, with no copy."""
-        tensors = nn.ModuleDict(self.modules()).state_dict()
-        return {name: local_part(held) for name, held in tensors.items()}
+        states = ((key, module.state_dict()) for key, module in self.modules().items())
+        return {
+            f"{key}.{n}": local_part(held) for key, state in states for n, held in state.items()
+        }
 
     def values(self) -> dict[str, Any]:
         """Returns the state of all but the modules, which may be large and sharded."""

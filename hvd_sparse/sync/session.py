@@ -297,7 +297,7 @@ class Session:
             return
         if self.reducer.is_pending:
             raise RuntimeError(
-                "set_compression() was called after backward(), when gradients may have left"
+                "set_compression() was called after backward(), when gradients may have been sent"
                 " already. Call it between step() and the next backward()."
             )
         self.sync.set_compression(rules)

@@ -117,7 +117,7 @@ def _skip_feedback(_optimizer: object, directory: object) -> None:
     """Does nothing, because Adasum has no error-feedback state to save or load."""
 
 
-def _flush_nothing(_optimizer: object, *, step: bool = True) -> bool:
+def _flush_nothing(_optimizer: object, *, step: bool = True, derived: object = ()) -> bool:
     return False
 
 

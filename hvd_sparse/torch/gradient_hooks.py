@@ -320,7 +320,7 @@ class GradientHooks:
             )
         warnings.warn(
             f"{fault}{' This step has sent some of them unchanged.' * has_sent} From now on they"
-            f" leave only after the backward pass, which is slower. To avoid that, {remedy}",
+            f" are sent after the backward pass, which is slower. To avoid that, {remedy}",
             stacklevel=1,
         )
 

@@ -39,8 +39,8 @@ def init(comm: Any = None, process_sets: Any = None) -> None:
         remedy = _remedy(tasks)
         horovod_shutdown.shutdown()
         raise RuntimeError(
-            f"{tasks.launcher} started {tasks.size} tasks ({tasks.variable}), but Horovod's world"
-            f" is this process alone, so each task would train its own model. {remedy} {OPT_OUT}"
+            f"{tasks.launcher} started {tasks.size} tasks ({tasks.variable}), but Horovod sees"
+            f" only this process, so each task would train its own model. {remedy} {OPT_OUT}"
         )
     allocated = os.environ.get("SLURM_NTASKS", "")
     if launched_tasks() is None and allocated.isdecimal() and int(allocated) > 1:

@@ -271,8 +271,8 @@ def _session_of(exchange: object) -> Session:
     session = getattr(exchange, "_session", None)
     if not isinstance(session, Session):
         raise TypeError(
-            "The sampler takes, third, what hvd_sparse.ddp.compress() returned, or hvd_sparse's"
-            f" DistributedOptimizer with any op but Adasum. It got a {type(exchange).__name__}."
+            "The sampler takes, third, what compress() or DistributedOptimizer() returned, unless"
+            f" that uses Adasum. It got a {type(exchange).__name__}."
         )
     if any(local_part(weight) is not weight for weight in session.parameters.all().values()):
         raise ValueError(

@@ -42,7 +42,7 @@ from hvd_sparse.transport.work import Work, failed
 HOST_QUEUES = 4  # the phases of an allreduce across nodes of several ranks
 _NEVER = timedelta(days=20)  # for Gloo, since `Waiter` has the deadline, and can be resumed
 _CLOSED = (
-    "its connections have been closed. Call it before destroy_process_group(), and use only what"
+    "its connections have been closed. Call this before destroy_process_group(), and use only what"
     " the model's latest compress() returned."
 )
 

@@ -66,7 +66,7 @@ def is_usable() -> bool:
 def require_horovod() -> None:
     if status.forked:
         raise NotInitializedError(
-            "This process was forked from a Horovod rank, and cannot take part in its exchanges."
+            "This process was forked from a Horovod rank, and cannot take part in its collectives."
             " Reduce in the rank's own process."
         )
     if not is_usable():

@@ -140,7 +140,9 @@ class TcpConnections:
                 self._deliver(peer, name, _receive(connection, size))
         except (OSError, MemoryError) as error:
             with self._lock:
-                self._ended[peer] = f"has exited, died or been cut off ({error or 'no memory'})"
+                self._ended[peer] = (
+                    f"has exited, died or been cut off ({str(error) or 'no memory'})"
+                )
         self._is_closed.wait()
         self._writers[list(self.sockets).index(peer)].join()
         connection.close()

@@ -152,10 +152,25 @@ def long_link(bytes_per_s):
     [
         (long_link(1e8), 0.11, "Round trips cause", f"{LOCAL}, or staleness=1, or a larger batch"),
         (long_link(2e6), 0.11, "Round trips cause", f"{LOCAL}, or staleness=1"),  # Bytes hide.
-        ({**long_link(1e8), "local_steps": 4}, 0.06, "at least 50.0 ms", "Try a larger batch"),
-        ({**long_link(2e6), "local_steps": 4}, 0.15, "Bytes cause", '"balanced", or a larger'),
+        (
+            {**long_link(1e8), "local_steps": 4},
+            0.06,
+            "at least 50.0 ms",
+            "Try staleness=1, or a larger batch",
+        ),
+        (
+            {**long_link(2e6), "local_steps": 4},
+            0.15,
+            "Bytes cause",
+            '"balanced", or staleness=1, or a larger',
+        ),
         (long_link(1e6), 0.6, "Bytes cause", 'Try compression="balanced"'),
-        ({**long_link(1e8), "staleness": 1}, 0.1, "Round trips cause", f"{LOCAL} in place of stal"),
+        (
+            {**long_link(1e8), "staleness": 1},
+            0.1,
+            "Round trips cause",
+            f"{LOCAL}, or a larger batch",
+        ),
         ({**long_link(1e6), "staleness": 1}, 0.1, "Bytes cause", 'Try compression="balanced"'),
         ({"link": None}, 0.11, "The link has low latency", 'Try compression="balanced"'),
         ({}, 0.11, "Bytes or round trips may cause", "Try staleness=1"),

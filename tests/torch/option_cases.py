@@ -69,7 +69,7 @@ def case_bad_options():
         ("warmup_steps must be a whole number", {"warmup_steps": -1}),
         ("warmup_steps must be a whole number", {"warmup_steps": 0.5}),
         ("exclude takes globs", {"exclude": [nn.Linear]}),
-        ("op=hvd.Average or op=hvd.Sum", {"op": hvd.Max}),
+        ('op="average" or op="sum"', {"op": hvd.Max}),
         ("must be positive", {"gradient_predivide_factor": 0}),
         ("is not registered", {"process_set": hvd.ProcessSet([0])}),
     ]:

@@ -17,7 +17,7 @@ from hvd_sparse.bench.diloco import DiLoCo
 from hvd_sparse.bench.options import DILOCO, FLAT_CONTROL, Variant
 from hvd_sparse.codecs.recipes import Recipe, local_recipe, recipe_for
 from hvd_sparse.reducer.config import is_compressible
-from hvd_sparse.sync.local.flattening import flatten_spectrum
+from hvd_sparse.sync.local.damping import damp
 from hvd_sparse.sync.local.outer_optimizer import OuterOptimizer, OuterStep, with_metadata
 from hvd_sparse.sync.momentum import family_of
 from hvd_sparse.toolkit.job import start_lone_group
@@ -168,7 +168,8 @@ class _FlatControl(_Dense):
     def _take_outer_step(self) -> None:
         outer, weights = self._outer, dict(self.model.named_parameters())
         changes = {name: outer.pseudo_gradient(name, weights[name], 0) for name in weights}
-        changes = {n: flatten_spectrum(c) if is_compressible(c) else c for n, c in changes.items()}
+        for name, change in changes.items():
+            changes[name] = damp(change, weights[name], 1.0, flattens=is_compressible(change))
         rates = dict.fromkeys(weights, 1.0)
         outer.step(
             with_metadata(changes), OuterStep(rates, self._recipe.outer_momentum, rates, 1, ())

@@ -18,8 +18,8 @@ from hvd_sparse.errors import DisagreementError
 from hvd_sparse.reducer.config import is_compressible
 from hvd_sparse.reducer.reducer import Reducer
 from hvd_sparse.reducer.tensors import Tensors
+from hvd_sparse.sync.local.damping import damp
 from hvd_sparse.sync.local.departures import Departures
-from hvd_sparse.sync.local.flattening import flatten_spectrum
 from hvd_sparse.sync.local.identical import find_differences, fingerprint, make_identical
 from hvd_sparse.sync.local.meeting import Meeting
 from hvd_sparse.sync.local.node_weights import NodeWeights
@@ -187,7 +187,7 @@ class Averaging:
         # 2. Average the pseudo-gradients, compressed.
         outer_step = how()
         if not sync.is_launched:
-            self._launch(sync, steps, outer_step.flattened)
+            self._launch(sync, steps, outer_step.damped)
             sync.is_launched = True
         try:
             result = reducer.finish(stands_for=steps)
@@ -293,7 +293,7 @@ class Averaging:
             " on every rank, at the same step, and give every rank as many batches."
         )
 
-    def _launch(self, sync: _Sync, steps: int, flattened: Collection[str]) -> None:
+    def _launch(self, sync: _Sync, steps: int, damped: Collection[str]) -> None:
         """Hands the pseudo-gradients to the reducer, with zeros for weights that need a repair."""
         reducer, outer, tensors = self._reducer, self.outer, sync.tensors
         self._weights.copies.look(followed := self._weights.among(outer.weights))
@@ -311,8 +311,9 @@ class Averaging:
                 spec = reducer.config.spec_for(name, weight)
                 lossy_steps = steps if spec and not spec.lossless else 0
                 change = outer.pseudo_gradient(name, fitting[name], lossy_steps)
-                if lossy_steps and name in flattened and is_compressible(change):
-                    change = flatten_spectrum(change)
+                if name in damped:
+                    flattens = bool(lossy_steps) and is_compressible(change)
+                    change = damp(change, weight, outer.learning_rate(name), flattens=flattens)
                 tensors.put(name, change)
             reducer.meter.charge("encode")
             if reducer.only_reads(name):  # `fill_metadata` has yet to sample it
@@ -382,7 +383,7 @@ class Averaging:
             self.catch_up()
             self.merge()
             raise FloatingPointError(f"{fault} It keeps happening, so training stops. {remedy}")
-        warnings.warn(f"{fault} The optimizer's state may be spoiled too. {remedy}", stacklevel=1)
+        warnings.warn(f"{fault} The optimizer's state may hold them too. {remedy}", stacklevel=1)
 
     def _gather(self, subject: str, own: object) -> list[Any]:
         return gather_json(self._reducer.waiter(), f"hvd_sparse.{subject}", own, subject)

@@ -66,7 +66,7 @@ def check(parameters: Parameters, state: Mapping[str, Any]) -> None:
                 raise FeedbackError(
                     f"the save holds {', '.join(map(str, saved))} for {name}, which is not the"
                     f" state of {optimizer.__class__.__name__}. Resume with the optimizer that"
-                    " saved, or start without saved feedback"
+                    " saved, or resume without load_feedback()"
                 )
 
 

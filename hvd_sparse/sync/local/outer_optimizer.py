@@ -1,10 +1,14 @@
 """The global parameters of local steps, and the outer step that moves them at each sync.
 
 An optimizer like Adam divides by the noise of its own node's batch, so the mean of the nodes'
-pseudo-gradients is shorter than a dense step. The outer learning rate gives it back the length of
-one node's. That rate is 1 where the nodes agree, and the root of their number where they hold only
-noise. The step also has a Nesterov momentum, as in DiLoCo. SGD's mean has the right length, so its
-own learning rate is divided by what the two add. The nodes then drift apart less, at the same pace.
+pseudo-gradients is shorter than a dense step. `learning_rate` is the factor that gives it back the
+length of one node's: 1 where the nodes agree, and the root of their number where they hold only
+noise. The step also has a Nesterov momentum, as in DiLoCo. recipe.py fits that to each optimizer:
+
+- Muon gets that factor as its outer learning rate.
+- So does Adam. Half of its own learning rate also moves into the outer one, so that the nodes drift
+  apart less at the same pace, and damping.py reshapes its pseudo-gradients.
+- SGD's mean has the right length, so its own learning rate is divided by all that the outer adds.
 
 So long a step overshoots in the directions in which the nodes agree, and swings back at the next
 sync. A strong method's residual lags, which damps that. A mild method's pseudo-gradients are
@@ -41,7 +45,7 @@ class OuterStep(NamedTuple):
     momentum: float
     lagging: Collection[str]  # the weights whose method leaves much for later
     nodes: int
-    flattened: Collection[str]  # the weights whose pseudo-gradients suit `flatten_spectrum`
+    damped: Collection[str]  # the weights whose pseudo-gradients go through damping.py
 
 
 @dataclass
@@ -58,7 +62,7 @@ class OuterOptimizer:
     momenta: dict[str, Tensor] = field(default_factory=dict)  # of the outer step
 
     def learning_rate(self, name: str) -> float:
-        """For the present interval."""
+        """Returns one node's pseudo-gradient's length over the mean's, in the latest syncs."""
         return 1 / math.sqrt(self.agreements.get(name, 1.0))
 
     def take(self, name: str, value: Tensor) -> None:
@@ -95,7 +99,7 @@ class OuterOptimizer:
             metadata[len(known) :] = torch.cat([torch.stack(foreach_norm(samples)) ** 2, *samples])
 
     def step(self, means: Mapping[str, Tensor], how: OuterStep) -> bool:
-        """Overwrites the means, and tells whether any rank needs a repair."""
+        """Takes the outer step, which uses up `means`. Tells whether any rank needs a repair."""
         names = sorted(self.weights)
         needs_repair, *metadata = means[METADATA].tolist()
         rest = iter(metadata[2 * len(names) :])
@@ -114,7 +118,7 @@ class OuterOptimizer:
         return bool(needs_repair)
 
     def _move(self, name: str, change: Tensor, earlier: Tensor | None, how: OuterStep) -> None:
-        """No `alpha=` here, which only some CPUs would fuse."""
+        """Moves one global parameter. It avoids `alpha=`, which only some CPUs would fuse."""
         shared, momentum = self.weights[name], how.momentum
         if name in how.rates:
             change.mul_(how.rates[name])
@@ -155,7 +159,7 @@ def _count_samples(weight: Tensor) -> int:
 
 
 def _sample(tensor: Tensor, seed: int) -> Tensor:
-    """Evenly spaced values. The stride is odd, so that it does not stay in one column."""
+    """Returns evenly spaced values. The stride is odd, so that they lie in several columns."""
     count = _count_samples(tensor)
     stride = tensor.numel() // count - 1 | 1 if count else 1
     offset = seed * 2654435761 % (tensor.numel() - (count - 1) * stride)

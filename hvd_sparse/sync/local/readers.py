@@ -21,7 +21,7 @@ from torch.utils.hooks import RemovableHandle
 
 ADVICE = (
     "so the weights are this node's own, and lack the others' last steps. Before that, call on"
-    " every rank: exchange.flush(), or under Horovod, optimizer.flush()."
+    " every rank the flush() of the object that has stats(), as in exchange.flush()."
 )
 
 _lock = threading.Lock()

@@ -7,13 +7,15 @@ from torch.optim import Optimizer
 
 from hvd_sparse.codecs import Uncompressed
 from hvd_sparse.sync.local.outer_optimizer import OuterOptimizer
-from hvd_sparse.sync.momentum import Momentum, family_of
+from hvd_sparse.sync.momentum import Momentum, family_of, has_decoupled_decay
 from hvd_sparse.sync.options import Options
 from hvd_sparse.sync.parameters import Parameters
 
+ADAM_SLOWDOWN = 2.0  # Adam's own learning rate is divided by this, and the outer one multiplied.
+
 
 class LocalRecipe:
-    """Limits each optimizer's momentum, and lowers SGD's learning rate."""
+    """Limits each optimizer's momentum, and lowers the learning rates of SGD and Adam."""
 
     def __init__(
         self, parameters: Parameters, momenta: Sequence[Momentum], options: Options
@@ -24,7 +26,7 @@ class LocalRecipe:
         self.outer_momentum = options.recipe_for(Uncompressed()).outer_momentum
 
     def apply(self, options: Options, outer: OuterOptimizer) -> None:
-        """Call it before each step."""
+        """Tells each `Momentum` how to change its optimizer. Call it before each step."""
         weights = self._parameters.all()
         if (ids := list(map(id, weights.values()))) != self._followed:
             self._followed = ids
@@ -32,31 +34,42 @@ class LocalRecipe:
                 options.apply_to(
                     momentum, [(weight, Uncompressed()) for weight in weights.values()]
                 )
-        if any(family_of(optimizer) == "sgd" for optimizer in self._parameters.optimizers):
-            rates = self.outer_rates(outer).items()
-            gains = {id(weights[name]): rate / (1 - self.outer_momentum) for name, rate in rates}
-            for momentum in self._momenta:
-                momentum.outer_gains = gains
+        for optimizer, momentum in self._following_recipe():
+            names = self._parameters.names_in(optimizer)
+            if family_of(optimizer) == "adam":
+                momentum.slowdowns = {id(weights[name]): ADAM_SLOWDOWN for name in names}
+            elif family_of(optimizer) == "sgd":
+                rates = {id(weights[name]): _outer_rate(optimizer, outer, name) for name in names}
+                momentum.slowdowns = {i: r / (1 - self.outer_momentum) for i, r in rates.items()}
 
     def outer_rates(self, outer: OuterOptimizer) -> dict[str, float]:
-        """An outer learning rate would ruin an optimizer whose momentum was not lowered."""
-        rates = {}
-        for optimizer, momentum in zip(self._parameters.optimizers, self._momenta, strict=True):
-            is_sgd = family_of(optimizer) == "sgd"
-            for name in self._parameters.names_in(optimizer) if momentum.follows_recipe else ():
-                rate = outer.learning_rate(name)
-                # SGD steps a group of its own for each rate, so there must be few.
-                rates[name] = round(2 * rate) / 2 if is_sgd else rate
-        return rates
+        """Returns the outer learning rates, by name. Other weights get their plain mean."""
+        return {
+            name: _outer_rate(optimizer, outer, name)
+            for optimizer, _ in self._following_recipe()
+            for name in self._parameters.names_in(optimizer)
+        }
 
-    def flattened(self) -> set[str]:
+    def damped(self) -> set[str]:
         """Returns Adam's parameters. Muon's steps are flat already, and SGD keeps its own pace."""
         return {
             name
-            for optimizer, momentum in zip(self._parameters.optimizers, self._momenta, strict=True)
-            if momentum.follows_recipe and family_of(optimizer) == "adam"
+            for optimizer, _ in self._following_recipe()
+            if family_of(optimizer) == "adam"
             for name in self._parameters.names_in(optimizer)
         }
+
+    def _following_recipe(self) -> list[tuple[Optimizer, Momentum]]:
+        """An outer learning rate would ruin an optimizer whose momentum was not lowered."""
+        pairs = zip(self._parameters.optimizers, self._momenta, strict=True)
+        return [(optimizer, momentum) for optimizer, momentum in pairs if momentum.follows_recipe]
+
+
+def _outer_rate(optimizer: Optimizer, outer: OuterOptimizer, name: str) -> float:
+    rate, family = outer.learning_rate(name), family_of(optimizer)
+    if family == "sgd":  # It steps a group of its own for each rate, so there must be few.
+        return round(2 * rate) / 2
+    return ADAM_SLOWDOWN * rate if family == "adam" else rate
 
 
 def note_decay(optimizer: Optimizer, weights: Mapping[str, Tensor], outer: OuterOptimizer) -> None:
@@ -65,8 +78,7 @@ def note_decay(optimizer: Optimizer, weights: Mapping[str, Tensor], outer: Outer
         return
     factors = {}
     for group in optimizer.param_groups:
-        is_decoupled = group.get("decoupled_weight_decay", family_of(optimizer) == "muon")
-        if is_decoupled and group.get("weight_decay"):
+        if has_decoupled_decay(optimizer, group):
             factor = 1 - float(group["lr"]) * float(group["weight_decay"])
             factors.update({id(p): factor for p in group["params"] if p.grad is not None})
     for name in weights.keys() & outer.weights.keys() if factors else ():

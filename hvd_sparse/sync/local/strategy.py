@@ -544,10 +544,8 @@ class LocalSteps(EveryStep):
         outer, trained = self._averaging.outer, self._averaging.trained
         rates = {n: rate for n, rate in self._recipe.outer_rates(outer).items() if n in trained}
         lagging = set(filter(self.compressing.config.lags, outer.weights))
-        flattened = self._recipe.flattened() & rates.keys()
-        return OuterStep(
-            rates, self._recipe.outer_momentum, lagging, self._count_nodes(), flattened
-        )
+        damped = self._recipe.damped() & rates.keys()
+        return OuterStep(rates, self._recipe.outer_momentum, lagging, self._count_nodes(), damped)
 
     def _sync_if_due(self, patience_s: float = math.inf) -> None:
         if self._scope is Scope.NODE and self._interval.steps >= self.options.local_steps:
