@@ -1,4 +1,4 @@
-# make demo | test | test-gpu | test-rdma | test-mpis | test-oldest-torch | lint | setup.
+# make demo | test | test-gpu | test-rdma | test-mpis | test-oldest-torch | docs | lint | setup.
 # PYTHON=python3.12 chooses the interpreter for .venv.
 
 PYTHON ?= python3
@@ -28,7 +28,7 @@ CXX_FILES = $(shell find csrc tests -name '*.cc' -o -name '*.c' -o -name '*.h')
 SHELL_FILES = .ci/run hvd_sparse/cluster/slurm_ssh/ssh $(shell find * -path build -prune -o \( -name '*.sh' -o -name '*.sbatch' \) -print)
 
 .PHONY: torch tritons setup demo test test-extra test-gpu test-kernels soak soak-elastic growth \
-	soak-faults fault-costs test-rdma test-mpis test-oldest-torch lint always
+	soak-faults fault-costs test-rdma test-mpis test-oldest-torch docs lint always
 .NOTPARALLEL:
 
 setup: $(STAMPS)/package $(STAMPS)/horovod
@@ -79,11 +79,11 @@ test-oldest-torch: $(OLDEST)/stamp | $(STAMPS)/package
 		--ignore tests/ddp/test_both_front_ends.py \
 		--deselect 'tests/ddp/test_ddp.py::test_on_two_ranks[complex_parameters]' $(PYTEST_ARGS)
 
-# Long proofs, outside CI. docs/testing.md has their figures.
+# Long proofs, outside CI. docs/internals/benchmarks.md has their figures.
 soak growth: setup
 	PYTHONPATH=tests $(BIN)/python tests/faults/$@.py
 
-# They need root, for the emulated hosts. docs/internals/benchmarks.md has their figures.
+# These two need root, for the emulated hosts.
 soak-faults: setup
 	PYTHONPATH=tests $(BIN)/python tests/resilience/prove.py faults
 
@@ -92,6 +92,10 @@ fault-costs: setup
 
 soak-elastic: setup
 	HVD_SPARSE_TEST_ROUNDS=100 $(PYTEST) --dist load -m 'not extra' -k losing tests/torch/test_elastic.py
+
+docs: $(STAMPS)/package
+	$(BIN)/python scripts/write_reference.py
+	$(BIN)/mkdocs build --quiet
 
 lint: $(STAMPS)/lint
 	$(BIN)/ruff check .

@@ -15,9 +15,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-import torch.distributed.checkpoint as dcp
 from torch import nn
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.utils.checkpoint import checkpoint
@@ -87,29 +85,6 @@ def lr_factor(step):
     return min((step + 1) / (0.05 * args.steps), (1 + math.cos(math.pi * step / args.steps)) / 2)
 
 
-def training_state():
-    return dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
-
-
-def save(step):
-    folder = args.checkpoints / f"step-{step:09}"
-    exchange.save_feedback(folder)  # which first syncs the nodes
-    dcp.save(training_state(), checkpoint_id=folder)  # its .metadata completes the checkpoint
-
-
-def resume():
-    """Returns the number of steps that are done."""
-    if not (complete := sorted(args.checkpoints.glob("step-*/.metadata"))):
-        return 0
-    folder, state = complete[-1].parent, training_state()
-    dcp.load(state, checkpoint_id=folder)
-    set_state_dict(
-        model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"]
-    )
-    exchange.load_feedback(folder)
-    return int(folder.name.removeprefix("step-"))
-
-
 device = torch.device("cpu")
 if torch.cuda.is_available():
     device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
@@ -125,9 +100,8 @@ policy = MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.flo
 for module in (*model.blocks, model):
     fully_shard(module, mesh=mesh["within"], mp_policy=policy)
 model.to_empty(device=device)
-torch.manual_seed(
-    dist.get_rank()
-)  # the first forward pass gives every node the first one's weights
+# The first forward pass gives every node the first one's weights.
+torch.manual_seed(dist.get_rank())
 for module in model.modules():
     if hasattr(module, "reset_parameters"):
         module.reset_parameters()
@@ -137,7 +111,7 @@ exchange = hvd_sparse.ddp.compress(
     model, optimizer, args.compression, local_steps=args.local_steps, group=mesh.get_group("across")
 )
 
-for step in range(resume(), args.steps):
+for step in range(exchange.load_checkpoint(args.checkpoints), args.steps):
     for group in optimizer.param_groups:
         group["lr"] = args.lr * lr_factor(step)
     optimizer.zero_grad()
@@ -148,7 +122,7 @@ for step in range(resume(), args.steps):
     optimizer.step()
 
     if (step + 1) % args.save_every == 0 or step + 1 == args.steps:
-        save(step + 1)
+        exchange.save_checkpoint(args.checkpoints, step + 1)  # It first syncs the nodes.
         dist.all_reduce(total := loss.detach())
         if dist.get_rank() == 0:
             print(f"step {step + 1}: loss {total / dist.get_world_size():.4f}", flush=True)

@@ -1,4 +1,4 @@
-"""The example of docs/specs.md."""
+"""The example of docs/reference/methods.md."""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,4 @@
-"""Reads and rewrites saved feedback, by the format that docs/checkpoints.md defines."""
+"""Reads and rewrites saved feedback, by the format that docs/internals/formats.md defines."""
 
 import json
 import zlib

@@ -43,7 +43,8 @@ std::chrono::nanoseconds processor_time() {
   return std::chrono::seconds(time.tv_sec) + std::chrono::nanoseconds(time.tv_nsec);
 }
 
-// Open MPI calls this in each turn of its polling loop. The result counts the events it has handled.
+// Open MPI calls this in each turn of its polling loop. The result counts the events it has
+// handled.
 int nap() {
   thread_local int known_installation = 0;
   thread_local std::chrono::nanoseconds last_turn{};

@@ -1,8 +1,9 @@
 // Lets Horovod's thread sleep where Open MPI would have it spin.
 //
 // That thread meets its peers in an allreduce every millisecond, with or without work, and Open MPI
-// waits by polling. On a rank that has no core to spare, this takes time from training. So a callback
-// in Open MPI's polling loop naps, for a small share of the time for which nothing has happened.
+// waits by polling. On a rank that has no core to spare, this takes time from training. So a
+// callback in Open MPI's polling loop naps, for a small share of the time for which nothing has
+// happened.
 #pragma once
 
 #include <string>

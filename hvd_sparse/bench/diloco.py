@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn.utils import parameters_to_vector
 
 # The outer learning rate and momentum for each interval, tuned on the study's transformer.
-OUTER_SETTINGS = {4: (1.0, 0.3), 15: (1.0, 0.5)}
+OUTER_SETTINGS = {4: (0.5, 0.6), 15: (0.5, 0.7)}
 
 
 class DiLoCo:

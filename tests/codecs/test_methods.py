@@ -38,7 +38,7 @@ def test_the_native_codecs_are_numbered_as_in_the_header():
 
 
 def test_the_documented_sizes_are_true():
-    page = (Path(__file__).parents[2] / "docs/specs.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/reference/methods.md").read_text()
     rows = re.findall(r"`(\S+)` \| ([\d,]+) \| ([\d.]+) \| (yes|no) \|", page)
     assert {parse_spec(row[0]).method for row in rows} == {parse_spec(s).method for s in SPECS}
     for text, *figures in rows:

@@ -28,7 +28,10 @@ def forget_new_codecs():
 
 
 def test_the_documented_example_is_the_one_tested():
-    assert inspect.getsource(Grid) in (Path(__file__).parents[2] / "docs/specs.md").read_text()
+    assert (
+        inspect.getsource(Grid)
+        in (Path(__file__).parents[2] / "docs/reference/methods.md").read_text()
+    )
 
 
 @pytest.mark.parametrize("spec", ["Grid: 4", Grid(4)], ids=["by name", "as an object"])

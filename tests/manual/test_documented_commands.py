@@ -30,7 +30,7 @@ EARLIER_COMMANDS = [
 
 def commands_in_the_manual():
     found = set()
-    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+    for page in (ROOT / "README.md", *ROOT.glob("docs/**/*.md")):
         for block in re.findall(r"```sh\n(.*?)```", page.read_text(), re.S):
             for line in block.replace("\\\n", " ").splitlines():
                 words = shlex.split(line, comments=True)
@@ -56,7 +56,7 @@ def scaling_rows(options, capsys):
 
 
 def test_the_scaling_page_shows_what_its_command_prints(capsys):
-    page = (ROOT / "docs/scaling.md").read_text().replace(",", "").replace("| ", "")
+    page = (ROOT / "docs/internals/benchmarks.md").read_text().replace(",", "").replace("| ", "")
     rows = scaling_rows("--buckets 11", capsys)
     assert len(rows) == 4
     for row in rows:
@@ -173,6 +173,8 @@ def test_the_installers_options_and_variables_reach_the_build(toolkit, tmp_path,
     assert builds[0].settings.items() >= flags.items()
 
 
-@pytest.mark.parametrize("extra", ["accelerate", "gpu", "lightning", "plot", "transformers"])
+@pytest.mark.parametrize(
+    "extra", ["accelerate", "gpu", "lightning", "plot", "torchft", "transformers"]
+)
 def test_an_extra_exists(extra):
     assert extra in importlib.metadata.metadata("hvd_sparse").get_all("Provides-Extra")

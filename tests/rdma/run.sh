@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Trains over real RDMA verbs, on Soft-RoCE in a QEMU guest: run.sh VENV. See docs/clusters.md.
+# Trains over real RDMA verbs, on Soft-RoCE in a QEMU guest: run.sh VENV. See docs/guides/slurm.md.
 # The guest has no network card, and sees this machine's files read-only.
 set -euo pipefail
 

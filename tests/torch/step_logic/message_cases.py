@@ -73,7 +73,7 @@ def notices_of_missing_feedback(script):
 
 
 def resume(compression, make_optimizer, feedback):
-    """As docs/checkpoints.md does it. `feedback` tells when that is loaded."""
+    """As docs/guides/failures.md does it. `feedback` tells when that is loaded."""
     old_model, old_optimizer = start(compression, make_optimizer)
     train(old_model, old_optimizer, range(3))
     model, optimizer = start(compression, make_optimizer)
