@@ -1,4 +1,4 @@
-"""A model of a step's time. docs/scaling.md has its reasons, and what it leaves out."""
+"""A model of a step's time. docs/internals/benchmarks.md has its terms and limits."""
 
 import math
 from dataclasses import dataclass, replace

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 WARN_AFTER_S = 60.0
+ASK_FOR_SILENCE_AFTER_S = 1.0  # What a peer sent before it ended may still be on its way.
 LONGEST_SLEEP_S = 0.1  # Python handles signals between two sleeps
 SHORTEST_POLL_S = 1e-4
 LONGEST_POLL_S = 5e-3
@@ -398,7 +399,7 @@ class Waiter:
             waited = time.monotonic() - begun
             if not self.transport.is_running():
                 raise TransportError
-            if silence := self.transport.describe_silence():
+            if waited >= ASK_FOR_SILENCE_AFTER_S and (silence := self.transport.describe_silence()):
                 subject = self.describe(names, phase or work.phase)
                 raise StallError(f"{subject} has stalled: {silence}")
             if waited >= self.timeout_s:

@@ -78,7 +78,7 @@ def test_a_killed_rank_leaves_no_stopped_process_behind():
 
 
 def test_a_mistake_that_horovods_process_finds_is_shown_plainly():
-    arguments = [*STEP, "--run-steps", "2", "--methods", "safe+stale+local2"]
+    arguments = [*STEP, "--run-steps", "2", "--methods", "dgc:0.01+local2"]
     done = launch.run([*launch.python(), "-m", "hvd_sparse", *arguments])
     assert done.returncode == 1
     assert "hvd-sparse: error: " in done.stdout

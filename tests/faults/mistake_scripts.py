@@ -129,7 +129,7 @@ def case_bad_tensors():
         for party in (user, control):
             party.step(steps)
         if rank() == ODD_RANK:
-            with pytest.raises(TypeError, match=r"not torch\.int64.*Use hvd\.allreduce"):
+            with pytest.raises(TypeError, match=r"not torch\.int64.*Reduce it uncompressed"):
                 user.op(torch.ones(5, dtype=torch.int64))
     if rank() == ODD_RANK:
         with pytest.raises(ValueError, match=rf"shape \({VALUES},\) .* got shape \(3, 4096\)"):

@@ -136,8 +136,16 @@ def test_the_outer_step_is_nesterovs_under_a_strong_method_and_else_a_moving_ave
 
 
 @pytest.mark.usefixtures("no_outer_momentum")
-@pytest.mark.parametrize("loss", [pure_noise, same_slope])
-def test_adams_steps_are_as_long_as_dense_ones_whether_nodes_agree_or_not(loss):
+@pytest.mark.parametrize(
+    ("loss", "lr", "length"),
+    [
+        (pure_noise, 1e-4, 1),
+        (same_slope, 1e-4, 1),
+        (same_slope, 0.1, 1),
+        (pure_noise, 0.1, 4**-0.25),
+    ],
+)
+def test_adams_steps_are_as_long_as_dense_ones_unless_large_and_noisy(loss, lr, length):
     def moved(rank):
         before = rank.train(60).model["body"].detach().clone()
         return float((rank.train(20).model["body"].detach() - before).norm())
@@ -145,11 +153,25 @@ def test_adams_steps_are_as_long_as_dense_ones_whether_nodes_agree_or_not(loss):
     def mean_loss(model, step, rank):
         return sum(loss(model, step, other) for other in range(4)) / 4
 
-    dense = moved(Rank(None, functools.partial(adam, betas=(0.5, 0.999)), mean_loss))
+    dense = moved(Rank(None, functools.partial(adam, lr=lr, betas=(0.5, 0.999)), mean_loss))
     found = on_ranks(
-        lambda transport: moved(local(transport, compression="none", loss=loss)), "aaaa"
+        lambda transport: moved(
+            local(transport, functools.partial(adam, lr=lr), "none", loss=loss)
+        ),
+        "aaaa",
     )[0]
-    assert found == pytest.approx(dense, rel=0.1)
+    assert found == pytest.approx(length * dense, rel=0.1)
+
+
+@pytest.mark.parametrize(("dtype", "share"), [(torch.float32, 0.5), (torch.bfloat16, 1)])
+def test_adams_local_steps_are_halved_unless_the_weights_would_round_them_away(dtype, share):
+    def work(transport):
+        rank = local(transport, functools.partial(adam, lr=0.5), dtype=dtype)
+        before = rank.model["body"].detach().clone()
+        moved = (rank.train(1).model["body"].detach() - before).abs().median().item()
+        return moved, flushed(rank).group["lr"]
+
+    assert on_ranks(work)[0] == pytest.approx((0.5 * share, 0.5), rel=0.02)
 
 
 @pytest.mark.usefixtures("no_outer_momentum")

@@ -224,7 +224,7 @@ def test_a_mistake_is_named_on_every_rank(work, error, message):
 def test_misuse_names_its_remedy():
     rank = alone(samples=12)
     sampler = rank.sampler
-    with pytest.raises(TypeError, match=r"what hvd_sparse\.ddp\.compress.* got a SGD"):
+    with pytest.raises(TypeError, match=r"what compress\(\) or .* got a SGD"):
         LoadBalancingBatchSampler(rank.dataset, 4, make_model()[1])
     with pytest.raises(TypeError, match="dataset with __len__"):
         LoadBalancingBatchSampler(iter(()), 4, rank.optimizer)

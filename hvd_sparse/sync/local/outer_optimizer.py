@@ -85,7 +85,8 @@ class OuterOptimizer:
         torch.sub(parameter, shared, alpha=decay, out=change)
         if decay != 1 and lossy_steps:
             # Each step has rounded the decay. A row that has changed by no more had no gradient.
-            rounding = (lossy_steps + 2) * torch.finfo(shared.dtype).eps
+            # Nor can rounding add much more than the decay itself, which may be tiny.
+            rounding = min((lossy_steps + 2) * torch.finfo(shared.dtype).eps, 8 * (1 - decay))
             change.mul_(_row_lengths(change) > rounding * _row_lengths(shared))
         return change
 

@@ -37,15 +37,17 @@ class LocalRecipe:
         for optimizer, momentum in self._following_recipe():
             names = self._parameters.names_in(optimizer)
             if family_of(optimizer) == "adam":
-                momentum.slowdowns = {id(weights[name]): ADAM_SLOWDOWN for name in names}
+                momentum.slowdowns = {id(weights[name]): _slowdown(weights[name]) for name in names}
             elif family_of(optimizer) == "sgd":
-                rates = {id(weights[name]): _outer_rate(optimizer, outer, name) for name in names}
+                rates = {
+                    id(weights[name]): self._outer_rate(optimizer, outer, name) for name in names
+                }
                 momentum.slowdowns = {i: r / (1 - self.outer_momentum) for i, r in rates.items()}
 
     def outer_rates(self, outer: OuterOptimizer) -> dict[str, float]:
         """Returns the outer learning rates, by name. Other weights get their plain mean."""
         return {
-            name: _outer_rate(optimizer, outer, name)
+            name: self._outer_rate(optimizer, outer, name)
             for optimizer, _ in self._following_recipe()
             for name in self._parameters.names_in(optimizer)
         }
@@ -64,12 +66,16 @@ class LocalRecipe:
         pairs = zip(self._parameters.optimizers, self._momenta, strict=True)
         return [(optimizer, momentum) for optimizer, momentum in pairs if momentum.follows_recipe]
 
+    def _outer_rate(self, optimizer: Optimizer, outer: OuterOptimizer, name: str) -> float:
+        rate, family = outer.learning_rate(name), family_of(optimizer)
+        if family == "sgd":  # It steps a group of its own for each rate, so there must be few.
+            return round(2 * rate) / 2
+        return rate * _slowdown(self._parameters.all()[name]) if family == "adam" else rate
 
-def _outer_rate(optimizer: Optimizer, outer: OuterOptimizer, name: str) -> float:
-    rate, family = outer.learning_rate(name), family_of(optimizer)
-    if family == "sgd":  # It steps a group of its own for each rate, so there must be few.
-        return round(2 * rate) / 2
-    return ADAM_SLOWDOWN * rate if family == "adam" else rate
+
+def _slowdown(weight: Tensor) -> float:
+    """Returns what divides Adam's learning rate. A 16-bit weight would round short steps away."""
+    return ADAM_SLOWDOWN if weight.dtype.itemsize >= 4 else 1.0
 
 
 def note_decay(optimizer: Optimizer, weights: Mapping[str, Tensor], outer: OuterOptimizer) -> None:
