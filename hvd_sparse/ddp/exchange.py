@@ -145,7 +145,8 @@ class GradientExchange:
         With a `lighthouse`, only the first node writes, and no error feedback is saved.
 
         Args:
-            directory: a folder that all nodes share. The checkpoint is its subfolder `step-N`.
+            directory: a folder that all nodes share. The checkpoint is a subfolder of it, such as
+                `step-000000100`.
             step: how many steps are done. `load_checkpoint` returns it.
             keep: how many of the newest checkpoints to keep. By default none is removed.
 
@@ -223,10 +224,11 @@ def compress(
             then applies the previous step's gradient. With `local_steps`, each sync takes effect
             one step late. Call `flush()` after the last step.
         exclude: globs of the names of parameters that stay uncompressed, whatever `compression` is.
-        warmup_steps: how many steps are sent uncompressed at first. By default, a strong method
-            sends its first 50 steps in 4 bits, and local steps have no warm-up.
-        momentum: `"auto"` applies the method's recipe, which may lower the optimizer's momentum
-            during `step()`, and let the residual decay. `"keep"` turns the recipe off.
+        warmup_steps: how many steps are sent uncompressed at first. A number replaces the default
+            warm-up, in which a strong method sends 50 steps in 4 bits. Local steps have none.
+        momentum: `"auto"` applies the training settings that suit the method, called its recipe. It
+            may lower the optimizer's momentum during `step()`, and let the residual decay.
+            `"keep"` turns the recipe off.
         timeout: the seconds that a rank waits for a living peer before it raises `StallError`, or
             None for no limit. The default is `HVD_SPARSE_TIMEOUT`, or else the process group's
             timeout, or under Horovod 1800.

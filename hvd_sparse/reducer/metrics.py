@@ -32,7 +32,8 @@ class Stats:
     of Horovod's compressors, `wait_seconds` is the only time.
 
     Attributes:
-        steps: The number of reductions, whether or not an optimizer step applied them.
+        steps: The number of reductions, whether or not an optimizer step applied them. With
+            `local_steps`, it counts the syncs.
         bytes_sent: The bytes of payloads and their headers, as a ring would send them. It leaves
             out the transport's own traffic, and the dense sums inside a node.
         dense_bytes: What an uncompressed ring allreduce of the same gradients would have sent.
@@ -43,7 +44,7 @@ class Stats:
         decode_seconds: The time spent turning received payloads into gradients.
         residual_norm: The L2 norm of all that this rank has not yet sent. It is approximate while a
             bucket is in flight.
-        methods: Each bucket's present method, in the order of the backward pass.
+        methods: The method of each bucket's large tensors, in the order of the backward pass.
         nodes: With `lighthouse=`, the nodes that took part in the latest sync.
         nodes_joined: With `lighthouse=`, all the nodes that this one has seen join.
         nodes_left: With `lighthouse=`, all the nodes that this one has seen leave.

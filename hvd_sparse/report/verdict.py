@@ -43,7 +43,7 @@ def _dense_exchange(step: Step, link: LongLink | None) -> float:
 def _saved(step: Step, dense: Step | None, link: LongLink | None) -> str:
     if not step.bytes_sent:
         return "Nothing: no gradient crossed the network."
-    sent = f"{step.bytes_sent / 1e6:.2f} MB a step"
+    sent = f"{step.bytes_sent / 1e6:.{2 if step.bytes_sent >= 1e4 else 4}f} MB a step"
     if step.method == "none":
         return f"Nothing by compression: the gradients were not compressed, and took {sent}."
     saved = (
@@ -153,7 +153,7 @@ def _advice(lead: RankTrace, waits: Waits) -> str:
         share = waits.for_link_s / step.total
         advice.append(f"Even the slowest rank waits {share:.0%} of a step for the exchange.")
         if has_slow_ranks and waits.for_ranks_s > waits.for_link_s:
-            advice.append("That is the lesser wait, so even out the ranks first.")
+            advice.append("Waiting for slower ranks costs more, so even them out first.")
         else:
             advice.append(_against_the_link(lead, waits))
     elif is_compressed and _dense_exchange(step, lead.long_link) < step.total / 2:

@@ -20,8 +20,7 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.utils.hooks import RemovableHandle
 
 ADVICE = (
-    "so the weights are this node's own, and lack the others' last steps. Before that, call on"
-    " every rank the flush() of the object that has stats(), as in exchange.flush()."
+    "so each node has different weights. First call flush() on every rank, as in exchange.flush()."
 )
 
 _lock = threading.Lock()
