@@ -12,6 +12,8 @@ import os
 import signal
 import socket
 import sys
+import threading
+import time
 from collections.abc import Sequence
 from datetime import timedelta
 from types import FrameType
@@ -97,6 +99,8 @@ def _pass_on_requests_to_stop() -> None:
         ranks = psutil.Process().children()
         if not ranks and not has_passed_one_on:
             sys.exit(128 + number)
+        if not has_passed_one_on:
+            threading.Thread(target=_forbid_restarts, args=[ranks], daemon=True).start()
         has_passed_one_on = True
         for rank in ranks:
             with contextlib.suppress(psutil.NoSuchProcess):
@@ -104,6 +108,13 @@ def _pass_on_requests_to_stop() -> None:
 
     signal.signal(signal.SIGTERM, pass_on)
     signal.signal(signal.SIGUSR1, pass_on)
+
+
+def _forbid_restarts(ranks: Sequence[psutil.Process]) -> None:
+    """Ends torchrun if it starts new ranks, as it would for ones that a request to stop killed."""
+    while set(psutil.Process().children()) <= set(ranks):
+        time.sleep(0.1)
+    os.kill(os.getpid(), signal.SIGHUP)
 
 
 def _run_ranks(options: list[str], command: Sequence[str]) -> int:

@@ -45,18 +45,52 @@ class Checkpoints:
         _check_count("step", step, least=0)
         if keep is not None:
             _check_count("keep", keep, least=1)
-        session = self._session
-        if session.sync.lets_replicas_differ:
-            averages = list(self._script.modules().values())
-            self._front_end.flush(session.parameters.gradients(), averages)
-        if self._membership is not None and not self._membership.is_first_node:
+        membership = self._membership
+        self._flush()
+        if membership is None:
+            self._write(folder, step, keep)
             return
+        was_current = membership.place is not None  # A node that has just healed had another step.
+        self._write_if_first(folder, step, keep)
+        # The nodes meet once more, so that another one writes if the first has been lost.
+        self._flush()
+        if was_current:
+            self._write_if_first(folder, step, keep)
+
+    def _flush(self) -> None:
+        if self._session.sync.lets_replicas_differ:
+            averages = list(self._script.modules().values())
+            self._front_end.flush(self._session.parameters.gradients(), averages)
+
+    def _write_if_first(self, folder: Path, step: int, keep: int | None) -> None:
+        """Writes on the first node. It keeps another node's checkpoint of the same step."""
+        team = Team([self._waiter], "save_checkpoint", "Cannot list the checkpoints ({}): {}.")
+
+        def saved_steps() -> list[int]:
+            return [
+                found for found, *_ in team.ask_first("list", lambda: _list_checkpoints(folder))
+            ]
+
+        if (
+            self._membership
+            and self._membership.place == 0
+            and step not in (known := saved_steps())
+        ):
+            try:
+                self._write(folder, step, keep)
+            except FeedbackError:
+                if saved_steps() == known:  # Or else this node stalled, and another took over.
+                    raise
+
+    def _write(self, folder: Path, step: int, keep: int | None) -> None:
         failure = "Cannot save the checkpoint ({}): {}. The earlier ones are whole."
         team = Team([self._waiter], "save_checkpoint", failure)
-        partial = folder / team.ask_first("draft", lambda: _make_draft(folder, step))
+        partial = folder / team.ask_first(
+            "draft", lambda: _make_draft(folder, step, self._membership is None)
+        )
         with unwatched():
             if self._membership is None:
-                session.save_feedback(partial)
+                self._session.save_feedback(partial)
             team.run("state", lambda: self._write_script_state(partial))
             # Under local steps each node has its own optimizer state, and those must not be mixed.
             planner = dcp.DefaultSavePlanner(dedup_save_to_lowest_rank=True)
@@ -78,10 +112,10 @@ class Checkpoints:
         with unwatched(), _explaining(failure):
             self._load_tensors(path, saved)
         if self._membership is not None:
-            self._membership.start_at(step)
+            self._membership.start_at(values["optimizer_steps"])
         elif feedback_files.first_index_folder(path):  # A job with a lighthouse saves none.
             self._front_end.load_feedback(path)
-        self._script.load_values(values)
+        self._script.load_values(values["state"])
         return int(step)
 
     def _tensors(self) -> dict[str, Any]:
@@ -112,8 +146,13 @@ class Checkpoints:
     def _write_script_state(self, partial: Path) -> None:
         if not (partial / _STATE_FOLDER).is_dir():
             raise OSError(f"this rank cannot see {partial}. Give a folder that all nodes share")
+        # The script's own `step` may count something else, such as batches.
+        steps = self._session.reducer.counted_steps()
+        own = {"state": self._script.values(), "optimizer_steps": steps}
+        if self._membership is not None:
+            own["optimizer_steps"] = self._membership.history.step
         with self._state_file(partial, self._waiter.transport.rank).open("wb") as file:
-            file.write(plain_data.encode(self._script.values()))
+            file.write(plain_data.encode(own))
             file.flush()
             os.fsync(file.fileno())
 
@@ -147,10 +186,15 @@ def _refuse_going_back(folder: Path, step: int) -> list[tuple[int, int, str]]:
     return earlier
 
 
-def _make_draft(folder: Path, step: int) -> str:
-    _refuse_going_back(folder, step)
+def _remove_partials(folder: Path) -> None:
     for leftover in folder.glob("partial-" + "[0-9a-f]" * 32):
         shutil.rmtree(leftover, ignore_errors=True)
+
+
+def _make_draft(folder: Path, step: int, is_only_writer: bool) -> str:
+    _refuse_going_back(folder, step)
+    if is_only_writer:
+        _remove_partials(folder)
     partial = _new_partial(folder)
     (partial / _STATE_FOLDER).mkdir(parents=True)
     return partial.name
@@ -173,7 +217,8 @@ def _commit(partial: Path, step: int, keep: int | None) -> None:
     surplus = older[: max(len(older) + 1 - keep, 0)] if keep else []
     for _, _, name in (*replaced, *surplus):
         # It is renamed first, so that a kill leaves no half of it under a checkpoint's name.
-        shutil.rmtree((folder / name).rename(_new_partial(folder)), ignore_errors=True)
+        (folder / name).rename(_new_partial(folder))
+    _remove_partials(folder)
 
 
 @contextlib.contextmanager

@@ -1,5 +1,6 @@
 """Checks the keyword `lighthouse=`, and gives the process its one `Membership`."""
 
+import gc
 import re
 import weakref
 
@@ -27,6 +28,8 @@ def join_job(lighthouse: str, model: nn.Module, options: Options, group: object)
     if module not in _memberships:
         node = Waiter(c10d.shared_transport(None, timeout_s), timeout_s, 0)
         _memberships[module] = Membership(endpoint[1], node, is_sharded=sharded.is_sharded(model))
+        # The lighthouse needs a majority of all that it hears, so a finished model must leave.
+        weakref.finalize(module, _memberships[module].leave).atexit = False
     return _memberships[module]
 
 
@@ -35,6 +38,7 @@ def _find_obstacle(model: nn.Module, options: Options, group: object) -> str:
         return "needs local_steps of 2 or more. Without them, let torchrun restart the job"
     if options.staleness or options.config.given_warmup_steps:
         return "does not work with staleness or warmup_steps. Leave them out"
+    gc.collect()  # An earlier model is kept alive by reference cycles.
     if any(other is not bare(model) for other in _memberships):
         return "takes one model in a process. Put your models into one module"
     is_ddp = isinstance(model, DistributedDataParallel)

@@ -112,7 +112,8 @@ class Replica:
         if earlier is not None:
             front_end.session.take_over(earlier.session)
             earlier.detach()
-            if (replaced := earlier.session.sync.compressing.transport) is not None:
+            replaced = earlier.session.sync.compressing.transport
+            if replaced is not None and options.membership is None:  # That keeps its connections.
                 replaced.close()
         _front_ends[bare(model)] = weakref.ref(front_end)
         front_end.owner = self  # compression goes on if the script drops what compress() returned

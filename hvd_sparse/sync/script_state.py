@@ -53,7 +53,12 @@ class ScriptState:
             held: Any = self._entries.get(key)
             if hasattr(held, "load_state_dict"):
                 held.load_state_dict(value)
-            elif isinstance(held, Tensor) and isinstance(value, Tensor):
-                self._entries[key] = value.to(held.device)
+            elif isinstance(held, Tensor) and held.shape == getattr(value, "shape", None):
+                held.detach().copy_(value)  # The script may hold it under another name too.
+            elif isinstance(held, list) and isinstance(value, list):
+                held[:] = value
+            elif isinstance(held, dict) and isinstance(value, dict):
+                held.clear()
+                held.update(value)
             else:
                 self._entries[key] = value

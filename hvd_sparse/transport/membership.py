@@ -9,7 +9,7 @@ import contextlib
 import functools
 import json
 import logging
-import os
+import secrets
 import socket
 import threading
 from collections.abc import Callable, Sequence
@@ -41,7 +41,7 @@ _logger = logging.getLogger("hvd_sparse")
 class Member(NamedTuple):
     """A node of a quorum."""
 
-    name: str  # This is its host and its first process, so a node that restarts has a new one.
+    name: str  # This is its host and a random number, so a node that restarts has a new one.
     ranks: int
 
 
@@ -70,9 +70,10 @@ class Membership:
         self._address = sockets.address_towards(lighthouse)
         self._make_quorum = functools.partial(Quorum, lighthouse, self._address)
         self._quorum: Quorum | None = None
-        self.name = self._from_first_rank(f"{socket.gethostname()}:{os.getpid()}")
+        self.name = self._from_first_rank(f"{socket.gethostname()}:{secrets.token_hex(3)}")
         self.history = History(0, 0, digest32(self.name))
-        self.is_first_node = False  # of those that hold the latest sync
+        self.place: int | None = None  # among the nodes of the latest sync, unless it was healed
+        self.residual_ranks = 1  # the size of the mean for which the residuals are weighted
         self.members: list[Member] = []  # of the latest quorum
         self.present: list[str] = []  # at the latest sync
         self.joined: list[str] = []
@@ -156,6 +157,11 @@ class Membership:
     def first_rank_of(self, member: Member, members: Sequence[Member]) -> int:
         """Returns that node's first rank in the transport of these members."""
         return sum(map(self._ranks_of, members[: members.index(member)]))
+
+    def leave(self) -> None:
+        """Stops this node's heartbeat at the lighthouse, until the next `begin`."""
+        self.hang_up()
+        self._drop_quorum()
 
     def hang_up(self) -> None:
         """Breaks all connections to other nodes, so that those stop waiting for this one."""

@@ -5,6 +5,7 @@ members do, or one of them has reported a failure. All else that a `Manager` off
 it would listen on every interface, and unpickle what a peer sends.
 """
 
+import os
 import socket
 from datetime import timedelta
 from typing import Any
@@ -12,6 +13,8 @@ from unittest import mock
 
 from hvd_sparse.transport.store import serve_store
 
+# torchft reads this as it is imported. By default it prints several lines at every sync.
+os.environ.setdefault("RUST_LOG", "warn")
 try:
     from torchft import manager as torchft
 except ImportError as error:

@@ -44,6 +44,16 @@ def test_ranks_on_this_machine_get_their_arguments_and_signals(tmp_path):
         assert rank["agent_listens_on"] == ["127.0.0.1"]
 
 
+@pytest.mark.extra
+def test_a_failure_restarts_the_ranks_and_a_request_to_stop_does_not(tmp_path):
+    run = ["hvd-sparse", "run", "--launcher", "torchrun", "--max-restarts", "9", "--"]
+    script = 'touch "attempt-$TORCHELASTIC_RESTART_COUNT"; [ -e attempt-1 ] && exec sleep 600'
+    with launch.Job([*run, "sh", "-c", script], cwd=tmp_path) as job:
+        job.wait_until((tmp_path / "attempt-1").exists, 90)
+        job.process.terminate()
+        assert job.wait(60) == 128 + signal.SIGHUP, job.output()
+
+
 def test_a_hostfile_gives_ranks_their_variables_and_signals(tmp_path):
     launch.require_hosts()
     # Like ssh, this shell passes on neither the environment nor the directory.

@@ -35,6 +35,7 @@ class Run(Job):
                 )
             self.scheduler = torch.optim.lr_scheduler.MultiStepLR(self.optimizer, [2, 6])
             self.state = {"own": 0, "scheduler": self.scheduler, "average": nn.Linear(2, 2)}
+            self.state["sums"] = self.sums = torch.zeros(2)
             options |= {"warmup_steps": 0, "timeout": 60, "state": self.state}
             self.exchange = compress(self.model, self.optimizer, "balanced", **options)
 
@@ -43,6 +44,7 @@ class Run(Job):
             super().train([step])
             self.scheduler.step()
             self.state["own"] += dist.get_rank()
+            self.sums += 1
         return self
 
     def weights(self):
@@ -65,6 +67,7 @@ def a_checkpoint_resumes_bit_for_bit(wrapper, way, optimizer):
     assert second.exchange.stats().residual_norm == pytest.approx(residual)
     assert residual > 0
     assert second.state["own"] == 4 * dist.get_rank()
+    assert second.sums.tolist() == [4, 4]
     assert second.state["average"].weight.sum() == 4
     for run in (first, second):
         run.train(range(4, 9)).exchange.flush()

@@ -36,12 +36,7 @@ def strike_at_random(site, choices):
     mended_at = time.time()
 
     def are_all_back():
-        for each in range(NODES):
-            if not site.is_running(
-                each
-            ):  # A save may fail when two nodes write. torchrun restarts.
-                assert "Cannot save the checkpoint" in site.jobs[each][-1].output(), site.output()
-                site.start(each)
+        assert all(map(site.is_running, range(NODES))), site.output()
         whole = [e for e in site.events(since=mended_at + 0.5) if len(e["nodes"]) == NODES]
         return len({event["node"] for event in whole if event["residual"]}) == NODES
 

@@ -166,6 +166,8 @@ class Trainee:
         membership = internals.membership_of(exchange)
         while self.state["step"] < self.last_step:
             before = membership and membership.history
+            if self.state["step"] == settings.get("changes_method_at"):
+                exchange.set_compression("safe")
             self.take_step()
             if membership is None and self.state["step"] % local_steps == 0:
                 self.log("sync", nodes=[dist.get_world_size() // settings["ranks"]])
@@ -173,7 +175,7 @@ class Trainee:
                 self.log_sync(exchange, membership.history)
             if self.state["step"] % settings.get("save_every", math.inf) == 0:
                 before = membership and membership.history
-                exchange.save_checkpoint(root, self.state["step"], keep=2)
+                exchange.save_checkpoint(root, self.state["step"] * settings.get("unit", 1), keep=2)
                 if membership and membership.history != before:
                     self.log_sync(exchange, membership.history)
         exchange.flush()

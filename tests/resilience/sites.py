@@ -118,6 +118,12 @@ class Site:
         sprung.unlink(missing_ok=True)
         return time.time()
 
+    def cut_from_peers(self, node):
+        """Leaves the node only its link to the coordinator."""
+        rules = DROP_ALL.replace("eth0 drop", f"eth0 ip daddr != 10.77.0.{self.nodes + 1} drop")
+        rules = rules.replace("iifname eth0 ip daddr", "iifname eth0 ip saddr")
+        self._on_host(node, "nft", "-f", "-", input=rules)
+
     def strike_in(self, phase, node, fault):
         self.lay_trap(node, phase)
         return self.strike(node, fault, phase)

@@ -102,3 +102,35 @@ def test_a_failed_sync_is_undone_whole(tmp_path):
             ends += site.await_end()
             assert site.jobs[0][-1].output().count("A failure after") == 3 * len(settings)
     assert len({event["weights"] for event in ends}) == 1
+
+
+# Every sync is a save's, the script counts its steps in fours, and its method has changed.
+UNUSUAL = {"local_steps": 1000, "save_every": 10, "unit": 4, "changes_method_at": 15}
+
+
+@pytest.mark.extra
+@pytest.mark.parametrize("site", [UNUSUAL], indirect=True)
+def test_another_node_finishes_a_save_and_the_lost_one_rejoins_an_unusual_script(site):
+    site.wait_until(lambda: site.events()[-1]["step"] > 30)
+    struck_at = site.strike_in("rename", 0, "kill")
+    saved = site.await_sync(2, struck_at)
+    assert (site.folder / f"checkpoints/step-{4 * saved['step']:09}").is_dir()
+    mended_at = time.time()
+    site.mend(0, "kill")
+    site.wait_until(lambda: any(e["residual"] for e in site.events(node=0, since=mended_at)))
+    assert all(event["residual"] for event in site.events(node=1, since=struck_at))
+    assert_ends_well(site)
+
+
+@pytest.mark.extra
+@pytest.mark.parametrize("site", [{}], indirect=True)
+def test_a_new_node_that_reaches_only_the_lighthouse_does_not_stop_the_job(site):
+    site.strike(0, "kill")
+    site.await_sync(2)
+    site.cut_from_peers(0)
+    site.start(0)
+    site.wait_until(
+        lambda: site.jobs[1][-1].output().count("a meeting of the nodes failed") >= 2, 60
+    )
+    latest = site.events(node=1)[-1]["step"]
+    site.wait_until(lambda: site.events(node=1)[-1]["step"] > latest + 20, 60)

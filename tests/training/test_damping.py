@@ -6,7 +6,7 @@ import pytest
 import torch
 from small_training import adam, local, make_model, noise, replicas, sgd
 
-from hvd_sparse.sync.local.damping import BLOCK_ROWS, FLOOR, KNEE, LARGE_STEP, damp
+from hvd_sparse.sync.local.damping import FLOOR, KNEE, LARGE_STEP, damp
 
 
 def lopsided(shape):
@@ -16,11 +16,11 @@ def lopsided(shape):
     return (noise((rows, columns), 1) + strongest).view(shape)
 
 
-def flattened_by_svd(change):
+def flattened_by_svd(change, rows):
     matrix = change.flatten(1).double()
     wide = matrix if len(matrix) <= matrix.shape[1] else matrix.T
     knee, blocks = KNEE * wide.square().sum() / len(wide), []
-    for block in wide.split(BLOCK_ROWS):
+    for block in wide.split(rows):
         left, values, right = torch.linalg.svd(block, full_matrices=False)
         blocks.append(left * (values * (FLOOR + 1 / (1 + values**2 / knee))) @ right)
     flat = torch.cat(blocks) if wide is matrix else torch.cat(blocks).T
@@ -28,21 +28,21 @@ def flattened_by_svd(change):
 
 
 @pytest.mark.parametrize("shape", [(64, 80), (200, 150), (150, 200), (1, 5000), (70, 8, 3, 3)])
-@pytest.mark.parametrize("flattens", [True, False])
+@pytest.mark.parametrize(("steps", "rows"), [(4, 64), (15, 128), (4, None)])
 @pytest.mark.parametrize(("size", "share"), [(1e4, 1), (1, 0.5), (1e-4, 0)])
-def test_it_follows_the_formula(shape, flattens, size, share):
+def test_it_follows_the_formula(shape, steps, rows, size, share):
     change = lopsided(shape)
     weight = torch.full(shape, change.square().mean().sqrt().item() / (size * LARGE_STEP))
-    expected = change.lerp((flattened_by_svd(change) if flattens else change) / 2, share)
+    expected = change.lerp((flattened_by_svd(change, rows) if rows else change) / 2, share)
     with torch.autocast("cpu"):
-        found = damp(change, weight, outer_rate=4, flattens=flattens)
+        found = damp(change, weight, outer_rate=4, steps=steps, flattens=bool(rows))
     torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-3)
 
 
 @pytest.mark.parametrize("scale", [0, 1e-30, 1e-12, 1, 1e12])
 def test_zeros_stay_zeros_at_any_scale(scale):
     mask = noise((96, 80), 4) > 0
-    found = damp(lopsided((96, 80)) * mask * scale, torch.zeros(96, 80), 2, flattens=True)
+    found = damp(lopsided((96, 80)) * mask * scale, torch.zeros(96, 80), 2, steps=4, flattens=True)
     assert found.isfinite().all()
     assert not found[~mask].any()
 

@@ -169,7 +169,13 @@ class _FlatControl(_Dense):
         outer, weights = self._outer, dict(self.model.named_parameters())
         changes = {name: outer.pseudo_gradient(name, weights[name], 0) for name in weights}
         for name, change in changes.items():
-            changes[name] = damp(change, weights[name], 1.0, flattens=is_compressible(change))
+            changes[name] = damp(
+                change,
+                weights[name],
+                1.0,
+                steps=CONTROLS_INTERVAL,
+                flattens=is_compressible(change),
+            )
         rates = dict.fromkeys(weights, 1.0)
         outer.step(
             with_metadata(changes), OuterStep(rates, self._recipe.outer_momentum, rates, 1, ())

@@ -313,7 +313,8 @@ class Averaging:
                 change = outer.pseudo_gradient(name, fitting[name], lossy_steps)
                 if name in damped:
                     flattens = bool(lossy_steps) and is_compressible(change)
-                    change = damp(change, weight, outer.learning_rate(name), flattens=flattens)
+                    rate = outer.learning_rate(name)
+                    change = damp(change, weight, rate, steps=steps, flattens=flattens)
                 tensors.put(name, change)
             reducer.meter.charge("encode")
             if reducer.only_reads(name):  # `fill_metadata` has yet to sample it

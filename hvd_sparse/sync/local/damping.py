@@ -19,16 +19,20 @@ from torch import Tensor
 
 from hvd_sparse.sync.parameters import sample_of
 
-BLOCK_ROWS = 64
+# Larger blocks train better and take more arithmetic, which a long interval can afford.
+BLOCK_ROWS, LONG_INTERVALS_BLOCK_ROWS, LONG_INTERVAL = 64, 128, 8
 KNEE = 0.3
 FLOOR = 0.1
 LARGE_STEP = 0.005
 
 
-def damp(change: Tensor, weight: Tensor, outer_rate: float, *, flattens: bool) -> Tensor:
+def damp(
+    change: Tensor, weight: Tensor, outer_rate: float, *, steps: int, flattens: bool
+) -> Tensor:
     """Returns the damped pseudo-gradient, which may reuse `change`. Its zeros stay zeros.
 
-    Unless it `flattens`, it skips steps 1 and 2, and so works on a tensor of any shape.
+    `steps` is the interval's length. Unless it `flattens`, it skips steps 1 and 2 above, and so
+    works on a tensor of any shape.
     """
     if not change.numel():
         return change
@@ -36,9 +40,10 @@ def damp(change: Tensor, weight: Tensor, outer_rate: float, *, flattens: bool) -
     if not flattens:
         share = _damped_share(torch.linalg.vector_norm(change).square(), weight)
         return change.mul_(1 - share * (1 - shrinkage))
+    rows = BLOCK_ROWS if steps < LONG_INTERVAL else LONG_INTERVALS_BLOCK_ROWS
     damped, tiny = torch.empty_like(change), torch.finfo(change.dtype).tiny
     with torch.autocast(change.device.type, enabled=False):
-        sources = _blocks_of(change)
+        sources, targets = _blocks_of(change, rows), _blocks_of(damped, rows)
         grams = [torch.bmm(blocks, blocks.mT) for blocks in sources]
         squares = torch.stack([_diagonal(gram).sum() for gram in grams]).sum()
         knee = (squares * KNEE / min(change.flatten(1).shape)).clamp_(min=tiny)
@@ -49,7 +54,7 @@ def damp(change: Tensor, weight: Tensor, outer_rate: float, *, flattens: bool) -
         ).sum()
         share = _damped_share(squares, weight)
         gain = share * shrinkage * (squares / flat_squares.clamp_(min=tiny)).sqrt()
-        for matrices, blocks, results in zip(filters, sources, _blocks_of(damped), strict=True):
+        for matrices, blocks, results in zip(filters, sources, targets, strict=True):
             _diagonal(matrices.mul_(gain)).add_(1 - share)
             torch.bmm(matrices, blocks, out=results)
     return damped.mul_(change.sign_().abs_())  # A weight without a gradient must stay where it is.
@@ -61,13 +66,13 @@ def _damped_share(squares: Tensor, weight: Tensor) -> Tensor:
     return squares / (squares + large).clamp_(min=torch.finfo(squares.dtype).tiny)
 
 
-def _blocks_of(tensor: Tensor) -> list[Tensor]:
+def _blocks_of(tensor: Tensor, rows: int) -> list[Tensor]:
     """Returns views: one batch of whole blocks, and one of the rows that are left over."""
     matrix = tensor.flatten(1)
     matrix = matrix.T if matrix.shape[0] > matrix.shape[1] else matrix
-    whole = len(matrix) - len(matrix) % BLOCK_ROWS
+    whole = len(matrix) - len(matrix) % rows
     parts = matrix[:whole], matrix[whole:]
-    return [part.unflatten(0, (-1, min(len(part), BLOCK_ROWS))) for part in parts if len(part)]
+    return [part.unflatten(0, (-1, min(len(part), rows))) for part in parts if len(part)]
 
 
 def _filter_for(grams: Tensor) -> Tensor:

@@ -15,6 +15,7 @@ from hvd_sparse.transport.work import Waiter
 
 _PIECE_BYTES = 2**25  # The sender holds one copy of a piece for each receiver.
 _PHASE = "healing a node"
+IN_STEP, ELSEWHERE = 0, -1
 
 
 class Standing(NamedTuple):
@@ -22,7 +23,7 @@ class Standing(NamedTuple):
 
     history: History
     sync: tuple[str, int]  # why it has come, and at which step
-    is_in_step: bool  # That is the optimizer's step(), before the script has counted it.
+    point: int  # of the script's loop: IN_STEP, ELSEWHERE, or n in the n-th flush since a step
     settings: Mapping[str, str]
 
 

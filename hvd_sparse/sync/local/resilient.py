@@ -7,6 +7,7 @@ nothing. It heals: it takes all state from a node that is up to date, and has no
 """
 
 import dataclasses
+import itertools
 import math
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -15,10 +16,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hvd_sparse.codecs import parse_spec
 from hvd_sparse.errors import DisagreementError, ExchangeError, StallError
 from hvd_sparse.reducer.metrics import Stats
 from hvd_sparse.reducer.planner import Position
 from hvd_sparse.reducer.reducer import Reducer
+from hvd_sparse.reducer.rules import Rules
 from hvd_sparse.sync.local import healing
 from hvd_sparse.sync.local.averaging import BY_FLUSH, BY_INTERVAL
 from hvd_sparse.sync.local.healing import Standing
@@ -29,8 +32,10 @@ from hvd_sparse.sync.options import Options
 from hvd_sparse.sync.parameters import Parameters
 from hvd_sparse.torch_private import is_in_backward, tree_map_only
 from hvd_sparse.transport import handshake
-from hvd_sparse.transport.membership import History, Member
-from hvd_sparse.transport.work import Waiter, shielded
+from hvd_sparse.transport.membership import SILENCE_S, History, Member
+from hvd_sparse.transport.work import Waiter, deliver_interrupt, shielded
+
+LONGEST_PAUSE_S = 120.0
 
 
 class ResilientLocalSteps(LocalSteps):
@@ -46,14 +51,17 @@ class ResilientLocalSteps(LocalSteps):
         self._node.is_within_node = True
         self._current: Sequence[Member] = ()  # the nodes that take part in this sync
         self._were_all_current = False  # after the last meeting
-        self._is_in_step = False
+        self._point = healing.ELSEWHERE
+        self._flushes = 0  # since the last step
+        self._healed_at = healing.ELSEWHERE  # the source's point, if that was since the last step
+        self._first_rules = str(options.config.rules)  # A new node is given any later ones.
 
     def after_step(self, optimizer_index: int, *, was_applied: bool) -> None:
-        self._is_in_step = True
+        self._point, self._flushes, self._healed_at = healing.IN_STEP, 0, healing.ELSEWHERE
         try:
             super().after_step(optimizer_index, was_applied=was_applied)
         finally:
-            self._is_in_step = False
+            self._point = healing.ELSEWHERE
 
     def before_state_dict(self) -> None:
         """A node saves alone, so even a sharded model needs no flush."""
@@ -93,20 +101,31 @@ class ResilientLocalSteps(LocalSteps):
         due = self.options.local_steps if self._membership.history.syncs else 1
         if self._scope is Scope.NODE and self._interval.steps >= due and not is_in_backward():
             self._attend(BY_INTERVAL, {})
+            self._healed_at = healing.ELSEWHERE
 
     def _sync_and_compare(self, derived: Mapping[str, Tensor]) -> bool:
+        """Flushes. A node that was healed in another flush first falls in with its source."""
         before = self._membership.history.step
-        self._attend(BY_FLUSH, {**self._weights.derived_buffers(), **derived})
+        self._flushes += 1
+        self._point = self._flushes
+        try:
+            while self._healed_at < self._point:
+                self._healed_at = healing.ELSEWHERE
+                self._attend(BY_FLUSH, {**self._weights.derived_buffers(), **derived})
+                if self._healed_at <= healing.IN_STEP:
+                    break
+        finally:
+            self._point = healing.ELSEWHERE
         return self._membership.history.step != before
 
     # A meeting.
 
     def _attend(self, reason: str, others: Mapping[str, Tensor]) -> None:
         membership, timeout_s = self._membership, self.reducer.config.timeout_s
-        deadline = time.monotonic() + timeout_s
+        deadline = math.inf
         self.compressing.meter.charge("update")
         with shielded():
-            while True:
+            for failures in itertools.count(1):
                 try:
                     is_done = self._try_meeting(reason, others)
                 except BaseException as error:
@@ -117,15 +136,26 @@ class ResilientLocalSteps(LocalSteps):
                     membership.end()
                 if is_done:
                     break
+                deadline = min(deadline, time.monotonic() + timeout_s)
                 if time.monotonic() > deadline:
                     raise StallError(
                         f"No sync has succeeded for {timeout_s:.0f} s. Check that the lighthouse at"
                         f" {membership.lighthouse} runs, that its --min_replicas nodes are alive,"
                         f" and that they reach each other. {membership.failure}"
                     )
+                self._stand_back_if_new(failures)
             self._confine_model()
             self._model.share_buffers()
         self._note_for_exit()
+
+    def _stand_back_if_new(self, failures: int) -> None:
+        """A new node that reaches the lighthouse, but not its peers, would fail every meeting."""
+        if failures > 1 and not self._membership.history.syncs:
+            self._membership.leave()
+            until = time.monotonic() + min(2**failures * SILENCE_S, LONGEST_PAUSE_S)
+            while time.monotonic() < until:
+                deliver_interrupt()
+                time.sleep(0.1)
 
     def _try_meeting(self, reason: str, others: Mapping[str, Tensor]) -> bool:
         """Tells whether this node now holds the latest global parameters."""
@@ -146,11 +176,11 @@ class ResilientLocalSteps(LocalSteps):
             self._current = [members[node] for node in current]
             self._check_settings(standings[current[0]].settings)
         # 3. Those sync, and then share what a sync leaves out.
-        is_current = any(member.name == membership.name for member in self._current)
-        if is_current:
+        names = [member.name for member in self._current]
+        if is_current := membership.name in names:
             if not self._sync_or_undo(reason, are_in_step=bool(standings)):
                 return False
-            membership.is_first_node = self._current[0].name == membership.name
+            membership.place = names.index(membership.name)
             if not membership.attempt(lambda: self._share_the_rest(reason, others)):
                 return reason == BY_INTERVAL
         # 4. The first of them heals the others.
@@ -164,7 +194,7 @@ class ResilientLocalSteps(LocalSteps):
     def _gather_standings(self, reason: str) -> list[Standing]:
         membership, members = self._membership, self._membership.members
         history, sync = dataclasses.astuple(membership.history), [reason, self._interval.step]
-        own = [history, sync, self._is_in_step, self._settings_to_compare()]
+        own = [history, sync, self._point, self._settings_to_compare()]
         waiter = membership.connect(members)
         everyones = handshake.gather_json(waiter, "hvd_sparse.standing", own, "meeting")
         nodes = (everyones[membership.first_rank_of(member, members)] for member in members)
@@ -175,7 +205,7 @@ class ResilientLocalSteps(LocalSteps):
         options, membership = self.options, self._membership
         return handshake.with_release(
             {
-                "compression": str(options.config.rules),
+                "compression": self._first_rules,
                 "exclude": str(sorted(options.config.exclude)),
                 **{label: str(value) for label, value in options.config.labels.items()},
                 "optimizers": str([type(each).__name__ for each in self.parameters.optimizers]),
@@ -237,10 +267,11 @@ class ResilientLocalSteps(LocalSteps):
             lambda held: held.to("cpu", copy=True),
             (state["feedback"], averaging.state_dict()),
         )
-        order = state["order"]
+        order, ranks = state["order"], self._membership.residual_ranks
 
         def undo() -> None:
             reducer.set_transport(transport)
+            self._membership.residual_ranks = ranks
             reducer.load_state_dict({"position": position, "order": order, "feedback": feedback})
             averaging.load_state_dict(outer)
 
@@ -248,11 +279,11 @@ class ResilientLocalSteps(LocalSteps):
 
     def _use_transport(self, waiter: Waiter) -> None:
         reducer = self.compressing
-        before = reducer.waiter().transport
-        if waiter.transport is not before:
+        if waiter.transport is not reducer.transport:
             reducer.set_transport(waiter.transport)
             # The mean will divide by another number, and what is unsent must keep its weight.
-            factor = waiter.transport.size / before.size
+            factor = waiter.transport.size / self._membership.residual_ranks
+            self._membership.residual_ranks = waiter.transport.size
             reducer.scale_residuals(torch.tensor(factor, device="cpu"))
 
     def _share_the_rest(self, reason: str, others: Mapping[str, Tensor]) -> None:
@@ -291,8 +322,10 @@ class ResilientLocalSteps(LocalSteps):
             if not membership.is_sharded and self._node.size > 1:
                 others = range(1, self._node.size)
                 state = healing.send_state(membership.node, lambda: state, 0, others) or state
-            theirs = standings[members.index(self._current[0])]
-            self._take_state(state, is_provisional=not (self._is_in_step and theirs.is_in_step))
+            self._healed_at = theirs = standings[members.index(self._current[0])].point
+            # Within step(), the script has yet to count that step in its `state`.
+            is_alike = theirs == self._point or healing.IN_STEP < self._point < theirs
+            self._take_state(state, is_provisional=not is_alike)
         return True
 
     def _state(self, lacking: set[str]) -> dict[str, Any]:
@@ -304,6 +337,7 @@ class ResilientLocalSteps(LocalSteps):
             "groups": [[{**group, "params": None} for group in each] for each in groups],
             "step": self._interval.step,
             "reducer": [position.step, position.settings, self.compressing.order],
+            "rules": [(glob, str(spec)) for glob, spec in self.options.config.rules.specs_by_glob],
             "history": dataclasses.astuple(self._membership.history),
             "script": [script.values(), script.module_tensors()],
         }
@@ -315,6 +349,9 @@ class ResilientLocalSteps(LocalSteps):
         for optimizer, groups in zip(self.parameters.optimizers, state["groups"], strict=True):
             for group, theirs in zip(optimizer.param_groups, groups, strict=True):
                 _update_group(group, theirs)
+        rules = Rules(tuple((glob, parse_spec(spec)) for glob, spec in state["rules"]))
+        if rules != self.options.config.rules:
+            self.set_compression(rules)
         syncs, settings, order = state["reducer"]
         position = Position(syncs, settings=settings)
         self.compressing.load_state_dict({"position": position, "order": order, "feedback": {}})
@@ -323,7 +360,7 @@ class ResilientLocalSteps(LocalSteps):
         for name, held in script.module_tensors().items():
             held.copy_(tensors[name])
         history = dataclasses.replace(History(*state["history"]), is_provisional=is_provisional)
-        self._membership.history, self._membership.is_first_node = history, False
+        self._membership.history, self._membership.place = history, None
 
 
 def _update_group(group: dict[str, Any], theirs: Mapping[str, Any]) -> None:
