@@ -3,7 +3,7 @@
 import inspect
 import weakref
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
@@ -13,7 +13,6 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from hvd_sparse.ddp import sharded
-from hvd_sparse.ddp.checkpoints import Checkpoints
 from hvd_sparse.ddp.front_end import FrontEnd, OneProcessFrontEnd
 from hvd_sparse.ddp.hook import DdpFrontEnd, check_wrapper
 from hvd_sparse.ddp.wrapper import named_weights
@@ -27,6 +26,9 @@ from hvd_sparse.transport.base import Transport
 from hvd_sparse.transport.diagnose import list_names
 from hvd_sparse.transport.local import make_local_transports
 from hvd_sparse.transport.work import Waiter
+
+if TYPE_CHECKING:
+    from hvd_sparse.ddp.checkpoints import Checkpoints
 
 _front_ends: weakref.WeakKeyDictionary[nn.Module, weakref.ref[FrontEnd]] = (
     weakref.WeakKeyDictionary()
@@ -68,8 +70,10 @@ class Replica:
             self.front_end = self._connect(model, parameters, options)
             self.optimizers = list(optimizers)
 
-    def checkpoints(self) -> Checkpoints:
+    def checkpoints(self) -> "Checkpoints":
         """Returns what saves this replica whole, or raises if it is only a part of the job."""
+        from hvd_sparse.ddp.checkpoints import Checkpoints  # Its imports from torch take a while.
+
         model, session = self._module, self.front_end.session
         inner = [inner for outer in self.optimizers for inner in optimizers_within(outer)]
         timeout_s = session.reducer.config.timeout_s

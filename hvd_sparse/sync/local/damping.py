@@ -63,7 +63,7 @@ def damp(
 def _damped_share(squares: Tensor, weight: Tensor) -> Tensor:
     sample = sample_of(weight)
     large = torch.linalg.vector_norm(sample).square() * LARGE_STEP**2 * weight.numel() / len(sample)
-    return squares / (squares + large).clamp_(min=torch.finfo(squares.dtype).tiny)
+    return torch.div(squares, (squares + large).clamp_(min=torch.finfo(squares.dtype).tiny))
 
 
 def _blocks_of(tensor: Tensor, rows: int) -> list[Tensor]:
