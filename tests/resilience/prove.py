@@ -3,8 +3,8 @@
 `faults` strikes a job of four nodes at random. `costs` measures what each fault costs.
 """
 
+import itertools
 import random
-import statistics
 import sys
 import tempfile
 import time
@@ -79,9 +79,9 @@ def prove_faults(folder, count="100", seed="0"):
     assert extra <= MOST_EXTRA_LOSS
 
 
-def measure_cost(site, fault):
+def measure_cost(site, fault, phase):
     """Returns the seconds until the survivors' next sync, and the steps that they lost."""
-    struck_at = site.strike_in("step", 1, fault)
+    struck_at = site.strike_in(phase, 1, fault)
     after = site.await_sync(NODES - 1, struck_at, timeout=300)
     own = [event for event in site.events(node=after["node"]) if event["time"] < after["time"]]
     if site.settings["way"] == "diloco":  # It drops the interval whose sync has failed.
@@ -101,20 +101,17 @@ def measure_costs(folder):
         with sites.started(folder / way, NODES, way, **settings) as site:
             site.tell("pause", 0.05)
             site.start(*range(NODES))
-            for fault in sites.FAULTS:
-                costs = []
-                for _ in range(2):
-                    site.await_sync(NODES, timeout=300)
-                    time.sleep(random.uniform(3, 8))
-                    costs.append(measure_cost(site, fault))
-                    site.strike(1, "kill")
-                    if fault == "cut":
-                        site.mend(1, "cut")
-                    site.start(1)
-                seconds, steps = map(statistics.fmean, zip(*costs, strict=True))
+            for fault, phase in itertools.product(sites.FAULTS, ("step", "payload")):
+                site.await_sync(NODES, timeout=300)
+                time.sleep(random.uniform(3, 8))
+                seconds, steps = measure_cost(site, fault, phase)
                 print(
-                    f"{label}, {fault}: {seconds:.0f} s, {steps:.0f} steps lost {costs}", flush=True
+                    f"{label}, {fault} in {phase}: {seconds:.0f} s, {steps} steps lost", flush=True
                 )
+                site.strike(1, "kill")
+                if fault == "cut":
+                    site.mend(1, "cut")
+                site.start(1)
 
 
 if __name__ == "__main__":

@@ -210,6 +210,8 @@ class Trainee:
         from torchft import Manager, ProcessGroupGloo
         from torchft.local_sgd import DiLoCo
 
+        TRAPS["payload"] = Manager, "allreduce"
+        lay_trap("payload", self.folder / f"trap-{self.node}", await_fault)
         self.model = self.module.requires_grad_()
         store = dist.TCPStore(os.uname().nodename, 0, is_master=True, wait_for_workers=False)
 
