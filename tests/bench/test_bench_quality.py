@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from hvd_sparse import cli
+from hvd_sparse.bench import diloco
 from hvd_sparse.bench.quality import runs, teams
 from hvd_sparse.toolkit.workloads import models, tasks
 
@@ -43,6 +44,26 @@ def test_the_control_has_the_momentum_that_the_recipe_applies(cnn, monkeypatch):
     monkeypatch.setattr(teams, "CONTROLS_PRESET", "topk:1")  # a recipe, and no loss
     control, dense = weights_after("control", cnn, 2, 4), weights_after("dense", cnn, 2, 4)
     assert (weights_after("topk:1", cnn, 2, 4) - control).norm() < 0.01 * (dense - control).norm()
+
+
+def test_diloco_takes_nesterovs_step_along_the_replicas_mean_change():
+    replicas = [torch.nn.Linear(1, 1, bias=False) for _ in range(2)]
+    for replica in replicas:
+        replica.weight.data.zero_()
+    peer, (rate, momentum) = diloco.DiLoCo(replicas, 4), diloco.OUTER_SETTINGS[4]
+    for _ in range(4):
+        replicas[1].weight.data += 0.5
+        peer.step()
+    assert [r.weight.item() for r in replicas] == pytest.approx([rate * (1 + momentum)] * 2)
+
+
+def test_a_spike_on_one_rank_does_not_hang_a_study_of_local_steps(cnn):
+    with teams.assemble("balanced+local4", cnn, 1, 2, 5) as team:
+        for step, batch in enumerate(islice(cnn.batches(1), 5)):
+            batch = batch.float()
+            batch[: len(batch) // 2, 1:] *= 1000 if step == 3 else 1
+            _, byte_share = team.step(batch, 0.001)
+            assert (byte_share > 0) == (step == 3)
 
 
 @pytest.mark.extra
