@@ -142,7 +142,10 @@ class _Queue:
     def has_finished(self) -> bool:
         """Tells whether all that was launched is complete."""
         self.advance()
-        return not self._in_flight and self.last_work.has_passed()
+        # A collective of two calls is still among the waiting while its first call runs.
+        work = self.waiting[0].work if self.waiting and not self.is_on_streams else None
+        is_between_calls = work is not None and not work.is_completed()
+        return not (self._in_flight or is_between_calls) and self.last_work.has_passed()
 
     def drop_backend(self) -> None:
         """Lets go of the process group. Tickets that are still waiting then fail."""
@@ -261,7 +264,10 @@ class C10dTransport(Transport):
         self.is_troubled = True
         if self.connections is not None:
             sockets.cut(self.connections.heartbeat.connections)
+        # A broken group's destructor joins Gloo's threads, and a survivor must not depend on them.
+        backends = [queue.backend for queue in self.queues]
         self.hang_up()
+        threading.Thread(target=backends.clear, name="hvd_sparse.cut", daemon=True).start()
 
     def describe_silence(self) -> str:
         heartbeat = self.connections and self.connections.heartbeat

@@ -4,10 +4,12 @@ It appends an event to its own log after every sync. Where the file `trap-NODE` 
 node's first rank stops there until the fault has struck.
 """
 
+import faulthandler
 import functools
 import json
 import math
 import os
+import signal
 import sys
 import time
 import zlib
@@ -247,6 +249,7 @@ class Trainee:
 
 
 def main(folder, node, settings):
+    faulthandler.register(signal.SIGWINCH)  # sites.py asks for the stacks of a job that hangs.
     if settings["way"] == "restart":
         dist.init_process_group("gloo")
     else:

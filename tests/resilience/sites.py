@@ -206,7 +206,11 @@ class Site:
     def wait_until(self, condition, timeout=120):
         deadline = time.monotonic() + timeout
         while not condition():
-            assert time.monotonic() < deadline, f"waited {timeout} s in vain:\n{self.output()}"
+            if time.monotonic() > deadline:
+                for node in range(self.nodes):
+                    self._signal(node, signal.SIGWINCH)
+                time.sleep(1)
+                raise AssertionError(f"waited {timeout} s in vain:\n{self.output(80)}")
             time.sleep(0.1)
 
     def assert_identical_replicas(self):
