@@ -86,7 +86,7 @@ def describe(package, entry):
     documented, name = package[path], path.rpartition(".")[2]
     yield f"### {RESULTS.get(name, f'hvd_sparse.{path}')}"
     if name not in (*RESULTS, "Codec"):
-        yield f"```python\n{signature_of(name, documented)}\n```"
+        yield f"```text\n{signature_of(name, documented)}\n```"
     yield from paragraphs_of(documented)
     for method in methods.split():
         yield f"#### `{signature_of(method, documented[method])}`"
