@@ -139,7 +139,7 @@ def case_a_bad_header_is_named_at_the_end_and_reaches_every_rank(device):
 
 
 def spoil_headers(device):
-    faults = {0: "no hvd_sparse message", 2: "wire format", 7: "is at step", 8: "other codecs"}
+    faults = {0: "not an hvd_sparse message", 2: "wire format", 7: "is at step", 8: "other codecs"}
     for (place, fault), phase in zip(faults.items(), PHASES, strict=True):
         job = Job(device, [("sign", (9,), torch.float32)], "aabbcc")
         send = job.transports[0].alltoall

@@ -60,7 +60,7 @@ struct Damage {
 };
 
 const Damage kDamages[] = {
-    {[](Bytes& bytes) { bytes[offsetof(Header, magic)] ^= 1; }, "no hvd_sparse message"},
+    {[](Bytes& bytes) { bytes[offsetof(Header, magic)] ^= 1; }, "not an hvd_sparse message"},
     {[](Bytes& bytes) { bytes[offsetof(Header, version)] ^= 0x80; }, "uses wire format"},
     {[](Bytes& bytes) { bytes[offsetof(Header, flags)] ^= kRejectedFlag; }, "rejected another"},
     {[](Bytes& bytes) { bytes[offsetof(Header, step)] ^= 1; }, "is at step 1, not 0"},
