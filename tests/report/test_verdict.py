@@ -52,7 +52,7 @@ def slow(*ranks):
         ({"latency_s": 0.01, "sent": 2e3}, "Round trips cause"),
         ({"bytes_per_s": 1e10, "sent": 1e8}, "Bytes cause"),
         ({"bytes_per_s": 1e7}, "Bytes cause"),
-        ({"bytes_per_s": 2e7, "work_s": slow(1)}, "even out the ranks first"),
+        ({"bytes_per_s": 2e7, "work_s": slow(1)}, "even them out first"),
     ],
 )
 def test_only_bytes_call_for_a_lossier_method_and_only_round_trips_for_local_steps(job, cause):
