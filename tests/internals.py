@@ -18,6 +18,7 @@ from hvd_sparse.codecs import recipes
 from hvd_sparse.reducer import guard, link, metrics, plan
 from hvd_sparse.reducer.planner import CountedBy, Position
 from hvd_sparse.sync import options
+from hvd_sparse.sync.local.outer_optimizer import OuterOptimizer
 from hvd_sparse.transport.work import advance_all
 
 
@@ -184,9 +185,9 @@ def use_staleness(staleness):
         yield
 
 
-def use_small_buckets():
+def use_small_buckets(last_values=10_000):
     """Lets a small model fill several buckets."""
-    return mock.patch.multiple(plan, LAST_BUCKET_VALUES=10_000, BUCKET_VALUES=20_000)
+    return mock.patch.multiple(plan, LAST_BUCKET_VALUES=last_values, BUCKET_VALUES=2 * last_values)
 
 
 def use_clock(monotonic):
@@ -211,6 +212,16 @@ def count_guard_measurements():
 
 def _has_ended(work):
     return work.has_ended if work.needs_polling else work.done()
+
+
+def watch_pseudo_gradients(on_computed):
+    """Calls `on_computed` with the name of each tensor whose pseudo-gradient a sync computes."""
+
+    def compute(outer, name, *arguments, original=OuterOptimizer.pseudo_gradient):
+        on_computed(name)
+        return original(outer, name, *arguments)
+
+    return mock.patch.object(OuterOptimizer, "pseudo_gradient", compute)
 
 
 def watch_launches(before_launch):

@@ -1,7 +1,9 @@
 """`local_steps` on in-process ranks. test_programs.py has its loops on real ones."""
 
+import collections
 import copy
 import functools
+import threading
 import warnings
 from unittest import mock
 
@@ -84,6 +86,28 @@ def test_bytes_are_counted_against_every_step_and_a_nodes_own_are_not():
     assert stats.steps == 2
     assert 70 < stats.dense_bytes / stats.bytes_sent < 4 * 28.4
     assert sum(stats.bytes_sent for stats in on_ranks(work, "aabb")[:2]) < 1.1 * stats.bytes_sent
+
+
+def test_a_bucket_leaves_before_the_later_pseudo_gradients_are_computed():
+    events = collections.defaultdict(list)
+
+    def note(event):
+        events[threading.get_ident()].append(event)
+
+    def work(transport):
+        transport.is_ordered = True  # As under DDP, no bucket may overtake an earlier one.
+        rank = local(transport).train(4)
+        events[threading.get_ident()].clear()
+        rank.train(4)
+        return events[threading.get_ident()]
+
+    with (
+        internals.use_small_buckets(5000),
+        internals.watch_pseudo_gradients(note),
+        internals.watch_launches(lambda bucket: note("launch")),
+    ):
+        for own in on_ranks(work):
+            assert own == ["body", "launch", "head", "bias", "launch"]
 
 
 def test_a_warm_up_is_dense_training():

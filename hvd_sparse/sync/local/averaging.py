@@ -246,8 +246,7 @@ class Averaging:
         return bool(differed)
 
     def _begin(self, sync: _Sync, checksum: int) -> None:
-        sync.tensors = Tensors(with_metadata(self.outer.weights), {})
-        sync.tensors.order = dict.fromkeys(sync.tensors.templates)
+        sync.tensors = tensors_of_sync(self.outer.weights)
         self._reducer.begin(
             sync.tensors, checksum=checksum, may_leave=sync.may_leave, step_in_errors=sync.step
         )
@@ -426,6 +425,13 @@ class Averaging:
         self.derived = set(state.get("derived", ()))
         self._weights.moves.load_state_dict(state.get("moves", {}))
         self._weights.copies.keys = set(state.get("copies", ()))
+
+
+def tensors_of_sync(weights: Mapping[str, Tensor]) -> Tensors:
+    """Returns what a sync sends, in the order of its computing, so that buckets can leave early."""
+    tensors = Tensors(with_metadata(weights), {})
+    tensors.order = dict.fromkeys(tensors.templates)
+    return tensors
 
 
 def not_finite(tensors: Mapping[str, Tensor]) -> list[str]:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from hvd_sparse.allreduce.route import Nodes
 from hvd_sparse.reducer.reducer import Reducer
 from hvd_sparse.reducer.tensors import Tensors
-from hvd_sparse.sync.local.averaging import Averaging
+from hvd_sparse.sync.local.averaging import Averaging, tensors_of_sync
 from hvd_sparse.sync.local.identical import find_differences
 from hvd_sparse.sync.local.interval import Interval
 from hvd_sparse.sync.local.node_weights import NodeWeights
@@ -39,7 +39,7 @@ def meet(
     steps, progresses, names = zip(*everyones, strict=True)
     active = weights.values(set().union(*names))
     templates = {name: value.to(wide_type(value)) for name, value in active.items()}
-    nodes = reducer.agree(Tensors(with_metadata(templates), {})).nodes
+    nodes = reducer.agree(tensors_of_sync(templates)).nodes
 
     have_one_run = progress[1] and all(theirs == progress for theirs in progresses)
     if not have_one_run or find_differences(reducer, averaging.outer.weights):
