@@ -171,7 +171,7 @@ def _show(results: Results, plot: Path | None) -> None:
 def _save_plot(path: Path, results: Results) -> None:
     from matplotlib.figure import Figure  # Late, since it is an optional dependency.
 
-    figure = Figure(figsize=(8, 3), layout="constrained")
+    figure = Figure(figsize=(10, 3.2), layout="constrained")
     panel = figure.subplots()
     target = results["target"]
     for name, run in results["methods"].items():
@@ -187,5 +187,5 @@ def _save_plot(path: Path, results: Results) -> None:
     panel.set(xlabel="seconds", ylabel="held-out loss", ylim=(0.96 * target, 1.4 * target))
     panel.set_xlim(left=0)
     panel.set_title("Time to come within 2% of the dense run's final loss")
-    panel.legend(frameon=False)
+    panel.legend(frameon=False, loc="center left", bbox_to_anchor=(1, 0.5))
     figure.savefig(path, dpi=100, format="png")
