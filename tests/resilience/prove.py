@@ -85,9 +85,8 @@ def measure_cost(site, fault, phase):
     after = site.await_sync(NODES - 1, struck_at, timeout=300)
     own = [event for event in site.events(node=after["node"]) if event["time"] < after["time"]]
     if site.settings["way"] == "diloco":  # It drops the interval whose sync has failed.
-        return after["time"] - struck_at, after["step"] - after["kept"] - own[-1]["step"] + own[-1][
-            "kept"
-        ]
+        dropped_before, dropped_after = (each["step"] - each["kept"] for each in (own[-1], after))
+        return after["time"] - struck_at, dropped_after - dropped_before
     return after["time"] - struck_at, max(own[-1]["step"] + LOCAL_STEPS - after["step"], 0)
 
 
