@@ -82,6 +82,7 @@ def ends_while_peer_is_frozen(ending):
     """Only the shutdown waits. It may be interrupted, too."""
     warm_up("op", TIMEOUT_S if ending == "exit3" else None)
     if is_victim():
+        note(lost=True)  # Say it first, since the signal may stop this rank at once.
         rank_tools.order_strike("SIGSTOP", [rank()])
         rank_tools.get_lost()
     while not rank_tools.has_struck():
