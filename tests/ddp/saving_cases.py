@@ -12,7 +12,7 @@ import torch.distributed as dist
 from front_ends import Job, adam, assert_same, loss_of, mlp
 from ranks import folder, variants
 from safetensors.torch import load_file
-from tiny_jobs import OPTIONS, STEPS, Slope, owed
+from tiny_jobs import OPTIONS, STEPS, Slope, owed, slope
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -39,6 +39,14 @@ def mesh():
     return init_device_mesh("cpu", (2, 2), mesh_dim_names=("across", "within"))
 
 
+@functools.cache
+def stock_scale():
+    """Returns 1, or 2 where stock FSDP2 sums the shards' gradients, as torch 2.7's does on Gloo."""
+    model = fully_shard(Slope(SHAPE), mesh=mesh()["within"])
+    model(0, 0).backward()
+    return float(model.weight.grad.full_tensor().max() / slope(SHAPE, 0, 0).max())
+
+
 class Sharded:
     """Two replicas of two shards, whose weights show what was delivered."""
 
@@ -56,12 +64,12 @@ class Sharded:
         return self
 
 
-def assert_nothing_is_lost(weight, root):
+def assert_nothing_is_lost(weight, root, scale=1):
     job = Sharded("none")
     job.model.load_state_dict({"weight": distribute_tensor(weight, mesh()["within"], [Shard(0)])})
     job.exchange.load_feedback(root)
     found = job.train([STEPS]).model.weight.full_tensor().detach()
-    torch.testing.assert_close(found, owed(SHAPE), rtol=0, atol=1e-4)
+    torch.testing.assert_close(found, scale * owed(SHAPE), rtol=0, atol=1e-4)
 
 
 def case_a_save_that_fails_in_one_shard_or_at_its_commit_leaves_the_earlier_one():
@@ -80,7 +88,7 @@ def case_a_save_that_fails_in_one_shard_or_at_its_commit_leaves_the_earlier_one(
             pytest.raises(FeedbackError, match=rf"\(rank {culprit}\): broken"),
         ):
             job.exchange.save_feedback(root)
-        assert_nothing_is_lost(weight, root)
+        assert_nothing_is_lost(weight, root, stock_scale())
     job.exchange.save_feedback(root)
     assert len(list(root.glob("shard-*/*"))) == 2
     on_first_rank(lambda: shutil.rmtree(root / "shard-1"))
@@ -120,7 +128,8 @@ def shards_of_another_size_lose_no_residual(local_steps, shape):
         optimizer.step()
     exchange.save_feedback(root)
     weight = model.weight.full_tensor().detach()
-    assert not torch.allclose(weight, owed((130, 64)), atol=1)
+    expected = stock_scale() * owed((130, 64))
+    assert not torch.allclose(weight, expected, atol=1)
 
     grid = init_device_mesh("cpu", shape, mesh_dim_names=("across", "within"))
     model, optimizer, exchange = start("none", grid)
@@ -129,7 +138,7 @@ def shards_of_another_size_lose_no_residual(local_steps, shape):
     model(STEPS, 0).backward()
     optimizer.step()
     exchange.flush()
-    torch.testing.assert_close(model.weight.full_tensor(), owed((130, 64)), rtol=0, atol=1e-4)
+    torch.testing.assert_close(model.weight.full_tensor(), expected, rtol=0, atol=1e-4)
 
 
 def case_tensor_parallel_ranks_each_keep_their_own():
